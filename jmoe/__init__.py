@@ -1,0 +1,50 @@
+"""jmoe: the Mixture-of-Experts layer for JAX.
+
+The public API is what `__all__` lists here and in `jmoe.routing`, `jmoe.quant`, `jmoe.parallel`,
+`jmoe.interop`, `jmoe.reference` and `jmoe.testing`. All other names may change.
+"""
+
+import importlib
+from types import ModuleType
+
+from jmoe import interop, parallel, quant, reference, routing
+from jmoe.activations import GLU
+from jmoe.config import MoEConfig
+from jmoe.functional import fused_moe, grouped_matmul
+from jmoe.nn.layer import MoE
+from jmoe.nn.model import apply_recipe
+from jmoe.nn.parts import FrozenWeight, SelectionBias
+from jmoe.report import RecipeReport, quantization_report
+from jmoe.routing.protocol import Routing
+from jmoe.routing.stats import MoEStats
+from jmoe.weights import ExpertWeights
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GLU",
+    "ExpertWeights",
+    "FrozenWeight",
+    "MoE",
+    "MoEConfig",
+    "MoEStats",
+    "RecipeReport",
+    "Routing",
+    "SelectionBias",
+    "apply_recipe",
+    "fused_moe",
+    "grouped_matmul",
+    "interop",
+    "parallel",
+    "quant",
+    "quantization_report",
+    "reference",
+    "routing",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # jmoe.testing needs chex, which is optional, so it is imported on first use.
+    if name == "testing":
+        return importlib.import_module("jmoe.testing")
+    raise AttributeError(f"module 'jmoe' has no attribute {name!r}")

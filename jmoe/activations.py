@@ -1,0 +1,112 @@
+"""The elementwise function between an expert's two products."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+from jmoe.checks import check_choice, check_positive
+
+# A callable takes (gate, up) if experts are gated, and (up) if not.
+Activation = str | Callable[..., jax.Array]
+
+_FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": lambda x: x * jax.nn.sigmoid(x),
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": lambda x: jnp.where(x <= 0, 0, x),
+    "relu2": lambda x: jnp.square(jnp.where(x <= 0, 0, x)),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class GLU:
+    """A gated activation: `function(gate) * (up + up_offset)`, with optional clamps.
+
+    Attributes:
+      function: `"silu"`, `"gelu"`, `"gelu_tanh"`, `"relu"` or `"relu2"`.
+      limit: If set, the gate is clamped from above at `limit`, and up to `[-limit, limit]`.
+      clamp: Whether the gate is clamped `"before"` or `"after"` the function.
+      alpha: Makes silu `gate * sigmoid(alpha * gate)`.
+      up_offset: Added to up, after its clamp.
+    """
+
+    function: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"] = "silu"
+    _: dataclasses.KW_ONLY
+    limit: float | None = None
+    clamp: Literal["before", "after"] = "before"
+    alpha: float = 1.0
+    up_offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_choice("function", self.function, _FUNCTIONS)
+        check_choice("clamp", self.clamp, ("before", "after"))
+        check_positive("alpha", self.alpha)
+        if self.limit is not None:
+            check_positive("limit", self.limit)
+        if self.alpha != 1 and self.function != "silu":
+            raise ValueError(f"alpha={self.alpha} applies to 'silu', not to {self.function!r}")
+
+    def __call__(self, gate: jax.Array, up: jax.Array) -> jax.Array:
+        """Returns the hidden activation, in the shape of both arguments."""
+        if self.clamp == "before":
+            gate = self._capped(gate)
+        if self.alpha == 1:
+            gate = _FUNCTIONS[self.function](gate)
+        else:
+            gate = gate * jax.nn.sigmoid(self.alpha * gate)
+        if self.clamp == "after":
+            gate = self._capped(gate)
+        if self.limit is not None:
+            up = jnp.where(up < -self.limit, -self.limit, self._capped(up))
+        return gate * (up + self.up_offset if self.up_offset else up)
+
+    def _capped(self, x: jax.Array) -> jax.Array:
+        # At the limit itself the gradient is 1, as in PyTorch; `minimum` would give one half.
+        return x if self.limit is None else jnp.where(x > self.limit, self.limit, x)
+
+
+_NAMED: dict[str, Callable[..., jax.Array]] = {
+    "swiglu": GLU("silu"),
+    "geglu": GLU("gelu"),
+    "geglu_tanh": GLU("gelu_tanh"),
+    "gpt_oss": GLU("silu", limit=7.0, alpha=1.702, up_offset=1.0),
+    **_FUNCTIONS,
+}
+
+
+def as_function(activation: Activation) -> Callable[..., jax.Array]:
+    """Looks a name up, or checks that a user's function has a usable signature."""
+    if not callable(activation):
+        check_choice("activation", activation, _NAMED)
+        return _NAMED[activation]
+    if _num_arguments(activation) not in (1, 2):
+        raise TypeError(
+            f"activation={activation!r} must take (gate, up) or, for ungated experts, (up); "
+            "wrap it in a function with just those parameters"
+        )
+    return activation
+
+
+def is_gated(activation: Activation) -> bool:
+    """Whether experts with this activation have a gate matrix."""
+    return _num_arguments(as_function(activation)) == 2
+
+
+def function_name(activation: Activation) -> str:
+    """The name of the nonlinearity inside a built-in activation, or `"custom"`."""
+    function = as_function(activation)
+    if isinstance(function, GLU):
+        return function.function
+    return activation if isinstance(activation, str) else "custom"
+
+
+def _num_arguments(function: Callable[..., jax.Array]) -> int:
+    return sum(
+        p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        for p in inspect.signature(function).parameters.values()
+    )

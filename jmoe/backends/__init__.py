@@ -1,0 +1,3 @@
+"""The implementations of the grouped products, behind one protocol."""
+
+__all__: list[str] = []

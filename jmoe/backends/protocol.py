@@ -1,0 +1,117 @@
+"""What the expert MLP asks of a backend: three grouped products, and whether it can run them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from jmoe.backends.layout import Layout
+from jmoe.quant.formats import Format
+from jmoe.quant.operands import Operand, Stored
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """What a backend is told before it accepts a call.
+
+    Attributes:
+      device_kind: The device that the call is compiled for, as `jax.Device.device_kind` names it.
+      partitioned: Whether the compiler may have to split the call over several devices.
+      dtype: The dtype of the computation.
+      weight_formats: The formats among the weights, with `None` for floats.
+      activation_format: The format of the left operands, or `None` for floats.
+      activation: The name of the function in the first product's epilogue, if there is one.
+      expected_size: An expert's rows under even routing.
+    """
+
+    device_kind: str
+    partitioned: bool
+    dtype: np.dtype
+    weight_formats: frozenset[Format | None]
+    activation_format: Format | None
+    activation: str | None
+    expected_size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """What becomes of a tile of products before it is stored.
+
+    Attributes:
+      function: Takes a list of float32 tiles `[m, N]`, one for each product, and the matching parts
+        of `per_row` and `per_expert` as float32 arrays that broadcast against them. Returns a
+        pytree of arrays with m rows. In the forward pass it is elementwise.
+      per_row: A pytree of arrays `[M]` or, in the backward pass, `[M, N]`.
+      per_expert: A pytree of arrays `[E, N]`.
+    """
+
+    function: Callable[[list[jax.Array], Any, Any], Any]
+    per_row: Any = None
+    per_expert: Any = None
+
+
+class Backend(Protocol):
+    """The products of the forward pass. Weights are `[E, N, K]`. Instances are hashable."""
+
+    @property
+    def backward(self) -> BackwardBackend:
+        """The backend of the backward pass."""
+
+    def refusal(self, problem: Problem) -> str | None:
+        """Why this backend cannot take the problem, or `None` if it can."""
+
+    def alignment(self, problem: Problem) -> int:
+        """The `Layout.alignment` that the products need."""
+
+    def to_rows(
+        self, x: Stored, weights: Sequence[Operand], layout: Layout, epilogue: Epilogue
+    ) -> Any:
+        """For each row, the epilogue of `x[token] @ w[expert].T` for all `w`: `[T, K] -> [M, N]`."""
+
+    def to_tokens(
+        self, rows: Stored, weight: Operand, layout: Layout, epilogue: Epilogue, dtype: np.dtype
+    ) -> jax.Array:
+        """Each token's sum of the epilogues of `row @ weight[expert].T`: `[M, K] -> [T, N]`."""
+
+
+class BackwardBackend(Protocol):
+    """The products of the backward pass. Weights are the forward pass's `[E, N, K]`."""
+
+    def rows_gradient(
+        self, dy: Stored, weight: Operand, layout: Layout, epilogue: Epilogue, dtype: np.dtype
+    ) -> Any:
+        """For each row, the epilogue of `dy[token] @ weight[expert]`: `[T, N] -> [M, K]`."""
+
+    def tokens_gradient(
+        self, rows: Sequence[Stored], weights: Sequence[Operand], layout: Layout, dtype: np.dtype
+    ) -> jax.Array:
+        """Each token's sum of `row @ w[expert]` over its rows and all pairs: `[M, N] -> [T, K]`."""
+
+    def weights_gradient(
+        self,
+        cotangent: Factor,
+        activation: Factor,
+        layout: Layout,
+        dtype: np.dtype,
+        out_dtype: np.dtype,
+    ) -> jax.Array:
+        """Each expert's `cotangent.T @ activation` over its rows: `[E, N, K]`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Factor:
+    """An operand of a weight gradient, whose contraction axis is an expert's rows.
+
+    Attributes:
+      values: `[T, N]` if `by_token`, else `[M, N]`.
+      by_token: Whether a row reads `values` at its token.
+      format: The format to round the matrix of each expert's rows to, if any.
+    """
+
+    values: Stored
+    by_token: bool
+    format: Format | None

@@ -1,0 +1,48 @@
+"""Which backend takes a problem, and why the others did not."""
+
+from typing import NamedTuple
+
+import jax
+
+from jmoe.backends.pallas import Hopper, Tpu
+from jmoe.backends.protocol import Backend, Problem
+from jmoe.backends.xla import Xla
+from jmoe.checks import check_choice
+
+_IN_ORDER_OF_PREFERENCE = ("hopper", "tpu", "xla")
+
+# Holds the settings of the Pallas interpreters, or None. It is part of jit's cache key, so that
+# nothing traced with the interpreters is reused without them.
+interpreter = jax.make_user_context(default_value=None)
+
+
+class Selection(NamedTuple):
+    """The backend chosen, and the (name, reason) of each that was asked before it."""
+
+    name: str
+    backend: Backend
+    refusals: tuple[tuple[str, str], ...]
+
+
+def check_backend(name: str) -> None:
+    """Requires the name of a backend, or `"auto"`."""
+    check_choice("backend", name, ("auto", *_IN_ORDER_OF_PREFERENCE))
+
+
+def select(name: str, problem: Problem) -> Selection:
+    """`"auto"` takes the first backend that accepts. A named backend never falls back."""
+    check_backend(name)
+    # The interpreters are for checking kernels, and far too slow to be chosen unasked.
+    interpret = None if name == "auto" else interpreter.value
+    backends: dict[str, Backend] = {
+        "hopper": Hopper(interpret),
+        "tpu": Tpu(interpret),
+        "xla": Xla(),
+    }
+    refusals = []
+    for candidate in _IN_ORDER_OF_PREFERENCE if name == "auto" else (name,):
+        reason = backends[candidate].refusal(problem)
+        if reason is None:
+            return Selection(candidate, backends[candidate], tuple(refusals))
+        refusals.append((candidate, reason))
+    raise ValueError(f"backend {name!r} cannot run this: {reason}; use backend='auto' or 'xla'")

@@ -1,0 +1,136 @@
+"""A loop over the occupied row tiles of a layout, in plain XLA."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jmoe.backends.layout import Layout, take
+from jmoe.sharding import zeros_beside
+
+Carry = TypeVar("Carry")
+
+_TALLEST = 512
+# Below this many weights an expert, more heights cost more time to compile than they save.
+_SMALL_EXPERT = 2**17
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """Some consecutive rows of one expert.
+
+    Attributes:
+      expert: The expert.
+      is_first: Whether the tile starts at the expert's first row.
+      rows: `[m]`, the rows, with `M` past the expert's last.
+      tokens: `[m]`, their tokens, with `T` past the expert's last row.
+      valid: `[m, 1]`, which of them are the expert's.
+    """
+
+    expert: jax.Array
+    is_first: jax.Array
+    rows: jax.Array
+    tokens: jax.Array
+    valid: jax.Array
+
+    def of_expert(self, tree: Any) -> Any:
+        """This expert's slice of every array `[E, ...]`."""
+        return jax.tree.map(
+            lambda x: lax.dynamic_index_in_dim(bits(x), self.expert, 0, False).view(x.dtype), tree
+        )
+
+
+def bits(x: jax.Array) -> jax.Array:
+    """An array as unsigned integers. XLA:CPU widens narrow floats even to move them."""
+    return x.view(f"uint{8 * x.dtype.itemsize}")
+
+
+def tile_heights(layout: Layout, expert_size: int, multiple: int = 1) -> tuple[int, ...]:
+    """The heights to compile a product for, in ascending order.
+
+    Each tile pays for reading its expert's weights, and then for all of its rows, used or not. So
+    one height fits nearly every expert under even routing, and the others catch skewed loads.
+
+    Args:
+      layout: The layout.
+      expert_size: The number of weights that one tile multiplies by.
+      multiple: What the tallest height, at which an expert is cut, must be a multiple of.
+    """
+    mean = layout.expected_size
+    usual = mean + 2 * math.sqrt(mean)
+    factors = (1, 4) if expert_size < _SMALL_EXPERT else (1 / 8, 1 / 2, 1, 1.5, 3, 8)
+    heights = {min(usual * factor, layout.num_tokens, _TALLEST) for factor in factors}
+    # XLA widens the weights to float32 for a product with a single row.
+    *lower, tallest = sorted({4 * math.ceil(height / 4) for height in heights})
+    return (*lower, multiple * math.ceil(tallest / multiple))
+
+
+def for_each_tile(
+    layout: Layout,
+    heights: tuple[int, ...],
+    compute: Callable[[Tile], Any],
+    store: Callable[[Tile, Any, Carry], Carry],
+    init: Carry,
+) -> Carry:
+    """Computes and stores each tile that holds rows, in one loop for each height."""
+    table = _Table(layout, heights)
+
+    def visit(index: int, steps: jax.Array, i: jax.Array, carry: Carry) -> Carry:
+        tile = table.tile(steps[i], heights[index])
+        run = functools.partial(compute, tile)
+        zeros = jax.tree.map(lambda x: zeros_beside(steps, x.shape, x.dtype), jax.eval_shape(run))
+        # Always true. Without a conditional, XLA converts all experts' weights to slice one out.
+        return store(tile, lax.cond(tile.valid[0, 0], run, lambda: zeros), carry)
+
+    for index in range(len(heights)):
+        chosen = table.height_index == index
+        (steps,) = jnp.nonzero(chosen, size=len(chosen))
+        init = lax.fori_loop(0, chosen.sum(), functools.partial(visit, index, steps), init)
+    return init
+
+
+def for_each_tile_in_order(
+    layout: Layout,
+    heights: tuple[int, ...],
+    compute: Callable[[Tile], Any],
+    store: Callable[[Tile, Any, Carry], Carry],
+    init: Carry,
+) -> Carry:
+    """The same, expert by expert, for results whose shape does not depend on the height."""
+    table = _Table(layout, heights)
+    branches = [lambda i, height=height: compute(table.tile(i, height)) for height in heights]
+
+    def visit(i: jax.Array, carry: Carry) -> Carry:
+        result = lax.switch(table.height_index[i], branches, i)
+        return store(table.tile(i, heights[0]), result, carry)
+
+    return lax.fori_loop(0, table.count, visit, init)
+
+
+class _Table:
+    """The tiles of a layout: each expert is cut at the tallest height, and the rest fits a lower."""
+
+    def __init__(self, layout: Layout, heights: tuple[int, ...]) -> None:
+        tallest = heights[-1]
+        counts = -(-layout.sizes // tallest)
+        ends = jnp.cumsum(counts)
+        steps = jnp.arange(layout.num_rows // tallest + min(layout.num_experts, layout.num_rows))
+        self.layout, self.tokens, self.count = layout, layout.tokens, ends[-1]
+        self.experts = jnp.sum(steps[:, None] >= ends, axis=1, dtype=jnp.int32)
+        self.offsets = (steps - take(ends - counts, self.experts)) * tallest
+        self.sizes = jnp.minimum(take(layout.sizes, self.experts) - self.offsets, tallest)
+        # -1 past the last tile, where the size is not positive.
+        self.height_index = jnp.sum(self.sizes[:, None] > jnp.array([0, *heights[:-1]]), 1) - 1
+
+    def tile(self, step: jax.Array, height: int) -> Tile:
+        layout, expert, offset = self.layout, self.experts[step], self.offsets[step]
+        position = jnp.arange(height, dtype=jnp.int32)
+        valid = position < self.sizes[step]
+        rows = jnp.where(valid, layout.starts[expert] + offset + position, layout.num_rows)
+        tokens = jnp.where(valid, take(self.tokens, rows), layout.num_tokens)
+        return Tile(expert, offset == 0, rows, tokens, valid[:, None])

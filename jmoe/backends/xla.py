@@ -1,0 +1,209 @@
+"""The grouped products in plain XLA, for any device.
+
+Each is a loop over the occupied row tiles, so its cost follows the rows that were routed and the
+experts that were hit. Quantized operands are widened one tile at a time.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from jmoe.backends.layout import Layout, take
+from jmoe.backends.protocol import Epilogue, Factor, Problem
+from jmoe.backends.tiles import Tile, bits, for_each_tile, for_each_tile_in_order, tile_heights
+from jmoe.quant.blocks import largest_magnitude
+from jmoe.quant.operands import Operand, Stored, format_of, widen
+from jmoe.quant.rounding import round_trip
+from jmoe.quant.scales import SCALE_KINDS
+from jmoe.sharding import zeros_beside
+
+
+@dataclasses.dataclass(frozen=True)
+class Xla:
+    """Implements `Backend` and `BackwardBackend`."""
+
+    @property
+    def backward(self) -> Xla:
+        return self
+
+    def refusal(self, problem: Problem) -> str | None:
+        return None
+
+    def alignment(self, problem: Problem) -> int:
+        return 1
+
+    def to_rows(
+        self, x: Stored, weights: Sequence[Operand], layout: Layout, epilogue: Epilogue
+    ) -> Any:
+        return _to_rows(x, weights, layout, epilogue, _exact_dtype(x, weights), weight_axis=1)
+
+    def to_tokens(
+        self, rows: Stored, weight: Operand, layout: Layout, epilogue: Epilogue, dtype: np.dtype
+    ) -> jax.Array:
+        return _to_tokens([rows], [weight], layout, epilogue, dtype, weight_axis=1)
+
+    def rows_gradient(
+        self, dy: Stored, weight: Operand, layout: Layout, epilogue: Epilogue, dtype: np.dtype
+    ) -> Any:
+        return _to_rows(dy, [weight], layout, epilogue, dtype, weight_axis=0)
+
+    def tokens_gradient(
+        self, rows: Sequence[Stored], weights: Sequence[Operand], layout: Layout, dtype: np.dtype
+    ) -> jax.Array:
+        total = Epilogue(lambda products, *_: sum(products))
+        return _to_tokens(rows, weights, layout, total, dtype, weight_axis=0)
+
+    def weights_gradient(
+        self,
+        cotangent: Factor,
+        activation: Factor,
+        layout: Layout,
+        dtype: np.dtype,
+        out_dtype: np.dtype,
+    ) -> jax.Array:
+        factors = cotangent, activation
+        shape = tuple(factor.values.shape[1] for factor in factors)
+        block_rows = [factor.format.block[0] or 1 for factor in factors if factor.format]
+        heights = tile_heights(layout, math.prod(shape), multiple=math.lcm(*block_rows))
+        maxima = [_expert_maxima(factor, layout, heights) for factor in factors]
+
+        def compute(tile: Tile) -> jax.Array:
+            left, right = (
+                _rounded_rows(factor, tile, tile.of_expert(amax), dtype)
+                for factor, amax in zip(factors, maxima, strict=True)
+            )
+            return _dot(left, right, 0, 0)
+
+        def store(tile: Tile, product: jax.Array, carry: Any) -> Any:
+            gradients, total = carry
+            total = jnp.where(tile.is_first, 0, total) + product
+            update = bits(total.astype(out_dtype))
+            return lax.dynamic_update_index_in_dim(gradients, update, tile.expert, 0), total
+
+        gradients = bits(zeros_beside(layout.sizes, (layout.num_experts, *shape), out_dtype))
+        total = zeros_beside(layout.sizes, shape, jnp.float32)
+        gradients, _ = for_each_tile_in_order(layout, heights, compute, store, (gradients, total))
+        return gradients.view(out_dtype)
+
+
+def _exact_dtype(x: Stored, weights: Sequence[Operand]) -> DTypeLike:
+    """The narrowest dtype that holds the operands of the first product without rounding them.
+
+    With quantized activations, its result is quantized again. There an error of one bfloat16 step
+    flips enough codes to move the output by 2% from what FP8 tensor cores give.
+    """
+    if isinstance(x, jax.Array):
+        return x.dtype
+    formats = [format_of(operand) for operand in (x, *weights)]
+    exact = all(format and SCALE_KINDS[format.scale].power_of_two for format in formats)
+    return jnp.bfloat16 if exact else jnp.float32
+
+
+def _dot(a: jax.Array, b: jax.Array, a_axis: int, b_axis: int) -> jax.Array:
+    return lax.dot_general(
+        a,
+        b,
+        (((a_axis,), (b_axis,)), ((), ())),
+        precision=lax.Precision.HIGHEST if a.dtype == jnp.float32 else None,
+        preferred_element_type=jnp.float32,
+    )
+
+
+def _finish(epilogue: Epilogue, products: list[jax.Array], tile: Tile) -> Any:
+    def as_tile(x: jax.Array, rows: int) -> jax.Array:
+        return x.reshape(rows, -1).astype(jnp.float32)
+
+    per_row = jax.tree.map(lambda x: as_tile(x, len(x)), take(epilogue.per_row, tile.rows))
+    per_expert = jax.tree.map(lambda x: as_tile(x, 1), tile.of_expert(epilogue.per_expert))
+    return epilogue.function(products, per_row, per_expert)
+
+
+def _to_rows(
+    x: Stored,
+    weights: Sequence[Operand],
+    layout: Layout,
+    epilogue: Epilogue,
+    dtype: DTypeLike,
+    weight_axis: int,
+) -> Any:
+    def compute(tile: Tile) -> Any:
+        rows = widen(take(x, tile.tokens), dtype)
+        products = [_dot(rows, widen(tile.of_expert(w), dtype), 1, weight_axis) for w in weights]
+        return _finish(epilogue, products, tile)
+
+    def store(tile: Tile, results: Any, outputs: Any) -> Any:
+        return jax.tree.map(
+            lambda output, new: output.at[tile.rows].set(bits(new), mode="drop"), outputs, results
+        )
+
+    index = layout.slots[:1]
+    probe = Tile(index[0], index[0] == 0, index, index, index[:, None] == 0)
+    types = jax.eval_shape(lambda: compute(probe))
+    outputs = jax.tree.map(
+        lambda row: bits(zeros_beside(layout.sizes, (layout.num_rows, *row.shape[1:]), row.dtype)),
+        types,
+    )
+    heights = tile_heights(layout, math.prod(weights[0].shape[1:]))
+    outputs = for_each_tile(layout, heights, compute, store, outputs)
+    return jax.tree.map(lambda output, row: output.view(row.dtype), outputs, types)
+
+
+def _to_tokens(
+    rows: Sequence[Stored],
+    weights: Sequence[Operand],
+    layout: Layout,
+    epilogue: Epilogue,
+    dtype: DTypeLike,
+    weight_axis: int,
+) -> jax.Array:
+    def compute(tile: Tile) -> jax.Array:
+        products = [
+            _dot(widen(take(x, tile.rows), dtype), widen(tile.of_expert(w), dtype), 1, weight_axis)
+            for x, w in zip(rows, weights, strict=True)
+        ]
+        return _finish(epilogue, products, tile)
+
+    def store(tile: Tile, result: jax.Array, total: jax.Array) -> jax.Array:
+        return total.at[tile.tokens].add(result, mode="drop")
+
+    shape = weights[0].shape[1:]
+    total = zeros_beside(layout.sizes, (layout.num_tokens, shape[1 - weight_axis]), jnp.float32)
+    return for_each_tile(layout, tile_heights(layout, math.prod(shape)), compute, store, total)
+
+
+def _rows(factor: Factor, tile: Tile) -> jax.Array:
+    """A tile of a factor in float32, with zeros past the expert's last row."""
+    values = take(factor.values, tile.tokens if factor.by_token else tile.rows)
+    return jnp.where(tile.valid, widen(values, jnp.float32), 0)
+
+
+def _rounded_rows(factor: Factor, tile: Tile, amax: jax.Array | None, dtype: np.dtype) -> jax.Array:
+    rows = _rows(factor, tile)
+    return round_trip(rows, factor.format, dtype, amax) if factor.format else rows.astype(dtype)
+
+
+def _expert_maxima(factor: Factor, layout: Layout, heights: tuple[int, ...]) -> jax.Array | None:
+    """The largest magnitudes `[E, 1, N or 1]` of blocks that span all of an expert's tiles."""
+    if factor.format is None or factor.format.block[0] is not None:
+        return None
+
+    def compute(tile: Tile) -> jax.Array:
+        return largest_magnitude(_rows(factor, tile), 0)
+
+    def store(tile: Tile, amax: jax.Array, maxima: jax.Array) -> jax.Array:
+        return maxima.at[tile.expert].set(jnp.maximum(maxima[tile.expert], amax))
+
+    maxima = zeros_beside(layout.sizes, (layout.num_experts, factor.values.shape[1]), jnp.float32)
+    maxima = for_each_tile_in_order(layout, heights, compute, store, maxima)
+    if factor.format.block[1] is None:
+        maxima = largest_magnitude(maxima, 1)[:, None]
+    return maxima[:, None]

@@ -1,0 +1,87 @@
+"""Argument checks with the wording that all of jmoe's errors share."""
+
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+FLOAT_DTYPES = ("float32", "bfloat16", "float16")
+
+
+def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    """Requires one of the named choices."""
+    choices = tuple(choices)
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(map(repr, choices))}")
+
+
+def check_count(name: str, value: object, minimum: int = 1) -> None:
+    """Requires an integer of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < minimum:
+        raise ValueError(f"{name}={value!r} must be an integer of at least {minimum}")
+
+
+def check_positive(name: str, value: object, *, or_zero: bool = False) -> None:
+    """Requires a finite number above zero."""
+    number = float(value) if isinstance(value, numbers.Real) else math.nan
+    if not (0 < number < math.inf or (or_zero and number == 0)):
+        bound = "zero or more" if or_zero else "above zero"
+        raise ValueError(f"{name}={value!r} must be a finite Python number, {bound}")
+
+
+def check_float_dtype(name: str, dtype: Any) -> None:
+    """Requires a dtype that jmoe computes in. NumPy's float64 counts as what JAX makes of it."""
+    if jax.dtypes.canonicalize_dtype(dtype).name not in FLOAT_DTYPES:
+        raise TypeError(
+            f"{name} has dtype {jnp.dtype(dtype).name}; use one of {', '.join(FLOAT_DTYPES)} "
+            "(lower precisions are chosen with `recipe=` or held in a QuantizedArray)"
+        )
+
+
+def check_array(name: str, value: Any, shape: tuple[int | str, ...] | None = None) -> None:
+    """Requires an array, of `shape` if given. A string in `shape` names an axis of any size."""
+    if not isinstance(getattr(value, "dtype", None), np.dtype) or not hasattr(value, "shape"):
+        raise TypeError(
+            f"{name} must be a JAX or NumPy array, not {type(value).__name__}; "
+            "convert it with jnp.asarray"
+        )
+    if shape is not None and (
+        len(value.shape) != len(shape)
+        or any(not isinstance(n, str) and n != m for n, m in zip(shape, value.shape, strict=True))
+    ):
+        expected = ", ".join(map(str, shape))
+        raise ValueError(f"{name} has shape {list(value.shape)}; expected [{expected}]")
+
+
+def check_floats(name: str, value: Any, shape: tuple[int | str, ...] | None = None) -> None:
+    """Requires an array in a dtype that jmoe computes in."""
+    check_array(name, value, shape)
+    check_float_dtype(name, value.dtype)
+
+
+def check_integers(name: str, value: Any, shape: tuple[int | str, ...] | None = None) -> None:
+    """Requires an array of integers."""
+    check_array(name, value, shape)
+    if not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(f"{name} has dtype {value.dtype}; use an integer dtype such as int32")
+
+
+def known_values(value: Any) -> np.ndarray | None:
+    """An array's values, unless it is being traced or lives partly on other hosts."""
+    if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
+        return None
+    return np.asarray(value)
+
+
+def check_expert_ids(name: str, expert_ids: Any, num_experts: int) -> None:
+    """Requires ids in -1..E-1, where their values are known."""
+    ids = known_values(expert_ids)
+    if ids is not None and (bad := ids[(ids < -1) | (ids >= num_experts)]).size:
+        raise ValueError(
+            f"{name} holds {bad[0]}, but there are {num_experts} experts; "
+            f"use ids from 0 to {num_experts - 1}, or -1 for an empty slot"
+        )

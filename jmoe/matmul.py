@@ -1,0 +1,47 @@
+"""A single grouped product, with its VJP."""
+
+import functools
+from typing import Any
+
+import jax
+
+from jmoe.backends.layout import take, take_or_zero
+from jmoe.backends.protocol import Epilogue
+from jmoe.products import Products, primal_values
+from jmoe.quant.operands import Stored
+
+
+def _multiply(
+    products: Products, x: jax.Array, w: Stored, groups: jax.Array
+) -> tuple[jax.Array, Any]:
+    layout = products.layout(groups[:, None], w.shape[0])
+    rounded = products.quantize_tokens(x, products.recipe.activations, groups >= 0)
+    cast = Epilogue(lambda tiles, *_: tiles[0].astype(products.dtype))
+    rows = products.backend.to_rows(rounded, [products.forward_weight(w)], layout, cast)
+    return take_or_zero(rows, layout.rows[:, 0]), (rounded, w, layout)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def run_matmul(products: Products, x: jax.Array, w: Stored, groups: jax.Array) -> jax.Array:
+    """`x[m] @ w[groups[m]].T` for `x [M, K]` and `w [E, N, K]`, and zeros where the group is -1."""
+    return _multiply(products, x, w, groups)[0]
+
+
+def _forward(products: Products, *arguments: Any) -> tuple[jax.Array, Any]:
+    return _multiply(products, *primal_values(arguments))
+
+
+def _backward(products: Products, saved: Any, cotangent: jax.Array) -> tuple[Any, ...]:
+    x, w, layout = saved
+    dy = take(cotangent, layout.tokens)
+    dx = products.backend.backward.tokens_gradient(
+        [products.quantize_rows(dy, products.recipe.gradients, layout)],
+        [products.backward_weight(w)],
+        layout,
+        products.dtype,
+    )
+    dw = products.weight_gradient(w, dy, x, layout, cotangent_by_token=False)
+    return dx.astype(products.dtype), dw, None
+
+
+run_matmul.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -1,0 +1,213 @@
+"""The Mixture-of-Experts layer."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jmoe import block, calibration, sharding
+from jmoe.backends.selection import check_backend
+from jmoe.checks import check_array, check_count, check_float_dtype, check_positive, known_values
+from jmoe.config import MoEConfig
+from jmoe.explain import explain
+from jmoe.nn.parts import Experts, Maker, Router, read_weights, value_of, write_weights
+from jmoe.parallel.expert_parallel import ExpertParallel
+from jmoe.plan import Options, check_parallel
+from jmoe.quant.recipes import RecipeLike, as_recipe
+from jmoe.routing.protocol import takes
+from jmoe.routing.stats import MoEStats
+from jmoe.serving import change_recipe, dequantize_weights, quantize_weights
+from jmoe.weights import ExpertWeights, check_weights, compute_dtype, matrices
+
+_DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
+
+
+class MoE(nnx.Module):
+    """A Mixture-of-Experts layer: `y, stats = layer(x)`.
+
+    Args:
+      config: What the layer computes.
+      recipe: A `Recipe` or its name, such as `"fp8_block"`. The parameters stay floats, and are
+        quantized on each call, until `quantize` is called.
+      backend: `"xla"`, `"hopper"`, `"tpu"`, or `"auto"` for the first that accepts the problem.
+      parallel: How to spread the layer over a mesh. Parameters are created already sharded.
+      dtype: The dtype of the experts' computation and of the output. `None` promotes the input and
+        the parameters. Routing is always float32.
+      param_dtype: The dtype of the parameters.
+      kernel_init: Initializes each matrix as `[in, out]`, as in `nnx.Linear`.
+      rngs: `params` draws the parameters. `routing` is forked if the config has jitter or its
+        routing method takes a key.
+    """
+
+    def __init__(
+        self,
+        config: MoEConfig,
+        *,
+        recipe: RecipeLike = None,
+        backend: str = "auto",
+        parallel: ExpertParallel | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: nnx.Initializer = _DEFAULT_KERNEL_INIT,
+        rngs: nnx.Rngs,
+    ) -> None:
+        if not isinstance(config, MoEConfig):
+            raise TypeError(f"config must be a jmoe.MoEConfig, not {type(config).__name__}")
+        if not isinstance(rngs, nnx.Rngs):
+            raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), not {rngs!r}")
+        check_backend(backend)
+        check_parallel(parallel, config.num_experts)
+        check_float_dtype("param_dtype", param_dtype)
+        if dtype is not None:
+            check_float_dtype("dtype", dtype)
+        self.config = config
+        self.recipe: RecipeLike = None if recipe is None else as_recipe(recipe)
+        self.backend = backend
+        self.parallel = parallel
+        self.dtype = dtype
+        self.deterministic = False  # `train()` and `eval()` set this.
+
+        make = Maker(kernel_init, rngs, param_dtype, parallel.mesh if parallel else None)
+        make_sharded = dataclasses.replace(make, axis=parallel.expert_axis if parallel else None)
+        width = config.shared_intermediate_size
+        self.router = Router(config, make)
+        self.experts = Experts(config, config.num_experts, config.intermediate_size, make_sharded)
+        self.shared = Experts(config, 1, width, make) if width else None
+        self.shared_gate = (
+            nnx.Param(make.matrices(1, 1, config.hidden_size)[0]) if config.shared_gate else None
+        )
+        is_random = config.input_jitter > 0 or takes(config.routing, "key")
+        self.rngs = rngs["routing"].fork() if is_random else None
+
+    def __call__(
+        self,
+        x: jax.Array,
+        *,
+        mask: jax.Array | None = None,
+        expert_ids: jax.Array | None = None,
+        token_ids: jax.Array | None = None,
+    ) -> tuple[jax.Array, MoEStats]:
+        """Returns the output `[..., H]` and the routing's statistics.
+
+        A token that holds NaN or inf gives a row of NaN and is otherwise treated as padding.
+
+        Args:
+          x: Tokens `[..., H]`.
+          mask: `[...]`, true for real tokens. The others cost no expert work, give zeros, and stay
+            out of every statistic and gradient, whatever they hold.
+          expert_ids: `[..., k]`, a recorded `stats.expert_ids` to replay. The weights are computed
+            afresh, so the router still learns. A token whose ids are all -1 routes as usual.
+          token_ids: `[...]`, for hash routing.
+        """
+        batch = block.Batch(x, mask, expert_ids, token_ids)
+        options = self._options(batch)
+        training = not self.deterministic
+        if training and self.rngs is not None:
+            batch = batch._replace(key=self.rngs())
+        return block.run_block(self.config, options, training, self._parameters(), batch)
+
+    def update_selection_bias(self, expert_load: jax.Array, *, rate: float = 1e-3) -> None:
+        """Takes one step of loss-free balancing: `bias += rate * sign(mean load - load)`.
+
+        Args:
+          expert_load: A step's `stats.expert_load`, in the shape of the bias.
+          rate: The size of the step. It may be traced, to follow a schedule.
+        """
+        if (bias := self.router.selection_bias) is None:
+            raise ValueError(
+                "this layer has no selection bias; set selection_bias=True in its config"
+            )
+        check_array("expert_load", expert_load, bias.shape)
+        if (known := known_values(rate)) is not None:
+            check_positive("rate", known.item(), or_zero=True)
+        # Compared as sum against E * load, since a rounded mean would move an even load's bias.
+        load = jnp.asarray(expert_load, jnp.float32)
+        direction = jnp.sign(load.sum(axis=-1, keepdims=True) - load.shape[-1] * load)
+        bias.set_value(bias.get_value() + jnp.asarray(rate, jnp.float32) * direction)
+
+    def explain(self, num_tokens: int) -> str:
+        """Says how a call with `num_tokens` tokens would run, and why other backends would not.
+
+        With `dtype=None`, it supposes an input that is no wider than the parameters.
+        """
+        check_count("num_tokens", num_tokens, minimum=0)
+        parameters = self._parameters()
+        shape = (num_tokens, self.config.hidden_size)
+        x = jax.ShapeDtypeStruct(
+            shape, getattr(parameters.experts.up, "dtype", parameters.router.dtype)
+        )
+        return explain(self.config, self._options(block.Batch(x)), parameters, num_tokens)  # type: ignore[arg-type]
+
+    def quantize(self, recipe: RecipeLike = None) -> None:
+        """Replaces the experts' float matrices by codes and scales, in place, for serving.
+
+        The router and biases stay floats, and gradients still reach them and the input.
+
+        Args:
+          recipe: Becomes the layer's recipe. `None` keeps the one that it has.
+        """
+        self._set_weights(*self._under_recipe(recipe or self.recipe, quantize=True))
+
+    def dequantize(self, param_dtype: DTypeLike = jnp.float32) -> None:
+        """Replaces codes and scales by float parameters, in place, to train under the same recipe."""
+        check_float_dtype("param_dtype", param_dtype)
+        weights = [dequantize_weights(read_weights(part), param_dtype) for part in self._parts()]
+        self._set_weights(self.recipe, weights)
+
+    def calibrate(
+        self, x: jax.Array, *, mask: jax.Array | None = None, token_ids: jax.Array | None = None
+    ) -> None:
+        """Fixes static activation scales that cover a batch, for a per-tensor or NVFP4 recipe.
+
+        Scales only ever grow, so call it once for each calibration batch.
+
+        Args:
+          x, mask, token_ids: As in a call.
+        """
+        batch = block.Batch(x, mask, token_ids=token_ids)
+        weights = calibration.calibrate(
+            self.config, self._options(batch), self._parameters(), batch
+        )
+        self._set_weights(self.recipe, weights)
+
+    def _parts(self) -> list[Experts]:
+        return [self.experts] if self.shared is None else [self.experts, self.shared]
+
+    def _parameters(self) -> block.Parameters:
+        return block.Parameters(
+            router=value_of(self.router.weight),
+            router_bias=value_of(self.router.bias),
+            selection_bias=value_of(self.router.selection_bias),
+            experts=read_weights(self.experts),
+            shared=None if self.shared is None else read_weights(self.shared),
+            shared_gate=value_of(self.shared_gate),
+        )
+
+    def _options(self, batch: block.Batch) -> Options:
+        """Checks a call, and returns the choices that it runs with."""
+        config, parameters, recipe = self.config, self._parameters(), as_recipe(self.recipe)
+        block.check_batch(config, batch)
+        for part in self._parts():
+            check_weights(read_weights(part), config.hidden_size, config.activation, recipe)
+        dtype = compute_dtype(self.dtype, batch.x, *matrices(parameters.experts).values())
+        mesh = sharding.target_mesh(
+            self.parallel.mesh if self.parallel else None, (batch, parameters)
+        )
+        return Options(config.activation, recipe, self.backend, self.parallel, dtype, mesh)
+
+    def _under_recipe(
+        self, recipe: RecipeLike, *, quantize: bool
+    ) -> tuple[RecipeLike, list[ExpertWeights]]:
+        """The recipe and weights that `_set_weights` should be given to change to a recipe."""
+        new, old = as_recipe(recipe), as_recipe(self.recipe)
+        weights = [change_recipe(read_weights(part), old, new) for part in self._parts()]
+        if quantize:
+            weights = [quantize_weights(arrays, new) for arrays in weights]
+        return None if recipe is None else new, weights
+
+    def _set_weights(self, recipe: RecipeLike, weights: list[ExpertWeights]) -> None:
+        self.recipe = recipe
+        for part, arrays in zip(self._parts(), weights, strict=True):
+            write_weights(part, arrays)

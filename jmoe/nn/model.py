@@ -1,0 +1,76 @@
+"""Applying a recipe to the MoE layers of a whole model."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+
+from flax import nnx
+
+from jmoe.nn.layer import MoE
+from jmoe.quant.recipes import RecipeLike
+
+Pattern = str | re.Pattern[str]
+
+
+def apply_recipe(
+    model: nnx.Module,
+    recipe: RecipeLike,
+    *,
+    exclude: Pattern | Iterable[Pattern] = (),
+    quantize: bool = False,
+) -> list[str]:
+    """Gives every `MoE` in a model a recipe, in place, and returns the names of those it changed.
+
+    If any layer cannot take the recipe, none is changed.
+
+    Args:
+      model: Any NNX module. A layer's name is its path with dots, such as `"layers.3.mlp"`.
+      recipe: A `Recipe` or its name, or `None` to run unquantized.
+      exclude: Layers to leave as they are. Each entry is a name, a glob, a compiled regex, or a
+        regex after `"re:"`. It must match the whole name of a layer or of a module around it. An
+        entry that matches no layer is an error.
+      quantize: Whether to call `MoE.quantize` too, so that the layers hold only codes and scales.
+    """
+    layers = {
+        ".".join(map(str, path)): node
+        for path, node in nnx.iter_graph(model)
+        if isinstance(node, MoE)
+    }
+    if not layers:
+        raise ValueError(f"{type(model).__name__} holds no jmoe.MoE; pass the model that does")
+    excluded: set[str] = set()
+    for pattern in [exclude] if isinstance(exclude, str | re.Pattern) else exclude:
+        regex = _compile(pattern)
+        found = [name for name in layers if any(map(regex.fullmatch, _enclosing(name)))]
+        if not found:
+            raise ValueError(f"exclude={pattern!r} matches no MoE layer; they are {list(layers)}")
+        excluded.update(found)
+
+    changes = {}
+    for name in (name for name in layers if name not in excluded):
+        try:
+            changes[name] = layers[name]._under_recipe(recipe, quantize=quantize)
+        except ValueError as error:
+            raise ValueError(f"layer {name!r}: {error}") from None
+    for name, change in changes.items():
+        layers[name]._set_weights(*change)
+    return list(changes)
+
+
+def _compile(pattern: Pattern) -> re.Pattern[str]:
+    if isinstance(pattern, re.Pattern):
+        return pattern
+    if not isinstance(pattern, str):
+        raise TypeError(f"exclude holds {pattern!r}; pass names, globs or regexes, as strings")
+    if not pattern.startswith("re:"):
+        return re.compile(fnmatch.translate(pattern))
+    try:
+        return re.compile(pattern.removeprefix("re:"))
+    except re.error as error:
+        raise ValueError(f"exclude={pattern!r} is not a valid regex: {error}") from None
+
+
+def _enclosing(name: str) -> list[str]:
+    """A layer's name and those of the modules around it."""
+    parts = name.split(".")
+    return [".".join(parts[: i + 1]) for i in range(len(parts))]

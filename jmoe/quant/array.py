@@ -1,0 +1,155 @@
+"""The one type that holds quantized weights, activations and gradients."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jmoe.checks import check_array, check_float_dtype
+from jmoe.quant import blocks
+from jmoe.quant.elements import ELEMENTS
+from jmoe.quant.formats import Format, has_global_scale
+from jmoe.quant.scales import SCALE_KINDS
+
+FROZEN_CODES = (
+    "a gradient was asked of a QuantizedArray, whose codes are frozen; differentiate with respect "
+    "to the other arguments only, or train float master weights (`q.dequantize()`) with `recipe=`"
+)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class QuantizedArray:
+    """An array `[..., N, K]` held as codes and scales: `value = code * scale`. A pytree.
+
+    Args:
+      values: The codes. FP8 is `[..., N, K]` in its own dtype. 4-bit codes are uint8
+        `[..., N, ceil(K / 2)]`, with the even column in the low nibble.
+      scales: One for each block, `[..., ceil(N / n), ceil(K / k)]`: float32, uint8 exponents with
+        a bias of 127 for UE8M0, or `float8_e4m3fn`.
+      format: The format of both.
+      global_scale: For NVFP4, float32 `[..., 1, 1]` or `[..., N, 1]`, which multiplies the scales.
+      num_columns: K, which is needed only when 4-bit codes have an odd number of columns.
+    """
+
+    def __init__(
+        self,
+        values: jax.Array,
+        scales: jax.Array,
+        format: Format,
+        *,
+        global_scale: jax.Array | None = None,
+        num_columns: int | None = None,
+    ) -> None:
+        check_format(format)
+        check_array("values", values)
+        check_array("scales", scales)
+        if values.ndim < 2:
+            raise ValueError(f"values has shape {list(values.shape)}; expected [..., N, K]")
+        per_byte = ELEMENTS[format.element].per_byte
+        stored_columns = values.shape[-1] * per_byte
+        self.values, self.scales, self.global_scale = values, scales, global_scale
+        self.format = format
+        self._padding = 0 if num_columns is None else stored_columns - num_columns
+        if not 0 <= self._padding < per_byte:
+            raise ValueError(f"num_columns={num_columns}, but values holds {stored_columns} a row")
+        self._check_parts()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the array that this stands for."""
+        *leading, stored = self.values.shape
+        return (*leading, stored * ELEMENTS[self.format.element].per_byte - self._padding)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the codes and all scales."""
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self))
+
+    def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        """Returns `code * scale`. A product past the range of `dtype` saturates."""
+        check_float_dtype("dtype", dtype)
+        return _dequantize_jit(self, jnp.dtype(dtype))
+
+    def __repr__(self) -> str:
+        shape = list(self.shape) if hasattr(self.values, "shape") else self.values
+        return f"QuantizedArray({shape}, {self.format})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Format, int]]:
+        names = ("values", "scales", "global_scale")
+        parts = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
+        return parts, (self.format, self._padding)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Format, int], parts: Any) -> QuantizedArray:
+        # Transformations put arbitrary objects in the leaves, so this skips the checks.
+        self = object.__new__(cls)
+        self.format, self._padding = static
+        self.values, self.scales, self.global_scale = parts
+        return self
+
+    def _check_parts(self) -> None:
+        format = self.format
+        dtypes = ELEMENTS[format.element].dtype, SCALE_KINDS[format.scale].dtype
+        for name, dtype in zip(("values", "scales"), dtypes, strict=True):
+            if (found := getattr(self, name).dtype) != dtype:
+                raise TypeError(
+                    f"{name} has dtype {found}, but format '{format}' stores them as "
+                    f"{jnp.dtype(dtype).name}; cast numbers, or `.view` raw bytes, to that dtype"
+                )
+        grid = blocks.grid_shape(self.shape, format.block)
+        if self.scales.shape != grid:
+            raise ValueError(
+                f"scales has shape {list(self.scales.shape)}, but an array {list(self.shape)} in "
+                f"format '{format}' needs {list(grid)}; pass one scale for each block, counting "
+                "partial blocks at the edges, or the format that these scales were made for"
+            )
+        allowed = [(*grid[:-2], 1, 1), (*grid[:-1], 1)] if has_global_scale(format) else [None]
+        if getattr(self.global_scale, "shape", self.global_scale) not in allowed:
+            wanted = f"of shape {list(allowed[0])}" if allowed[0] else "None"
+            raise ValueError(f"format '{format}' needs global_scale to be {wanted}")
+
+
+def check_format(format: object, name: str = "format") -> None:
+    """Requires a `Format`."""
+    if not isinstance(format, Format):
+        raise TypeError(
+            f"{name}={format!r} is not a Format; pass one such as jmoe.quant.FP8_BLOCK "
+            "(names such as 'fp8_block' belong to recipes)"
+        )
+
+
+def scale_factors(
+    scales: jax.Array, global_scale: jax.Array | None, format: Format
+) -> tuple[jax.Array, ...]:
+    """Float32 arrays whose product is the scale of each block."""
+    factors = SCALE_KINDS[format.scale].factors(scales)
+    return factors if global_scale is None else (*factors, global_scale)
+
+
+def apply_scales(codes: jax.Array, factors: tuple[jax.Array, ...], dtype: DTypeLike) -> jax.Array:
+    """Multiplies float32 codes, split into blocks, by their scales."""
+    for factor in factors:
+        codes = codes * blocks.spread(factor)
+    # Rounding can carry a value near the top of the range over it.
+    limit = float(jnp.finfo(dtype).max)
+    return jnp.clip(codes, -limit, limit).astype(dtype)
+
+
+def dequantize(q: QuantizedArray, dtype: DTypeLike) -> jax.Array:
+    """`QuantizedArray.dequantize`, for callers that are never differentiated."""
+    codes = ELEMENTS[q.format.element].load(q.values, q.shape[-1])
+    factors = scale_factors(q.scales, q.global_scale, q.format)
+    return blocks.join(apply_scales(blocks.split(codes, q.format.block), factors, dtype), q.shape)
+
+
+def _refuse_gradient(*_: Any) -> Any:
+    raise TypeError(FROZEN_CODES)
+
+
+_guarded = jax.custom_jvp(dequantize, nondiff_argnums=(1,))
+_guarded.defjvp(_refuse_gradient)
+_dequantize_jit = jax.jit(_guarded, static_argnums=1)

@@ -1,0 +1,86 @@
+"""Which format each operand of the experts' products takes."""
+
+import dataclasses
+
+from jmoe.checks import check_choice
+from jmoe.quant import formats
+from jmoe.quant.array import check_format
+from jmoe.quant.elements import ELEMENTS
+from jmoe.quant.formats import Format
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The formats of weights, activations and gradients. `None` leaves that part unquantized.
+
+    With `gradients`, both products of the backward pass are quantized too, each operand with its
+    blocks along that product's contraction axis. Without, the backward pass is the
+    straight-through estimator: unquantized products of the operands that the forward pass rounded.
+
+    Attributes:
+      weights: The format of each expert's matrices.
+      activations: The format of the input and of the hidden activation.
+      gradients: The format of their cotangents.
+    """
+
+    weights: Format | None = None
+    activations: Format | None = None
+    gradients: Format | None = None
+
+    def __post_init__(self) -> None:
+        for name, format in _parts(self).items():
+            check_format(format, name)
+            if name != "weights" and format.block[0] != 1 and not formats.is_per_tensor(format):
+                raise ValueError(
+                    f"{name}='{format}' has blocks that span several tokens; use blocks of one "
+                    "row, such as FP8_TILE, or FP8_TENSOR"
+                )
+            is_fp8 = ELEMENTS[format.element].per_byte == 1 and not formats.has_global_scale(format)
+            if self.gradients is not None and not is_fp8:
+                raise ValueError(
+                    f"{name}='{format}' cannot take part in a quantized backward pass, which needs "
+                    "FP8 codes and no global scale; leave gradients=None to train through it"
+                )
+
+    def __str__(self) -> str:
+        for name, recipe in RECIPES.items():
+            if recipe == self:
+                return name
+        parts = [f"{name} {format}" for name, format in _parts(self).items()]
+        return ", ".join(parts) or "unquantized"
+
+
+def _parts(recipe: Recipe) -> dict[str, Format]:
+    return {name: format for name, format in vars(recipe).items() if format is not None}
+
+
+RECIPES = {
+    "fp8_block": Recipe(formats.FP8_BLOCK, formats.FP8_TILE, formats.FP8_TILE),
+    "fp8_block_ue8m0": Recipe(
+        formats.FP8_BLOCK_UE8M0, formats.FP8_TILE_UE8M0, formats.FP8_TILE_UE8M0
+    ),
+    # One scale for all tokens' gradients needs the range of e5m2.
+    "fp8_tensor": Recipe(formats.FP8_TENSOR, formats.FP8_TENSOR, Format("e5m2", (None, None))),
+    "fp8_channel": Recipe(formats.FP8_CHANNEL, formats.FP8_CHANNEL, formats.FP8_CHANNEL),
+    "mxfp8": Recipe(formats.MXFP8, formats.MXFP8, formats.MXFP8),
+    "mxfp4": Recipe(formats.MXFP4),
+    "nvfp4": Recipe(formats.NVFP4, formats.NVFP4),
+    "w4a8": Recipe(formats.INT4, formats.FP8_CHANNEL),
+    "w4a16": Recipe(formats.INT4),
+}
+
+RecipeLike = Recipe | str | None
+
+
+def as_recipe(recipe: RecipeLike) -> Recipe:
+    """Looks a name up. `None` is the recipe that quantizes nothing."""
+    if recipe is None:
+        return Recipe()
+    if isinstance(recipe, Recipe):
+        return recipe
+    if isinstance(recipe, Format):
+        raise TypeError(
+            f"recipe='{recipe}' is a Format; for weight-only use, pass Recipe(weights=that format)"
+        )
+    check_choice("recipe", recipe, RECIPES)
+    return RECIPES[recipe]

@@ -1,0 +1,158 @@
+"""From floats to codes and scales."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jmoe.checks import check_floats, known_values
+from jmoe.quant import blocks, scales
+from jmoe.quant.array import QuantizedArray, apply_scales, check_format, scale_factors
+from jmoe.quant.elements import ELEMENTS
+from jmoe.quant.formats import Format, has_global_scale, is_per_tensor, takes_static_scale
+
+
+class Scaled(NamedTuple):
+    """An array divided by its scales and not yet rounded, split into blocks."""
+
+    ratios: jax.Array
+    scales: jax.Array
+    global_scale: jax.Array | None
+
+
+def quantize(x: jax.Array, format: Format, *, scale: ArrayLike | None = None) -> QuantizedArray:
+    """Rounds `x` to a format, to nearest with ties to even.
+
+    A block that holds NaN or inf gets a NaN scale, so all of that block, and nothing else, reads
+    back as NaN.
+
+    Args:
+      x: Floats `[..., N, K]`. Each matrix of the last two axes gets its own scales.
+      format: The format.
+      scale: A static scale for each matrix, as a scalar or `[...]`, in place of one that is taken
+        from the data: the scale of a per-tensor format, or the global scale of NVFP4. Values past
+        its range saturate.
+    """
+    check_format(format)
+    check_floats("x", x)
+    if x.ndim < 2:
+        raise ValueError(f"x has shape {list(x.shape)}; expected [..., N, K], such as x[None]")
+    static = None
+    if scale is not None:
+        static = jnp.asarray(scale, jnp.float32)
+        check_static_scale("scale", static, format)
+        if static.shape not in ((), x.shape[:-2]):
+            raise ValueError(
+                f"scale has shape {list(static.shape)}; pass a scalar, or one for each matrix: "
+                f"{list(x.shape[:-2])}"
+            )
+    return _quantize_jit(x, format, static)
+
+
+def check_static_scale(name: str, scale: jax.Array, format: Format | None) -> None:
+    """Requires a format that can take a static scale and, where they are known, usable values."""
+    if format is None or not takes_static_scale(format):
+        raise ValueError(
+            f"{name} is a static scale, but format '{format}' has no single scale for a matrix; "
+            f"leave {name} out, or use FP8_TENSOR or NVFP4"
+        )
+    values = known_values(scale)
+    if values is not None and not ((values >= 0) & (values < float("inf"))).all():
+        raise ValueError(f"{name} must be finite and not negative, but holds {values}")
+
+
+def static_scale(amax: jax.Array, format: Format) -> jax.Array:
+    """The static scale under which magnitudes up to `amax` do not clip."""
+    choose = (
+        scales.global_scale if has_global_scale(format) else scales.SCALE_KINDS["float32"].choose
+    )
+    return choose(amax, ELEMENTS[format.element])
+
+
+def divide_by_scales(
+    x: jax.Array, format: Format, static: jax.Array | None = None, amax: jax.Array | None = None
+) -> Scaled:
+    """Chooses the scales of `x` and divides by them.
+
+    Args:
+      x: Floats `[..., N, K]`.
+      format: The format.
+      static: A static scale for each matrix.
+      amax: The largest magnitude of each block, when the blocks reach beyond `x`.
+    """
+    element, kind = ELEMENTS[format.element], scales.SCALE_KINDS[format.scale]
+    split = blocks.split(x.astype(jnp.float32), format.block)
+    if amax is None:
+        amax = blocks.largest_magnitude(split, blocks.WITHIN_BLOCK)
+    if static is not None:
+        static = jnp.broadcast_to(static, x.shape[:-2])[..., None, None]
+        static = jnp.maximum(static, static_scale(jnp.zeros((), jnp.float32), format))
+
+    finite, global_scale = jnp.isfinite(amax), None
+    if has_global_scale(format):
+        top = jnp.max(amax, (-2, -1), where=finite, initial=0, keepdims=True)
+        global_scale = scales.global_scale(top, element) if static is None else static
+        relative = jnp.minimum(amax * (1 / global_scale), jnp.finfo(jnp.float32).max)
+        stored = kind.choose(jnp.where(finite, relative, jnp.nan), element)
+    elif static is not None:
+        stored = jnp.where(finite, static, jnp.nan)
+    else:
+        stored = kind.choose(amax, element)
+
+    for factor in reversed(scale_factors(stored, global_scale, format)):
+        split = split * blocks.spread(1 / factor)
+    return Scaled(split, stored, global_scale)
+
+
+def encode(
+    x: jax.Array, format: Format, static: jax.Array | None = None, amax: jax.Array | None = None
+) -> QuantizedArray:
+    """`quantize` without the checks, for callers that are never differentiated."""
+    element = ELEMENTS[format.element]
+    scaled = divide_by_scales(x, format, static, amax)
+    values = element.store(blocks.join(element.round(scaled.ratios), x.shape))
+    return QuantizedArray(
+        values, scaled.scales, format, global_scale=scaled.global_scale, num_columns=x.shape[-1]
+    )
+
+
+def round_trip(
+    x: jax.Array, format: Format, dtype: DTypeLike, amax: jax.Array | None = None
+) -> jax.Array:
+    """What `encode` and then `dequantize` give, without storing the codes in between."""
+    scaled = divide_by_scales(x, format, amax=amax)
+    codes = ELEMENTS[format.element].round(scaled.ratios)
+    factors = scale_factors(scaled.scales, scaled.global_scale, format)
+    return blocks.join(apply_scales(codes, factors, dtype), x.shape)
+
+
+def encode_rows(
+    x: jax.Array, format: Format, static: jax.Array | None = None, amax: jax.Array | None = None
+) -> QuantizedArray:
+    """Encodes `[M, K]` so that each row carries its own scales and can be moved on its own.
+
+    Args:
+      x: The rows.
+      format: A format whose blocks lie within a row, or a per-tensor one.
+      static: A static scale for each row, `[M]`.
+      amax: For a per-tensor format, the largest magnitude in each row's tensor, `[M]`.
+    """
+    q = encode(x[:, None], format, static, None if amax is None else amax[:, None, None])
+    q = jax.tree.map(lambda part: part[:, 0], q)
+    if is_per_tensor(format):
+        q.format = dataclasses.replace(format, block=(1, None))
+    return q
+
+
+def _refuse_gradient(*_: Any) -> Any:
+    raise TypeError(
+        "quantize has no gradient: autodiff would round it to unscaled FP8; pass the float array "
+        "to jmoe with `recipe=`, which trains it, or wrap it in jax.lax.stop_gradient"
+    )
+
+
+_guarded = jax.custom_jvp(lambda x, format, static: encode(x, format, static), nondiff_argnums=(1,))
+_guarded.defjvp(_refuse_gradient)
+_quantize_jit = jax.jit(_guarded, static_argnums=1)

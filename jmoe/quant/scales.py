@@ -1,0 +1,97 @@
+"""The kinds of scale: how one follows from a block's largest magnitude, and how it is stored.
+
+Scales come from multiplications by constants and from exponent bits alone. XLA's division, `exp2`
+and `log2` round differently between versions and under jit.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jmoe.quant.elements import ELEMENTS, Element
+
+SMALLEST_SCALE = 2.0**-126  # The smallest normal float32. XLA flushes anything below to zero.
+_E4M3 = ELEMENTS["e4m3"]
+_SMALLEST_E4M3_SCALE = 2.0**-6
+_UE8M0_NAN = 255
+_MANTISSA_BITS = 23
+
+
+@dataclasses.dataclass(frozen=True)
+class ScaleKind:
+    """How the scales of blocks are chosen and read.
+
+    Attributes:
+      dtype: The dtype of stored scales.
+      choose: From the blocks' largest magnitudes to stored scales; NaN where one is not finite.
+      factors: From stored scales to float32 numbers whose product is the scale.
+      relative: Whether the scales are relative to a global scale.
+      power_of_two: Whether scaling is exact.
+    """
+
+    dtype: Any
+    choose: Callable[[jax.Array, Element], jax.Array]
+    factors: Callable[[jax.Array], tuple[jax.Array, ...]]
+    relative: bool = False
+    power_of_two: bool = False
+
+
+def _float32_scale(amax: jax.Array, element: Element) -> jax.Array:
+    scale = jnp.maximum(amax * np.float32(1 / element.target), SMALLEST_SCALE)
+    return jnp.where(jnp.isfinite(amax), scale, jnp.nan)
+
+
+def _e4m3_scale(amax: jax.Array, element: Element) -> jax.Array:
+    scale = jnp.maximum(_float32_scale(amax, element), _SMALLEST_E4M3_SCALE)
+    return _E4M3.store(_E4M3.round(scale))
+
+
+def global_scale(amax: jax.Array, element: Element) -> jax.Array:
+    """The scale under which a matrix's largest block gets the largest e4m3 scale."""
+    scale = amax * np.float32(1 / (element.target * _E4M3.highest))
+    return jnp.maximum(scale, SMALLEST_SCALE / _SMALLEST_E4M3_SCALE)
+
+
+def _ue8m0_scale(amax: jax.Array, element: Element, *, round_up: bool) -> jax.Array:
+    bits = lax.bitcast_convert_type(amax, jnp.int32)
+    fraction, exponent = math.frexp(element.target)
+    byte = (bits >> _MANTISSA_BITS) - (exponent - 1)
+    if round_up:
+        mantissa = bits & (2**_MANTISSA_BITS - 1)
+        byte += mantissa > int((2 * fraction - 1) * 2**_MANTISSA_BITS)
+    return jnp.where(jnp.isfinite(amax), jnp.maximum(byte, 0), _UE8M0_NAN).astype(jnp.uint8)
+
+
+def _ue8m0_factors(scales: jax.Array) -> tuple[jax.Array, ...]:
+    """Byte 0 means 2**-127, which is subnormal, so it is applied as one half times 2**-126."""
+    byte = scales.astype(jnp.int32)
+    power = lax.bitcast_convert_type(jnp.maximum(byte, 1) << _MANTISSA_BITS, jnp.float32)
+    half = jnp.where(byte == 0, np.float32(0.5), np.float32(1))
+    return half, jnp.where(byte == _UE8M0_NAN, jnp.nan, power)
+
+
+def _ue8m0(*, round_up: bool) -> ScaleKind:
+    return ScaleKind(
+        jnp.uint8,
+        lambda amax, element: _ue8m0_scale(amax, element, round_up=round_up),
+        _ue8m0_factors,
+        power_of_two=True,
+    )
+
+
+def _widened(scales: jax.Array) -> tuple[jax.Array, ...]:
+    return (scales.astype(jnp.float32),)
+
+
+SCALE_KINDS = {
+    "float32": ScaleKind(jnp.float32, _float32_scale, _widened),
+    "ue8m0": _ue8m0(round_up=True),
+    "ue8m0_floor": _ue8m0(round_up=False),
+    "e4m3": ScaleKind(jnp.float8_e4m3fn, _e4m3_scale, _widened, relative=True),
+}

@@ -1,0 +1,90 @@
+"""The block around the experts."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jmoe.block import Parameters
+from jmoe.config import MoEConfig
+from jmoe.nn.layer import MoE
+from jmoe.reference.experts import fused_moe
+from jmoe.reference.linear import matmul
+from jmoe.routing import protocol
+from jmoe.routing.protocol import Routing
+from jmoe.weights import compute_dtype, matrices
+
+
+def moe(
+    layer: MoE,
+    x: jax.Array,
+    *,
+    mask: jax.Array | None = None,
+    expert_ids: jax.Array | None = None,
+    token_ids: jax.Array | None = None,
+) -> jax.Array:
+    """The output of `layer(x, ...)` in evaluation mode, as float32.
+
+    It reads the layer's config, recipe, dtype and parameters, which must be on one device. The
+    config's routing method is part of the block's definition, and is called as it is.
+    """
+    config, parameters = layer.config, layer._parameters()
+    dtype = compute_dtype(layer.dtype, x, *matrices(parameters.experts).values())
+    experts = functools.partial(
+        fused_moe, activation=config.activation, recipe=layer.recipe, dtype=dtype
+    )
+    real = jnp.ones(x.shape[:-1], bool) if mask is None else jnp.asarray(mask, bool)
+    tokens, routing, shared = _route(config, parameters, x, real, expert_ids, token_ids)
+
+    y = experts(tokens, routing, parameters.experts)
+    is_identity = routing.expert_ids >= config.num_experts
+    y += jnp.sum(routing.weights, axis=1, where=is_identity, keepdims=True) * tokens
+    if parameters.shared is not None:
+        y += experts(tokens, shared, parameters.shared)
+    return y.reshape(x.shape)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _route(
+    config: MoEConfig,
+    parameters: Parameters,
+    x: jax.Array,
+    real: jax.Array,
+    expert_ids: Any,
+    token_ids: Any,
+) -> tuple[jax.Array, Routing, Routing]:
+    """The tokens, their routing, and that of the shared expert."""
+    real = real.reshape(-1, 1)
+    tokens = jnp.where(real, x.reshape(-1, config.hidden_size), 0).astype(jnp.float32)
+    logits = matmul(tokens, parameters.router.T)
+    if parameters.router_bias is not None:
+        logits += parameters.router_bias
+    routing = protocol.call(
+        config.routing,
+        logits,
+        bias=parameters.selection_bias,
+        expert_ids=None if expert_ids is None else expert_ids.reshape(-1, expert_ids.shape[-1]),
+        token_ids=None if token_ids is None else token_ids.reshape(-1),
+        mask=real[:, 0],
+        training=False,
+        key=None,
+    )
+    ids = jnp.where(real & (routing.expert_ids < logits.shape[1]), routing.expert_ids, -1)
+    if config.capacity_factor is not None:
+        ids = _within_capacity(ids, config, config.capacity_factor)
+
+    gate = jnp.ones(real.shape, jnp.float32)
+    if parameters.shared_gate is not None:
+        gate = jax.nn.sigmoid(matmul(tokens, parameters.shared_gate.T))
+    routed = Routing(ids, routing.weights, weigh_inputs=routing.weigh_inputs)
+    return tokens, routed, Routing(jnp.where(real, 0, -1), gate)
+
+
+def _within_capacity(ids: jax.Array, config: MoEConfig, factor: float) -> jax.Array:
+    choices = config.num_experts + config.num_zero_experts
+    capacities = [math.ceil(round(factor * n / choices, 9)) for n in range(ids.size + 1)]
+    arrivals = jax.nn.one_hot(ids.reshape(-1), config.num_experts, dtype=jnp.int32)
+    place = (jnp.cumsum(arrivals, axis=0) * arrivals).sum(axis=1).reshape(ids.shape)
+    return jnp.where(place <= jnp.array(capacities)[(ids >= 0).sum()], ids, -1)

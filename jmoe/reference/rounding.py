@@ -1,0 +1,94 @@
+"""The formats in NumPy, with the casts of ml_dtypes."""
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jmoe.quant import Format, QuantizedArray
+
+_FLOATS = {
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+    "e2m1": ml_dtypes.float4_e2m1fn,
+}
+_TARGETS = {"e4m3": 448.0, "e5m2": 57344.0, "e2m1": 6.0, "int4": 7.5}
+_ONE = np.float32(1)
+
+
+def fake_quantize(x: ArrayLike, format: Format, *, scale: ArrayLike | None = None) -> np.ndarray:
+    """`jmoe.quant.quantize(x, format, scale=scale).dequantize()`, as a float32 NumPy array."""
+    values = np.asarray(x).astype(np.float32)
+    static = None if scale is None else np.asarray(scale, np.float32)[..., None, None]
+    if values.size == 0:
+        return values
+    with np.errstate(all="ignore"):
+        amax = _block_maxima(values, format)
+        codes, scales = values, _scales(amax, format, static)
+        for factor in reversed(scales):
+            codes = codes * (_ONE / factor)
+        result = _nearest(codes, format.element)
+        for factor in scales:
+            result = result * factor
+    limit = np.finfo(np.float32).max
+    return np.where(np.isfinite(amax), np.clip(result, -limit, limit), np.nan).astype(np.float32)
+
+
+def decode(q: QuantizedArray) -> np.ndarray:
+    """`q.dequantize()`."""
+    codes, scales = np.asarray(q.values), np.asarray(q.scales).astype(np.float64)
+    if codes.dtype == np.uint8:
+        nibbles = np.stack([codes & 15, codes >> 4], axis=-1).reshape(*codes.shape[:-1], -1)
+        is_int = q.format.element == "int4"
+        codes = nibbles.astype(int) - 8 if is_int else nibbles.view(ml_dtypes.float4_e2m1fn)
+    if q.format.scale.startswith("ue8m0"):
+        scales = np.where(scales == 255, np.nan, 2 ** (scales - 127))
+    if q.global_scale is not None:
+        scales = scales * np.asarray(q.global_scale)
+    values = codes[..., : q.shape[-1]].astype(np.float64) * _expand(scales, q.shape, q.format)
+    return values.astype(np.float32)
+
+
+def _block_index(shape: tuple[int, ...], format: Format, axis: int) -> np.ndarray:
+    return np.arange(shape[axis]) // (format.block[axis] or shape[axis])
+
+
+def _expand(grid: np.ndarray, shape: tuple[int, ...], format: Format) -> np.ndarray:
+    for axis in (-2, -1):
+        grid = grid.take(_block_index(shape, format, axis), axis)
+    return grid
+
+
+def _block_maxima(x: np.ndarray, format: Format) -> np.ndarray:
+    """For each element, the largest magnitude in its block."""
+    amax = np.abs(x)
+    for axis in (-1, -2):
+        starts = np.arange(0, x.shape[axis], format.block[axis] or x.shape[axis])
+        amax = np.maximum.reduceat(amax, starts, axis)
+    return _expand(amax, x.shape, format)
+
+
+def _nearest(x: np.ndarray, element: str) -> np.ndarray:
+    if element == "int4":
+        return np.clip(np.rint(x), -8, 7)
+    return np.clip(x, -_TARGETS[element], _TARGETS[element]).astype(_FLOATS[element]).astype("f4")
+
+
+def _scales(amax: np.ndarray, format: Format, static: np.ndarray | None) -> list[np.ndarray]:
+    """Normal float32 numbers whose product is each element's scale."""
+    target = _TARGETS[format.element]
+    if format.scale == "float32":
+        scale = amax * np.float32(1 / target) if static is None else static
+        return [np.maximum(scale, np.float32(2.0**-126))]
+    if format.scale == "e4m3":
+        top = np.where(np.isfinite(amax), amax, 0).max(axis=(-2, -1), keepdims=True)
+        outer = top * np.float32(1 / (448 * target)) if static is None else static
+        outer = np.maximum(outer, np.float32(2.0**-120))
+        inner = np.maximum(amax * (_ONE / outer) * np.float32(1 / target), 2.0**-6)
+        return [_nearest(inner, "e4m3"), outer]
+    wide = amax.astype(np.float64)
+    if format.scale == "ue8m0":
+        exponent = np.ceil(np.log2(wide / target))
+    else:
+        exponent = np.floor(np.log2(wide)) - np.floor(np.log2(target))
+    normal = np.maximum(exponent, -126)
+    return [np.where(exponent < normal, 0.5, 1).astype("f4"), (2**normal).astype("f4")]

@@ -1,0 +1,124 @@
+"""Token-choice top-k routing, as nearly every published model has it."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jmoe.checks import check_choice, check_count, check_floats, check_positive
+from jmoe.routing import steps
+from jmoe.routing.protocol import Routing
+
+
+@dataclasses.dataclass(frozen=True)
+class TopK(steps.BuiltIn):
+    """Sends each token to the k experts with the highest scores. Ties go to the lower id.
+
+    Attributes:
+      k: Experts for each token.
+      score: `"softmax"` over all experts, `"sigmoid"` or `"sqrt_softplus"` of the logits.
+      normalize: Whether the k scores are divided by their sum to give the weights.
+      scale: Multiplies the weights, after normalizing. It never reaches a shared expert.
+      num_groups: Into how many groups of consecutive ids the experts fall.
+      top_groups: From how many of the best groups a token may choose. `None` means all.
+      group_score: What ranks a group: its `"max"` score, or the sum of its best two, `"top2"`.
+      soft_cap: If set, the logits first become `soft_cap * tanh(logits / soft_cap)`.
+      weigh_inputs: Whether a weight multiplies the expert's input, as in Llama 4.
+    """
+
+    k: int
+    _: dataclasses.KW_ONLY
+    score: Literal["softmax", "sigmoid", "sqrt_softplus"] = "softmax"
+    normalize: bool = True
+    scale: float = 1.0
+    num_groups: int = 1
+    top_groups: int | None = None
+    group_score: Literal["max", "top2"] = "max"
+    soft_cap: float | None = None
+    weigh_inputs: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("k", self.k)
+        check_choice("score", self.score, steps.LOG_SCORES)
+        check_positive("scale", self.scale)
+        check_count("num_groups", self.num_groups)
+        check_choice("group_score", self.group_score, ("max", "top2"))
+        if self.soft_cap is not None:
+            check_positive("soft_cap", self.soft_cap)
+        if self.top_groups is not None:
+            check_count("top_groups", self.top_groups)
+            if self.top_groups > self.num_groups:
+                raise ValueError(
+                    f"top_groups={self.top_groups} is more than num_groups={self.num_groups}; "
+                    "lower top_groups or raise num_groups"
+                )
+
+    def __call__(
+        self,
+        logits: jax.Array,
+        bias: jax.Array | None = None,
+        *,
+        expert_ids: jax.Array | None = None,
+    ) -> Routing:
+        """Routes `logits [T, E]`.
+
+        Args:
+          logits: The router's output.
+          bias: `[E]`, added to the scores to choose experts and groups. It never enters a weight.
+          expert_ids: Recorded ids `[T, k]`, to use in place of the choice.
+        """
+        logits = self._prepare(logits)
+        num_experts = logits.shape[1]
+        if self.soft_cap is not None:
+            logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
+        log_scores = steps.LOG_SCORES[self.score](logits)
+
+        scores = jnp.exp(log_scores)
+        # Logits rank as scores do, and stay distinct where scores saturate.
+        ranking = logits
+        if bias is not None:
+            check_floats("bias", bias, (num_experts,))
+            ranking = scores = scores + bias.astype(jnp.float32)
+        if self._kept_groups < self.num_groups:
+            allowed = self._in_best_groups(ranking if self.group_score == "max" else scores)
+            ranking = jnp.where(allowed, ranking, -jnp.inf)
+
+        return steps.weigh(
+            log_scores,
+            steps.replay(steps.best(ranking, self.k), expert_ids, num_experts),
+            normalize=self.normalize,
+            scale=self.scale,
+            weigh_inputs=self.weigh_inputs,
+        )
+
+    @property
+    def _kept_groups(self) -> int:
+        return self.top_groups or self.num_groups
+
+    def _in_best_groups(self, scores: jax.Array) -> jax.Array:
+        size = scores.shape[1] // self.num_groups
+        groups = lax.stop_gradient(scores).reshape(len(scores), self.num_groups, size)
+        leaders = lax.top_k(groups, 1 if self.group_score == "max" else 2)[0]
+        kept = steps.best(leaders.sum(axis=-1), self._kept_groups)
+        return jnp.any(kept[..., None] == jnp.arange(scores.shape[1]) // size, axis=1)
+
+    def _check(self, num_experts: int) -> None:
+        super()._check(num_experts)
+        size, rest = divmod(num_experts, self.num_groups)
+        if rest:
+            raise ValueError(
+                f"num_groups={self.num_groups} does not divide the {num_experts} experts; "
+                "choose a divisor"
+            )
+        if self._kept_groups * size < self.k:
+            raise ValueError(
+                f"top_groups={self._kept_groups} groups of {size} experts cannot supply "
+                f"k={self.k}; raise top_groups to {-(-self.k // size)} or lower k"
+            )
+        if self.group_score == "top2" and size < 2 and self._kept_groups < self.num_groups:
+            raise ValueError(
+                f"group_score='top2' needs two experts in a group, but num_groups="
+                f"{self.num_groups} leaves one; use group_score='max' or fewer groups"
+            )

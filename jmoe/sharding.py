@@ -1,0 +1,91 @@
+"""Living with the caller's mesh: Explicit axes, Auto axes, or a `shard_map` of their own."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+Tree = TypeVar("Tree")
+
+
+def target_mesh(mesh: Mesh | None, arguments: Any) -> AbstractMesh:
+    """The mesh that a call runs on: the one given, else the one in context, else the arguments'."""
+    if mesh is not None:
+        return mesh.abstract_mesh
+    context = jax.sharding.get_abstract_mesh()
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arguments))
+    return next((found for found in (context, *meshes) if not found.empty), context)
+
+
+def device_kind(mesh: AbstractMesh) -> str:
+    """The kind of device in a mesh or, without one, of the default device."""
+    if mesh.abstract_device is not None:
+        return mesh.abstract_device.device_kind
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return (default if isinstance(default, jax.Device) else jax.devices(default)[0]).device_kind
+
+
+def is_partitioned(mesh: AbstractMesh) -> bool:
+    """Whether the compiler, and no `shard_map`, divides the work among several devices."""
+    return any(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items())
+
+
+def with_auto_axes(
+    function: Callable[..., Tree], mesh: AbstractMesh, out_specs: Any
+) -> Callable[..., Tree]:
+    """Lets `function` treat all axes as Auto. Explicit ones refuse sorting and gathering tokens.
+
+    Args:
+      function: Takes and returns pytrees of arrays.
+      mesh: The mesh that it runs on.
+      out_specs: A prefix of its result: the `PartitionSpec` of each part over the Explicit axes.
+    """
+    if not mesh.explicit_axes:
+        return function
+
+    def wrapped(*arguments: Any) -> Tree:
+        shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), out_specs)
+        with jax.sharding.use_abstract_mesh(mesh):
+            automatic = jax.sharding.auto_axes(
+                function, axes=mesh.explicit_axes, out_sharding=shardings
+            )
+            return automatic(*arguments)
+
+    return wrapped
+
+
+def auto_mesh(mesh: Mesh) -> Mesh:
+    """The mesh as a function under `with_auto_axes` sees it."""
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+
+
+def spec_of(x: jax.Array) -> PartitionSpec:
+    """How an array is sharded over Explicit axes."""
+    return jax.typeof(x).sharding.spec
+
+
+def _varying_axes(x: jax.Array) -> frozenset[str]:
+    return jax.typeof(x).mat.varying
+
+
+def _vary(x: jax.Array, axes: frozenset[str]) -> jax.Array:
+    missing = tuple(sorted(axes - _varying_axes(x)))
+    return lax.pcast(x, missing, to="varying") if missing else x
+
+
+def varying_alike(tree: Tree) -> Tree:
+    """Inside `shard_map`, marks every array as varying over each axis that any of them varies over.
+
+    A custom VJP then need not sum the gradients of replicated weights: the cast's transpose does.
+    """
+    axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(tree)))
+    return jax.tree.map(lambda x: _vary(x, axes), tree)
+
+
+def zeros_beside(x: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    """Zeros that vary over the same `shard_map` axes as `x`, to start a loop's carry."""
+    return _vary(jnp.zeros(shape, dtype), _varying_axes(x))

@@ -1,0 +1,149 @@
+"""Checks of a layer against `jmoe.reference`. Needs chex: install the `testing` extra."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
+
+from jmoe import reference, sharding
+from jmoe.backends import selection
+from jmoe.backends.pallas import Interpretation
+from jmoe.checks import check_float_dtype
+from jmoe.nn.layer import MoE
+from jmoe.quant.recipes import Recipe, RecipeLike, as_recipe
+
+try:
+    import chex
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("jmoe.testing needs chex; run `pip install chex`") from error
+
+__all__ = [
+    "Tolerance",
+    "assert_matches_reference",
+    "interpret_kernels",
+    "relative_error",
+    "tolerance",
+]
+
+
+class Tolerance(NamedTuple):
+    """Bounds on the relative L2 error against `jmoe.reference`."""
+
+    output: float
+    gradient: float
+
+
+# Under a recipe, a value next to a rounding boundary may land on the other code.
+_TOLERANCES = {
+    "float32": Tolerance(1e-5, 1e-5),
+    "bfloat16": Tolerance(1e-2, 1e-2),
+    "float16": Tolerance(2e-3, 2e-3),
+    "recipe": Tolerance(2e-2, 5e-2),
+}
+
+
+def tolerance(dtype: DTypeLike, recipe: RecipeLike = None) -> Tolerance:
+    """The bounds that jmoe keeps when it computes in `dtype` under `recipe`."""
+    check_float_dtype("dtype", dtype)
+    name = jax.dtypes.canonicalize_dtype(dtype).name
+    return _TOLERANCES[name if as_recipe(recipe) == Recipe() else "recipe"]
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+    """`|actual - expected| / |expected|` in the L2 norm. 0 if they are equal, NaN if either is."""
+    actual, expected = (
+        np.asarray(actual).astype(np.float64),
+        np.asarray(expected).astype(np.float64),
+    )
+    chex.assert_equal_shape([actual, expected])
+    difference = np.linalg.norm(actual - expected)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return 0.0 if difference == 0 else float(difference / np.linalg.norm(expected))
+
+
+@contextlib.contextmanager
+def interpret_kernels(*, detect_races: bool = False) -> Iterator[None]:
+    """Lets `backend="hopper"` and `backend="tpu"` run on the CPU, in the Pallas interpreters.
+
+    `backend="auto"` is not affected. Memory that a kernel has not written reads as NaN.
+
+    Args:
+      detect_races: Whether a data race in a kernel raises. It is several times slower.
+    """
+    with selection.interpreter(Interpretation(detect_races)):
+        yield
+
+
+def assert_matches_reference(
+    layer: MoE,
+    x: jax.Array,
+    *,
+    mask: jax.Array | None = None,
+    expert_ids: jax.Array | None = None,
+    token_ids: jax.Array | None = None,
+) -> None:
+    """Asserts that the output and every gradient are finite and within `tolerance`.
+
+    It runs a copy of the layer in evaluation mode, and pulls back a fixed random cotangent.
+
+    Args:
+      layer: The layer, with any recipe, backend and parallelism.
+      x, mask, expert_ids, token_ids: As in a call of the layer.
+    """
+    layer = nnx.clone(layer)
+    layer.eval()
+    graph, parameters, rest = nnx.split(layer, nnx.Param, ...)
+    keywords = {"mask": mask, "expert_ids": expert_ids, "token_ids": token_ids}
+
+    def ours(parameters: Any, x: jax.Array, rest: Any, keywords: Any) -> jax.Array:
+        return nnx.merge(graph, parameters, rest)(x, **keywords)[0]
+
+    def plain(parameters: Any, x: jax.Array, rest: Any, keywords: Any) -> jax.Array:
+        return reference.moe(nnx.merge(graph, parameters, rest), x, **keywords)
+
+    arguments = parameters, x, rest, keywords
+    dtype = jax.eval_shape(ours, *arguments).dtype
+    cotangent = np.random.default_rng(0).standard_normal(x.shape).astype(dtype)
+    with jax.set_mesh(layer.parallel.mesh) if layer.parallel else contextlib.nullcontext():
+        actual = jax.device_get(jax.jit(_with_gradients(ours))(cotangent, *arguments))
+    with jax.set_mesh(None):
+        expected = _with_gradients(plain)(cotangent, *_on_default_device(arguments))
+
+    chex.assert_trees_all_equal_shapes(actual, expected)
+    chex.assert_tree_all_finite(actual)
+    bounds = tolerance(dtype, layer.recipe)
+    for name, value in actual.items():
+        # A gradient that is stored in a narrower dtype than it is computed in is rounded to that.
+        bound = max(bounds[name != "output"], tolerance(value.dtype).gradient)
+        error = relative_error(value, expected[name])
+        chex.assert_scalar_in(
+            error,
+            0,
+            bound,
+            custom_message=f"{name}: relative error {error:.3g} against the reference",
+        )
+
+
+def _with_gradients(function: Callable[..., jax.Array]) -> Callable[..., dict[str, jax.Array]]:
+    def run(cotangent: Any, parameters: Any, x: jax.Array, *rest: Any) -> dict[str, jax.Array]:
+        y, pull_back = jax.vjp(lambda p, x: function(p, x, *rest), parameters, x)
+        cotangent = jnp.asarray(cotangent, y.dtype)
+        if (spec := sharding.spec_of(y)) != PartitionSpec(*[None] * y.ndim):
+            cotangent = jax.sharding.reshard(cotangent, jax.typeof(y).sharding.update(spec=spec))
+        gradients, dx = pull_back(cotangent)
+        return {"output": y, "gradient of x": dx} | {
+            f"gradient of {'.'.join(map(str, path))}": variable.get_value()
+            for path, variable in nnx.to_flat_state(gradients)
+        }
+
+    return run
+
+
+def _on_default_device(tree: Any) -> Any:
+    return jax.tree.map(jnp.asarray, jax.device_get(tree))

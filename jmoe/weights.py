@@ -1,0 +1,111 @@
+"""The weights of a set of experts."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jmoe.activations import Activation, is_gated
+from jmoe.checks import check_array, check_float_dtype, check_floats
+from jmoe.quant.array import QuantizedArray
+from jmoe.quant.operands import Stored
+from jmoe.quant.recipes import Recipe
+from jmoe.quant.rounding import check_static_scale
+
+MATRICES = ("gate", "up", "down")
+BIASES = ("gate_bias", "up_bias", "down_bias")
+STATIC_SCALES = ("input_scale", "hidden_scale")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExpertWeights:
+    """E experts, each `down @ activation(gate @ x, up @ x)`. A pytree.
+
+    Matrices are `[expert, out, in]`, as floats or as a `QuantizedArray`.
+
+    Attributes:
+      gate: `[E, I, H]`, or `None` for ungated experts.
+      up: `[E, I, H]`.
+      down: `[E, H, I]`.
+      gate_bias, up_bias: `[E, I]`, optional.
+      down_bias: `[E, H]`, optional.
+      input_scale: `[E]`, optional: the static scale of the input, under a recipe whose activations
+        are per tensor or NVFP4. A token is quantized once for all experts, with the largest.
+      hidden_scale: `[E]`, optional: the static scale of each expert's hidden activation.
+    """
+
+    gate: jax.Array | QuantizedArray | None = None
+    up: jax.Array | QuantizedArray
+    down: jax.Array | QuantizedArray
+    gate_bias: jax.Array | None = None
+    up_bias: jax.Array | None = None
+    down_bias: jax.Array | None = None
+    input_scale: jax.Array | None = None
+    hidden_scale: jax.Array | None = None
+
+
+def matrices(weights: ExpertWeights) -> dict[str, Stored]:
+    """The matrices that are present, by name."""
+    return {name: w for name in MATRICES if (w := getattr(weights, name)) is not None}
+
+
+def check_stored_format(name: str, w: Stored, recipe: Recipe) -> None:
+    """Requires that codes are in the recipe's format, since they are never quantized again."""
+    if isinstance(w, QuantizedArray) and recipe.weights not in (None, w.format):
+        raise ValueError(
+            f"{name} holds codes in format '{w.format}', but recipe '{recipe}' asks for "
+            f"'{recipe.weights}'; use a recipe with the stored format, or dequantize first"
+        )
+
+
+def check_matrix(name: str, w: Stored, shape: tuple[int | str, ...], recipe: Recipe) -> None:
+    """Requires floats, or codes in the format that the recipe asks for."""
+    if not isinstance(w, QuantizedArray):
+        check_floats(name, w, shape)
+    else:
+        check_array(name, jax.ShapeDtypeStruct(w.shape, jnp.float32), shape)
+        check_stored_format(name, w, recipe)
+    if 0 in w.shape:
+        raise ValueError(f"{name} has shape {list(w.shape)}; every size must be at least 1")
+
+
+def check_weights(
+    weights: ExpertWeights, hidden_size: int, activation: Activation, recipe: Recipe
+) -> None:
+    """Requires weights that fit each other, the tokens, the activation and the recipe."""
+    if not isinstance(weights, ExpertWeights):
+        raise TypeError(
+            f"weights must be a jmoe.ExpertWeights(gate=, up=, down=), not {type(weights).__name__}"
+        )
+    if is_gated(activation) and weights.gate is None:
+        raise ValueError(
+            f"activation {activation!r} is gated, but weights.gate is None; "
+            "pass a gate, or an ungated activation such as 'relu2'"
+        )
+    if not is_gated(activation) and not (weights.gate is None and weights.gate_bias is None):
+        raise ValueError(
+            f"activation {activation!r} is ungated, but the weights have a gate; "
+            "leave it out, or use a gated activation such as 'swiglu'"
+        )
+    check_matrix("weights.up", weights.up, ("E", "I", hidden_size), recipe)
+    e, i, h = weights.up.shape
+    for name, w in matrices(weights).items():
+        check_matrix(f"weights.{name}", w, (e, h, i) if name == "down" else (e, i, h), recipe)
+    shapes = (e, i), (e, i), (e, h), (e,), (e,)
+    for name, shape in zip(BIASES + STATIC_SCALES, shapes, strict=True):
+        if (value := getattr(weights, name)) is not None:
+            check_floats(f"weights.{name}", value, shape)
+            if name in STATIC_SCALES:
+                check_static_scale(f"weights.{name}", value, recipe.activations)
+
+
+def compute_dtype(dtype: DTypeLike | None, x: jax.Array, *weights: Stored) -> np.dtype:
+    """`dtype` if given, else the promotion of the input and the float matrices, as in Flax."""
+    if dtype is None:
+        floats = [w.dtype for w in (x, *weights) if not isinstance(w, QuantizedArray)]
+        dtype = jnp.result_type(*floats)
+    check_float_dtype("dtype", dtype)
+    return jax.dtypes.canonicalize_dtype(dtype)

@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA Hopper (sm_90a), in Mosaic GPU."""
