@@ -33,6 +33,13 @@ def check_positive(name: str, value: object, *, or_zero: bool = False) -> None:
         raise ValueError(f"{name}={value!r} must be a finite Python number, {bound}")
 
 
+def check_flags(owner: object, *names: str) -> None:
+    """Requires attributes that are bools, since a string such as "false" would count as true."""
+    for name in names:
+        if not isinstance(value := getattr(owner, name), bool | np.bool_):
+            raise ValueError(f"{name}={value!r} must be True or False")
+
+
 def check_float_dtype(name: str, dtype: Any) -> None:
     """Requires a dtype that jmoe computes in. NumPy's float64 counts as what JAX makes of it."""
     if jax.dtypes.canonicalize_dtype(dtype).name not in FLOAT_DTYPES:

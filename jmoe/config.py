@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Hashable
 
 from jmoe.activations import Activation, as_function
-from jmoe.checks import check_count, check_positive
+from jmoe.checks import check_count, check_flags, check_positive
 from jmoe.routing.protocol import RoutingMethod, check_takes
 from jmoe.routing.steps import BuiltIn
 
@@ -52,6 +52,7 @@ class MoEConfig:
             check_count(name, getattr(self, name))
         for name in ("shared_intermediate_size", "num_zero_experts"):
             check_count(name, getattr(self, name), minimum=0)
+        check_flags(self, "expert_bias", "router_bias", "selection_bias", "shared_gate")
         check_positive("input_jitter", self.input_jitter, or_zero=True)
         if self.capacity_factor is not None:
             check_positive("capacity_factor", self.capacity_factor)

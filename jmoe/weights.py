@@ -106,6 +106,6 @@ def compute_dtype(dtype: DTypeLike | None, x: jax.Array, *weights: Stored) -> np
     """`dtype` if given, else the promotion of the input and the float matrices, as in Flax."""
     if dtype is None:
         floats = [w.dtype for w in (x, *weights) if not isinstance(w, QuantizedArray)]
-        dtype = jnp.result_type(*floats)
+        dtype = jnp.result_type(*map(jax.dtypes.canonicalize_dtype, floats))
     check_float_dtype("dtype", dtype)
     return jax.dtypes.canonicalize_dtype(dtype)

@@ -63,11 +63,17 @@ def tile_heights(layout: Layout, expert_size: int, multiple: int = 1) -> tuple[i
     """
     mean = layout.expected_size
     usual = mean + 2 * math.sqrt(mean)
-    factors = (1, 4) if expert_size < _SMALL_EXPERT else (1 / 8, 1 / 2, 1, 1.5, 3, 8)
-    heights = {min(usual * factor, layout.num_tokens, _TALLEST) for factor in factors}
-    # XLA widens the weights to float32 for a product with a single row.
-    *lower, tallest = sorted({4 * math.ceil(height / 4) for height in heights})
+    wanted = [usual]
+    if expert_size >= _SMALL_EXPERT:
+        wanted += [mean / 4, mean, 1.5 * usual, 3 * usual, 8 * usual]
+    *lower, tallest = sorted({_round_up(min(rows, layout.num_tokens, _TALLEST)) for rows in wanted})
     return (*lower, multiple * math.ceil(tallest / multiple))
+
+
+def _round_up(rows: float) -> int:
+    """To a height that XLA:CPU multiplies well. With one row, it would widen the weights first."""
+    step = 4 if rows <= 4 else 16
+    return step * math.ceil(rows / step)
 
 
 def for_each_tile(

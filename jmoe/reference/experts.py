@@ -71,7 +71,9 @@ def _fused_moe(
 
     def product(name: str, expert: Any, rows: jax.Array, factor: jax.Array) -> jax.Array:
         is_frozen, is_down = isinstance(getattr(weights, name), QuantizedArray), name == "down"
-        linear = Linear(recipe, is_frozen, rounds_input=is_down, rounds_cotangent=not is_down)
+        linear = Linear(
+            recipe, dtype, is_frozen, rounds_input=is_down, rounds_cotangent=not is_down
+        )
         return linear(rows, expert[name], factor, expert["hidden_scale"] if is_down else None)
 
     def add_expert(y: jax.Array, step: Any) -> tuple[jax.Array, None]:
@@ -142,7 +144,7 @@ def grouped_matmul(
     if len(x) == 0:
         return jnp.zeros((0, w.shape[1]), jnp.float32)
     linear = Linear(
-        recipe, isinstance(w, QuantizedArray), rounds_input=False, rounds_cotangent=True
+        recipe, dtype, isinstance(w, QuantizedArray), rounds_input=False, rounds_cotangent=True
     )
     positions, sizes = jnp.arange(len(x)), jnp.asarray(group_sizes)
     rows = round_to(jnp.where(positions[:, None] < sizes.sum(), x, 0).astype(jnp.float32), dtype)

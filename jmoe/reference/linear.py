@@ -70,12 +70,14 @@ class Linear:
 
     Attributes:
       recipe: The recipe.
+      dtype: The dtype of the computation.
       is_frozen: Whether `w` was decoded from codes, and so is not rounded again.
       rounds_input: Whether `x` is rounded here. If not, it arrives rounded.
       rounds_cotangent: The same for the cotangent.
     """
 
     recipe: Recipe
+    dtype: np.dtype
     is_frozen: bool
     rounds_input: bool
     rounds_cotangent: bool
@@ -84,7 +86,7 @@ class Linear:
         self, x: jax.Array, w: jax.Array, factor: jax.Array, scale: jax.Array | None = None
     ) -> jax.Array:
         if self.recipe == Recipe():
-            return factor * matmul(x, w.T)
+            return factor * matmul(x, round_to(w, self.dtype).T)
         return _quantized(self, x, w, factor, scale)
 
 

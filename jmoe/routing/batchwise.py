@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmoe.checks import check_choice, check_count, check_positive
+from jmoe.checks import check_choice, check_count, check_flags, check_positive
 from jmoe.routing import steps
 from jmoe.routing.capacity import expert_capacity
 from jmoe.routing.protocol import Routing
@@ -35,6 +35,7 @@ class Sinkhorn(steps.BuiltIn):
     def __post_init__(self) -> None:
         check_count("k", self.k)
         check_count("iterations", self.iterations)
+        check_flags(self, "normalize")
         check_choice("score", self.score, steps.LOG_SCORES)
 
     def __call__(

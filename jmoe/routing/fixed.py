@@ -12,6 +12,7 @@ from jmoe.checks import (
     check_choice,
     check_count,
     check_expert_ids,
+    check_flags,
     check_floats,
     check_integers,
     check_positive,
@@ -70,6 +71,7 @@ class Hash(steps.BuiltIn):
     def __post_init__(self) -> None:
         _freeze_ids(self, "table", ("vocabulary size", "k"))
         check_choice("score", self.score, steps.LOG_SCORES)
+        check_flags(self, "normalize")
         check_positive("scale", self.scale)
 
     def __call__(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmoe.checks import check_choice, check_count, check_floats, check_positive
+from jmoe.checks import check_choice, check_count, check_flags, check_floats, check_positive
 from jmoe.routing import steps
 from jmoe.routing.protocol import Routing
 
@@ -41,6 +41,7 @@ class TopK(steps.BuiltIn):
 
     def __post_init__(self) -> None:
         check_count("k", self.k)
+        check_flags(self, "normalize", "weigh_inputs")
         check_choice("score", self.score, steps.LOG_SCORES)
         check_positive("scale", self.scale)
         check_count("num_groups", self.num_groups)

@@ -1,0 +1,29 @@
+import os
+
+# Both must be set before JAX starts a backend. The suite's time is nearly all compilation, which
+# LLVM's optimizer doubles; flags already in XLA_FLAGS come later and so win.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["XLA_FLAGS"] = " ".join(
+    [
+        "--xla_force_host_platform_device_count=8",
+        "--xla_cpu_collective_call_terminate_timeout_seconds=120",
+        "--xla_backend_optimization_level=0",
+        os.environ.get("XLA_FLAGS", ""),
+    ]
+)
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "jmoe", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("jmoe")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_executables():
+    """Each executable maps memory of its own, and Linux limits the mappings of a process."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,130 @@
+"""Seeded inputs and comparisons that several test files share."""
+
+import contextlib
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jmoe
+from jmoe.testing import relative_error
+
+CONFIG = jmoe.MoEConfig(
+    hidden_size=48, intermediate_size=20, num_experts=8, routing=jmoe.routing.TopK(2)
+)
+BACKENDS = [
+    "xla",
+    "tpu",
+    pytest.param(
+        "hopper",
+        marks=pytest.mark.skipif(
+            jax.version.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2: make test-kernels"
+        ),
+    ),
+]
+
+
+def normal(*shape, seed=0, dtype=np.float32, scale=1.0):
+    return (scale * np.random.default_rng([seed, *shape]).standard_normal(shape)).astype(dtype)
+
+
+def random_weights(e, i, h, *, dtype=np.float32, gated=True, biases=False):
+    arrays = {
+        "gate": normal(e, i, h, seed=1, dtype=dtype, scale=h**-0.5) if gated else None,
+        "up": normal(e, i, h, seed=2, dtype=dtype, scale=h**-0.5),
+        "down": normal(e, h, i, seed=3, dtype=dtype, scale=i**-0.5),
+    }
+    for seed, (name, w) in enumerate(dict(arrays).items()):
+        if biases and w is not None:
+            arrays[f"{name}_bias"] = normal(*w.shape[:2], seed=seed, dtype=dtype, scale=0.5)
+    return jmoe.ExpertWeights(**arrays)
+
+
+def random_routing(t, e, k, seed=0):
+    rng = np.random.default_rng(seed)
+    ids = np.argsort(rng.random((t, e)), axis=1)[:, :k].astype(np.int32)
+    return jmoe.Routing(ids, rng.uniform(0.1, 1, (t, k)).astype(np.float32))
+
+
+def scalar_experts(*factors, size=1):
+    """Ungated experts that multiply a positive input by their factor, under `activation="relu"`."""
+    eye = np.eye(size, dtype=np.float32)
+    return jmoe.ExpertWeights(
+        up=np.stack([eye] * len(factors)), down=np.stack([np.float32(f) * eye for f in factors])
+    )
+
+
+def make_layer(config=CONFIG, *, seed=0, **keywords):
+    """A layer with no zero bias, at which a wrong formula would pass. Keywords may be the config's."""
+    fields = {field.name for field in dataclasses.fields(config)}
+    config = dataclasses.replace(config, **{n: keywords.pop(n) for n in fields & set(keywords)})
+    layer = jmoe.MoE(config, rngs=nnx.Rngs(seed), **keywords)
+    for path, variable in nnx.to_flat_state(nnx.state(layer)):
+        if path[-1].endswith("bias"):
+            old = variable.get_value()
+            new = normal(*old.shape, seed=len(path[-1]), dtype=old.dtype, scale=0.3)
+            variable.set_value(jax.device_put(new, old.sharding if old.committed else None))
+    return layer
+
+
+def kernels(backend):
+    if backend == "xla":
+        return contextlib.nullcontext()
+    return jmoe.testing.interpret_kernels(detect_races=True)
+
+
+def with_gradients(function, **keywords):
+    """Turns a `fused_moe` into a function that gives the output and every gradient by name."""
+
+    def run(x, routing, weights, cotangent):
+        def call(x, slot_weights, weights):
+            changed = dataclasses.replace(routing, weights=slot_weights)
+            return function(x, changed, weights, **keywords)
+
+        y, pull_back = jax.vjp(call, x, routing.weights, weights)
+        dx, d_slots, dw = pull_back(cotangent.astype(y.dtype))
+        gradients = {n: w for n, w in vars(dw).items() if w is not None and "scale" not in n}
+        return {"output": y, "x": dx, "routing": d_slots, **gradients}
+
+    return run
+
+
+def layer_gradients(layer, x, **keywords):
+    """The output, the statistics, and the gradients of a loss that includes every balance term."""
+
+    def loss(layer, x, keywords):
+        y, stats = layer(x, **keywords)
+        terms = stats.balance_loss + stats.sequence_balance_loss + 0.1 * stats.z_loss
+        return jnp.sum(jnp.sin(y.astype(jnp.float32))) + terms, (y, stats)
+
+    gradients, (y, stats) = nnx.jit(nnx.grad(loss, argnums=(0, 1), has_aux=True))(
+        layer, x, keywords
+    )
+    return jax.device_get((y, stats, gradients))
+
+
+def assert_close(actual, expected, bound=1e-5):
+    """Compares two pytrees, leaf by leaf, in relative L2."""
+    leaves = jax.tree.leaves_with_path(actual)
+    assert leaves
+    for (path, a), b in zip(leaves, jax.tree.leaves(expected), strict=True):
+        error = relative_error(a, b)
+        assert error <= bound, f"{jax.tree_util.keystr(path)}: {error:.3g} > {bound}"
+
+
+def assert_within(actual, expected, tolerance):
+    """Compares two results of `with_gradients`."""
+    assert_close(actual["output"], expected["output"], tolerance.output)
+    assert_close(actual, expected, tolerance.gradient)
+
+
+def median_token_error(actual, expected):
+    actual, expected = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
+    return np.median(np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1))
+
+
+def all_finite(tree):
+    return all(np.isfinite(np.asarray(x, np.float32)).all() for x in jax.tree.leaves(tree))

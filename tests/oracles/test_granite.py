@@ -1,0 +1,60 @@
+"""Real layers of a real model, on their inputs from real text."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import BACKENDS, assert_close, median_token_error
+from torch_helpers import jax_results, torch_results
+
+import jmoe
+
+pytestmark = pytest.mark.model
+each_layer = pytest.mark.parametrize("index", [0, 12, 23])
+each_mesh = pytest.mark.parametrize("devices", [1, 8])
+
+
+@pytest.fixture(scope="module")
+def granite():
+    """For each layer, its input and what transformers makes of it."""
+    from granite_inputs import capture
+
+    return {i: (x, torch_results(block, x)) for i, (block, x) in capture([0, 12, 23]).items()}
+
+
+def load(index, devices=1, **keywords):
+    from granite_inputs import MODEL
+
+    mesh = jax.make_mesh((devices,), ("expert",))
+    parallel = jmoe.parallel.ExpertParallel(mesh) if devices > 1 else None
+    return jmoe.interop.load_moe(MODEL, layer=index, parallel=parallel, **keywords)
+
+
+@each_layer
+@each_mesh
+def test_float32_output_and_gradients(granite, index, devices):
+    x, expected = granite[index]
+    actual = jax_results(load(index, devices, param_dtype=jnp.float32), x)
+    errors = {name: jmoe.testing.relative_error(actual[name], expected[name]) for name in actual}
+    print(f"output {errors.pop('output'):.1e}, worst gradient {max(errors.values()):.1e}")
+    assert_close(actual, expected, 1e-5)
+
+
+@each_layer
+@each_mesh
+def test_fp8_block_median_token(granite, index, devices):
+    x, expected = granite[index]
+    error = median_token_error(load(index, devices, recipe="fp8_block")(x)[0], expected["output"])
+    print(f"median token {error:.2%}")
+    assert 0.01 < error < 0.06
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize(("recipe", "bound"), [(None, 0.01), ("fp8_block", 0.06)])
+def test_kernels_in_their_interpreters(granite, backend, recipe, bound):
+    x, expected = granite[12]
+    x, expected = x[0, :32], expected["output"][0, :32]
+    layer = load(12, backend=backend, recipe=recipe, dtype=jnp.bfloat16)
+    with jmoe.testing.interpret_kernels():
+        y, _ = layer(x)
+    assert median_token_error(y, expected) < bound
+    assert_close(y, jmoe.reference.moe(layer, x), jmoe.testing.tolerance(y.dtype, recipe).output)

@@ -1,0 +1,282 @@
+"""The Flax layer: variants, transformations, masks, replay and training aids."""
+
+import dataclasses
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from helpers import CONFIG, all_finite, assert_close, layer_gradients, make_layer, normal
+
+import jmoe
+from jmoe.routing import ExpertChoice, Hash, Sinkhorn, SparseMixer, TopK
+from jmoe.testing import assert_matches_reference
+
+X = normal(3, 7, 48)
+MASK = np.arange(7) < np.array([[7], [4], [0]])
+EVERYTHING = {
+    "expert_bias": True,
+    "router_bias": True,
+    "selection_bias": True,
+    "shared_intermediate_size": 12,
+    "shared_gate": True,
+    "num_zero_experts": 2,
+    "capacity_factor": 1.0,
+}
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {},
+        {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16},
+        {"dtype": jnp.float16, "activation": "geglu"},
+        {"activation": jmoe.GLU(limit=0.5, clamp="after"), **EVERYTHING},
+        {"activation": jmoe.GLU("gelu_tanh", limit=0.5), "dtype": jnp.bfloat16},
+        {"activation": "gelu", "routing": ExpertChoice(3, capacity_factor=2)},
+        {
+            "activation": lambda gate, up: jnp.tanh(gate) * jnp.sin(up),
+            "routing": SparseMixer(epsilon=0.4),
+        },
+    ],
+    ids=["plain", "bfloat16", "geglu", "everything", "clamp", "ungated", "custom"],
+)
+def test_matches_reference(keywords):
+    assert_matches_reference(make_layer(**keywords), X, mask=MASK)
+
+
+def test_reference_check_notices_a_wrong_gradient():
+    class Skewed(jmoe.MoE):
+        def __call__(self, x, **keywords):
+            return super().__call__(x + 0.01 * (x - jax.lax.stop_gradient(x)), **keywords)
+
+    with pytest.raises(AssertionError, match=r"gradient of x: relative error 0\.01"):
+        assert_matches_reference(Skewed(CONFIG, rngs=nnx.Rngs(0)), X)
+
+
+def test_scan_over_layers_with_remat():
+    stack = nnx.vmap(lambda key: jmoe.MoE(CONFIG, rngs=nnx.Rngs(key)))(
+        jax.random.split(jax.random.key(0), 2)
+    )
+
+    def scanned(stack):
+        def step(x, layer):
+            y, stats = layer(x)
+            return x + y, stats.balance_loss
+
+        y, losses = nnx.scan(nnx.remat(step), in_axes=(nnx.Carry, 0))(jnp.asarray(X), stack)
+        return jnp.sum(y**2) + losses.sum()
+
+    def unrolled(stack):
+        y, total = X, 0
+        for i in range(2):
+            update, stats = jax.tree.map(lambda w, i=i: w[i], stack)(y)
+            y, total = y + update, total + stats.balance_loss
+        return jnp.sum(y**2) + total
+
+    actual, expected = (nnx.jit(nnx.value_and_grad(f))(stack) for f in (scanned, unrolled))
+    assert_close(actual, expected)
+
+
+def test_eval_shape_and_parameter_paths():
+    layer = nnx.eval_shape(
+        lambda: jmoe.MoE(dataclasses.replace(CONFIG, **EVERYTHING), rngs=nnx.Rngs(0))
+    )
+    shapes = {".".join(path): v.shape for path, v in nnx.to_flat_state(nnx.state(layer))}
+    assert shapes == {
+        "router.weight": (10, 48),
+        "router.bias": (10,),
+        "router.selection_bias": (10,),
+        "shared_gate": (1, 48),
+        **{
+            f"{part}.{name}": shape
+            for part, e, i in (("experts", 8, 20), ("shared", 1, 12))
+            for matrix, full in (("gate", (e, i, 48)), ("up", (e, i, 48)), ("down", (e, 48, i)))
+            for name, shape in ((matrix, full), (f"{matrix}_bias", full[:2]))
+        },
+    }
+    y, stats = nnx.eval_shape(lambda layer: layer(X), layer)
+    assert (y.shape, stats.expert_ids.shape, stats.expert_load.shape) == (X.shape, (3, 7, 2), (10,))
+
+
+def test_initializer_sees_the_fan_in():
+    layer = make_layer(hidden_size=256, intermediate_size=16)
+    assert np.std(layer.experts.up[...]) == pytest.approx(256**-0.5, rel=0.03)
+    assert np.std(layer.experts.down[...]) == pytest.approx(16**-0.5, rel=0.03)
+
+
+@pytest.mark.parametrize("shape", [(0, 48), (2, 0, 48), (48,)])
+def test_no_tokens_and_a_lone_one(shape):
+    layer, x = make_layer(**EVERYTHING), normal(*shape)
+    y, stats = layer(x)
+    assert_close(y, jmoe.reference.moe(layer, x))
+    assert all_finite(stats)
+    assert stats.expert_load.sum() == 2 * x.size // 48
+
+
+def test_statistics_match_their_formulas():
+    layer = make_layer(routing=TopK(2, score="sigmoid"))
+    _, stats = layer(X, mask=MASK)
+    logits = X @ np.asarray(layer.router.weight[...], float).T
+    scores = 1 / (1 + np.exp(-logits))
+    probabilities = scores / scores.sum(axis=-1, keepdims=True)
+    ids = np.argsort(-logits)[..., :2]
+
+    def balance(where):
+        load = np.bincount(ids[where].ravel(), minlength=8)
+        return 8 * np.sum(load / load.sum() * probabilities[where].mean(axis=0))
+
+    per_sequence = [balance(MASK & (np.arange(3) == b)[:, None]) for b in (0, 1)]
+    np.testing.assert_array_equal(stats.expert_ids, np.where(MASK[..., None], ids, -1))
+    np.testing.assert_array_equal(stats.expert_load, np.bincount(ids[MASK].ravel(), minlength=8))
+    assert_close(
+        [stats.balance_loss, stats.sequence_balance_loss, stats.z_loss],
+        [balance(MASK), np.mean(per_sequence), np.mean(np.log(np.exp(logits[MASK]).sum(-1)) ** 2)],
+    )
+    assert stats.dropped == 0
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [EVERYTHING, {"routing": Sinkhorn(2)}, {"routing": ExpertChoice(2)}, {"recipe": "fp8_tensor"}],
+    ids=["capacity", "sinkhorn", "expert_choice", "per_tensor"],
+)
+def test_a_token_that_is_not_finite_spoils_only_its_own_row(keywords):
+    layer, x, others = make_layer(**keywords), X.copy(), np.ones((3, 7), bool)
+    x[0, 1, 5], x[2, 0, 0] = np.nan, np.inf
+    others[0, 1] = others[2, 0] = False
+    y, stats = layer(x, mask=np.ones_like(others))
+    expected, expected_stats = layer(X, mask=others)
+    assert np.isnan(y[~others]).all()
+    chex.assert_trees_all_equal((y[others], stats), (expected[others], expected_stats))
+
+
+def test_extreme_logits_give_finite_results():
+    layer = make_layer(routing=TopK(2, score="sigmoid"), router_bias=True)
+    layer.router.bias[...] = jnp.array([3e38, -3e38, -1e4, 1e20, 0, 0, -np.inf, np.inf])
+    assert all_finite(layer_gradients(layer, X))
+
+
+def test_replay_keeps_the_ids_and_recomputes_the_weights():
+    layer = make_layer()
+    recorded = np.array(make_layer(seed=1)(X)[1].expert_ids, np.int16)
+    recorded[1] = -1
+    recorded[2, :, 1] = -1
+    _, stats, (gradients, _) = layer_gradients(layer, X, expert_ids=recorded)
+    expected = recorded.copy()
+    expected[1] = layer(X)[1].expert_ids[1]
+    np.testing.assert_array_equal(stats.expert_ids, expected)
+    assert np.any(gradients.router.weight[...])
+    assert_matches_reference(layer, X, expert_ids=recorded)
+
+
+def test_traced_replay_out_of_range_is_empty():
+    run = jax.jit(lambda layer, ids: layer(X, expert_ids=ids))
+    y, stats = run(make_layer(), np.full((3, 7, 2), 8))
+    assert not np.any(y)
+    assert not np.any(stats.expert_load)
+
+
+def test_hash_routing_ignores_the_token_ids_of_padding():
+    table = np.arange(20).reshape(10, 2) % 8
+    layer, token_ids = make_layer(routing=Hash(table)), np.where(MASK, np.arange(7), -100)
+    _, stats = layer(X, mask=MASK, token_ids=token_ids)
+    np.testing.assert_array_equal(stats.expert_ids[MASK], table[token_ids[MASK]])
+    with pytest.raises(ValueError, match="token_ids holds -100"):
+        layer(X, token_ids=token_ids)
+    with pytest.raises(ValueError, match="pass token_ids="):
+        layer(X)
+
+
+def test_a_router_of_the_users_own():
+    def least_likely(logits):
+        ids = jnp.argmin(logits, axis=1, keepdims=True)
+        return jmoe.Routing(ids, jnp.take_along_axis(jax.nn.sigmoid(logits), ids, axis=1))
+
+    layer = make_layer(routing=least_likely)
+    ids = layer(X)[1].expert_ids
+    np.testing.assert_array_equal(ids[..., 0], np.argmin(X @ layer.router.weight[...].T, axis=-1))
+    with pytest.raises(TypeError, match="replay needs a routing method with a parameter"):
+        layer(X, expert_ids=ids)
+    with pytest.raises(TypeError, match="selection_bias=True needs"):
+        make_layer(routing=least_likely, selection_bias=True)
+    with pytest.raises(TypeError, match=r"must be a jmoe\.Routing"):
+        make_layer(routing=lambda logits: logits)(X)
+
+
+def test_jitter_moves_the_router_in_training_only():
+    layer = make_layer(input_jitter=0.5)
+    first, second = (layer(X)[1].expert_ids for _ in range(2))
+    assert np.any(first != second)
+    layer.eval()
+    np.testing.assert_array_equal(layer(X)[0], make_layer()(X)[0])
+
+
+def test_selection_bias_balances_and_no_optimizer_touches_it():
+    layer = make_layer(
+        routing=TopK(2, score="sigmoid"), selection_bias=True, param_dtype=jnp.bfloat16
+    )
+    x, before = normal(512, 48), np.array(layer.router.selection_bias[...])
+    optimizer = nnx.Optimizer(layer, optax.adamw(1e-3, weight_decay=1.0), wrt=nnx.Param)
+    nnx.jit(lambda m, o: o.update(m, nnx.state(m, nnx.Param)))(layer, optimizer)
+    np.testing.assert_array_equal(layer.router.selection_bias[...], before)
+
+    @nnx.jit
+    def step(layer):
+        load = layer(x)[1].expert_load
+        layer.update_selection_bias(load, rate=5e-3)
+        return load.max() / load.mean()
+
+    ratios = [step(layer) for _ in range(150)]
+    assert ratios[0] > 2 > 1.15 > ratios[-1]
+    assert layer.router.selection_bias.dtype == jnp.float32
+
+
+def test_selection_bias_step():
+    layer = jmoe.MoE(dataclasses.replace(CONFIG, selection_bias=True), rngs=nnx.Rngs(0))
+    layer.update_selection_bias(np.array([9, 3, 3, 3, 3, 3, 0, 0]), rate=0.5)
+    np.testing.assert_array_equal(layer.router.selection_bias[...], [-0.5, 0, 0, 0, 0, 0, 0.5, 0.5])
+    with pytest.raises(ValueError, match=r"expected \[8\]"):
+        layer.update_selection_bias(np.ones(7))
+    with pytest.raises(ValueError, match="set selection_bias=True"):
+        make_layer().update_selection_bias(np.ones(8))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"routing": TopK(9)}, ValueError, "k=9 is more than the 8 experts"),
+        ({"routing": "topk"}, TypeError, "not a routing method"),
+        ({"routing": TopK}, TypeError, "pass an instance"),
+        ({"hidden_size": 0}, ValueError, "hidden_size=0"),
+        ({"num_experts": 8.0}, ValueError, "num_experts=8.0"),
+        ({"capacity_factor": 0}, ValueError, "capacity_factor=0"),
+        ({"input_jitter": float("nan")}, ValueError, "input_jitter=nan"),
+        ({"shared_gate": True}, ValueError, "set shared_intermediate_size"),
+        ({"recipe": "int8"}, ValueError, "unknown recipe 'int8'"),
+        ({"backend": "gpu"}, ValueError, "unknown backend 'gpu'"),
+        ({"param_dtype": jnp.float8_e4m3fn}, TypeError, "param_dtype has dtype float8_e4m3fn"),
+    ],
+)
+def test_bad_construction(keywords, error, message):
+    with pytest.raises(error, match=message):
+        make_layer(**keywords)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"x": X[..., :40]}, ValueError, r"x has shape \[3, 7, 40\]; expected \[3, 7, 48\]"),
+        ({"mask": MASK.T}, ValueError, r"mask has shape \[7, 3\]; expected \[3, 7\]"),
+        ({"mask": MASK.astype(np.float32)}, TypeError, "pass bools"),
+        ({"expert_ids": np.zeros((21, 2), int)}, ValueError, r"expected \[3, 7, k\]"),
+        ({"expert_ids": np.zeros((3, 7, 3), int)}, ValueError, r"expert_ids has shape.*2\]"),
+        ({"expert_ids": np.full((3, 7, 2), 8)}, ValueError, "holds 8, but there are 8 experts"),
+    ],
+)
+def test_bad_call(keywords, error, message):
+    with pytest.raises(error, match=message):
+        make_layer()(**{"x": X} | keywords)

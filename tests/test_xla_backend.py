@@ -1,0 +1,131 @@
+"""What is particular to the `xla` backend: tile heights, work and memory."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from helpers import (
+    assert_close,
+    assert_within,
+    normal,
+    random_routing,
+    random_weights,
+    with_gradients,
+)
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jmoe
+from jmoe.backends.layout import sort_by_expert
+from jmoe.backends.tiles import for_each_tile
+from jmoe.testing import tolerance
+
+QWEN3 = jmoe.MoEConfig(
+    hidden_size=2048, intermediate_size=768, num_experts=128, routing=jmoe.routing.TopK(8)
+)
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8_block"])
+def test_skewed_load_uses_every_tile_height(recipe):
+    sizes = [600, 130, 70, 40, 9, 1] + [0] * 2
+    ids = np.random.default_rng(0).permutation(np.repeat(np.arange(8), sizes)).reshape(-1, 1)
+    routing = dataclasses.replace(random_routing(len(ids), 8, 1), expert_ids=ids)
+    arguments = (
+        normal(len(ids), 512),
+        routing,
+        random_weights(8, 256, 512),
+        normal(len(ids), 512, seed=1),
+    )
+    actual = jax.jit(with_gradients(jmoe.fused_moe, recipe=recipe))(*arguments)
+    expected = with_gradients(jmoe.reference.fused_moe, recipe=recipe)(*arguments)
+    assert_within(actual, expected, tolerance(jnp.float32, recipe))
+
+
+@jax.jit(static_argnums=1)
+def visits(ids, alignment):
+    """How often each slot is visited, by which expert, and the rows computed for each expert."""
+    layout = sort_by_expert(ids, 6, alignment=alignment, expected_size=4)
+
+    def store(tile, _, carry):
+        counts, experts, rows = carry
+        slots = layout.slots.at[tile.rows].get(mode="fill", fill_value=ids.size)
+        return (
+            counts.at[slots].add(1, mode="drop"),
+            experts.at[slots].set(tile.expert, mode="drop"),
+            rows.at[tile.expert].add(len(tile.rows)),
+        )
+
+    init = jnp.zeros(ids.size, int), jnp.full(ids.size, -1), jnp.zeros(6, int)
+    return layout, *for_each_tile(layout, (4, 8), lambda tile: (), store, init)
+
+
+@settings(max_examples=60)
+@given(st.lists(st.integers(-2, 7), min_size=40, max_size=40), st.sampled_from([1, 8]))
+def test_work_follows_the_rows_routed(ids, alignment):
+    ids = np.array(ids, np.int32)
+    layout, counts, experts, rows = jax.device_get(visits(ids.reshape(20, 2), alignment))
+    valid = (ids >= 0) & (ids < 6)
+    np.testing.assert_array_equal(counts, valid)
+    np.testing.assert_array_equal(experts, np.where(valid, ids, -1))
+    np.testing.assert_array_equal(rows, 4 * np.ceil(np.bincount(ids[valid], minlength=6) / 4))
+    np.testing.assert_array_equal(
+        layout.slots[layout.rows.reshape(-1)[valid]], np.flatnonzero(valid)
+    )
+    assert not np.any(layout.starts % alignment)
+
+
+def abstract_qwen3(recipe=None, quantize=False):
+    def make():
+        layer = jmoe.MoE(QWEN3, recipe=recipe, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+        if quantize:
+            layer.quantize()
+        return layer
+
+    return nnx.eval_shape(make)
+
+
+@pytest.mark.parametrize(
+    ("num_tokens", "recipe", "quantize", "megabytes"),
+    [
+        (1, None, False, 20),
+        (4096, None, False, 150),
+        (1, "fp8_block", False, 40),
+        (1, "fp8_block", True, 40),
+        (1, "mxfp4", True, 40),
+    ],
+)
+def test_only_the_experts_in_use_are_widened(num_tokens, recipe, quantize, megabytes):
+    x = jax.ShapeDtypeStruct((num_tokens, 2048), jnp.bfloat16)
+    compiled = (
+        jax.jit(lambda layer, x: layer(x)[0]).lower(abstract_qwen3(recipe, quantize), x).compile()
+    )
+    assert compiled.memory_analysis().temp_size_in_bytes < megabytes * 1e6
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8_block"])
+def test_backward_pass_keeps_nothing_as_large_as_all_rows(recipe):
+    t, (h, i, e, k) = 4096, (2048, 768, 128, 8)
+    x = jax.ShapeDtypeStruct((t, h), jnp.bfloat16)
+    saved = jax.eval_shape(
+        lambda *a: jax.vjp(lambda m, x: m(x)[0], *a)[1], abstract_qwen3(recipe), x
+    )
+    sizes = [a.size for a in jax.tree.leaves(saved) if a.shape not in ((e, i, h), (e, h, i))]
+    assert max(sizes) == t * k * i
+
+
+def test_inside_the_callers_shard_map():
+    mesh, by_token = jax.make_mesh((4,), ("data",)), jax.P("data")
+    x, routing, weights = normal(16, 24), random_routing(16, 4, 2), random_weights(4, 12, 24)
+    sharded = jax.shard_map(
+        jmoe.fused_moe, mesh=mesh, in_specs=(by_token, by_token, jax.P()), out_specs=by_token
+    )
+
+    def gradient(function, *arguments):
+        return jax.jit(jax.grad(lambda *a: jnp.sum(function(*a) ** 2), 2))(*arguments)
+
+    with jax.set_mesh(mesh):
+        actual = gradient(sharded, *jax.device_put((x, routing), by_token), weights)
+    assert_close(actual, gradient(jmoe.reference.fused_moe, x, routing, weights))
