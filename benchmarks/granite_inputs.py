@@ -1,6 +1,11 @@
-"""The inputs that Granite's MoE blocks see on real text, captured with transformers."""
+"""The inputs that Granite's MoE blocks see on real text, captured with transformers.
+
+As a script, it saves one layer's input and output to the .npz file that is its argument, for
+environments that have no PyTorch.
+"""
 
 import inspect
+import sys
 import textwrap
 from pydoc_data.topics import topics
 
@@ -29,3 +34,8 @@ def capture(layers: list[int]) -> dict[int, tuple[torch.nn.Module, np.ndarray]]:
     for hook in hooks:
         hook.remove()
     return {i: (block, inputs[block]) for i, block in blocks.items()}
+
+
+if __name__ == "__main__":
+    block, x = capture([12])[12]
+    np.savez(sys.argv[1], model=MODEL, layer=12, x=x, y=block(torch.tensor(x)).detach().numpy())

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-from train_lm import train
+from train_lm import STEPS, train
 
 RECIPES = {"bfloat16": None, "fp8_block": "fp8_block", "mxfp8": "mxfp8"}
 EVALUATIONS = 10
@@ -62,7 +62,7 @@ def compare_balancing(steps: int, seeds: range) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("comparison", choices=["recipes", "balance"])
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--plot", type=Path, help="where to draw the recipes' curves")
     args = parser.parse_args()

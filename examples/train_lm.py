@@ -18,7 +18,7 @@ from tqdm import trange
 
 import jmoe
 
-WIDTH, DEPTH, CONTEXT, BATCH = 128, 2, 64, 16
+WIDTH, DEPTH, WINDOW, CONTEXT, BATCH, STEPS = 128, 2, 4, 64, 16, 400
 CONFIG = jmoe.MoEConfig(
     hidden_size=WIDTH, intermediate_size=128, num_experts=8, routing=jmoe.routing.TopK(k=2)
 )
@@ -26,16 +26,17 @@ BALANCE_LOSS_WEIGHT, BIAS_RATE = 0.02, 3e-3
 
 
 class Block(nnx.Module):
-    """A causal convolution mixes neighbouring bytes, and the experts do the rest."""
+    """One matrix mixes each byte with those just before it, and the experts do the rest."""
 
     def __init__(self, moe: jmoe.MoE, rngs: nnx.Rngs) -> None:
         self.mix_norm = nnx.RMSNorm(WIDTH, rngs=rngs)
-        self.mix = nnx.Conv(WIDTH, WIDTH, kernel_size=4, padding="CAUSAL", rngs=rngs)
+        self.mix = nnx.Linear(WINDOW * WIDTH, WIDTH, rngs=rngs)
         self.moe_norm = nnx.RMSNorm(WIDTH, rngs=rngs)
         self.moe = moe
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jmoe.MoEStats]:
-        x += self.mix(self.mix_norm(x))
+        past = jnp.pad(self.mix_norm(x), ((0, 0), (WINDOW - 1, 0), (0, 0)))
+        x += self.mix(jnp.concatenate([past[:, i : i + CONTEXT] for i in range(WINDOW)], axis=-1))
         y, stats = self.moe(self.moe_norm(x))
         return x + y, stats
 
@@ -129,7 +130,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipe", default="fp8_block", help="a recipe's name, or 'none'")
     parser.add_argument("--balance", default="loss", choices=["loss", "bias", "none"])
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--seed", type=int, default=0)
     options = vars(parser.parse_args())
     if options["steps"] < 1:
@@ -144,9 +145,7 @@ def main() -> None:
     print(f"held-out loss: {loss:.3f} nats a byte (guessing scores {np.log(256):.3f})")
     for index, counts in enumerate(load):
         shares = " ".join(f"{share:5.1%}" for share in counts / counts.sum())
-        print(
-            f"layer {index} expert load: {shares}   busiest / mean {counts.max() / counts.mean():.2f}"
-        )
+        print(f"layer {index} expert load: {shares}   max/mean {counts.max() / counts.mean():.2f}")
 
 
 if __name__ == "__main__":

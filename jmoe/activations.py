@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Literal
 
 import jax
@@ -75,7 +75,8 @@ _NAMED: dict[str, Callable[..., jax.Array]] = {
     "geglu": GLU("gelu"),
     "geglu_tanh": GLU("gelu_tanh"),
     "gpt_oss": GLU("silu", limit=7.0, alpha=1.702, up_offset=1.0),
-    **_FUNCTIONS,
+    # Not "silu": in a transformers config that means SwiGLU, and here it would be ungated.
+    **{name: function for name, function in _FUNCTIONS.items() if name != "silu"},
 }
 
 
@@ -84,10 +85,10 @@ def as_function(activation: Activation) -> Callable[..., jax.Array]:
     if not callable(activation):
         check_choice("activation", activation, _NAMED)
         return _NAMED[activation]
-    if _num_arguments(activation) not in (1, 2):
+    if not isinstance(activation, Hashable) or _num_arguments(activation) not in (1, 2):
         raise TypeError(
-            f"activation={activation!r} must take (gate, up) or, for ungated experts, (up); "
-            "wrap it in a function with just those parameters"
+            f"activation={activation!r} must be hashable and take (gate, up) or, for ungated "
+            "experts, (up); wrap it in a function with just those parameters"
         )
     return activation
 

@@ -19,7 +19,8 @@ from jmoe.routing.capacity import over_capacity
 from jmoe.routing.fixed import Hash
 from jmoe.routing.protocol import Routing
 from jmoe.routing.stats import MoEStats, summarize
-from jmoe.routing.steps import in_range
+from jmoe.routing.steps import bounded, in_range
+from jmoe.tracing import standard_promotion
 from jmoe.weights import ExpertWeights
 
 
@@ -74,6 +75,7 @@ def check_batch(config: MoEConfig, batch: Batch) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@standard_promotion()
 def run_block(
     config: MoEConfig, options: Options, training: bool, parameters: Parameters, batch: Batch
 ) -> tuple[jax.Array, MoEStats]:
@@ -106,7 +108,9 @@ def route(config: MoEConfig, training: bool, parameters: Parameters, batch: Batc
     if parameters.router_bias is not None:
         logits += parameters.router_bias.astype(jnp.float32)
     usable &= ~jnp.isnan(logits).any(axis=1, keepdims=True)
-    logits = jnp.where(usable, logits, 0)
+    if parameters.selection_bias is not None:
+        usable &= ~jnp.isnan(parameters.selection_bias).any()
+    logits = jnp.where(usable, bounded(logits), 0)
 
     recorded = batch.expert_ids
     routing = protocol.call(

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 
 from jmoe import block, sharding
 from jmoe.activations import as_function
+from jmoe.checks import known_values
 from jmoe.config import MoEConfig
 from jmoe.experts import Mlp, hidden_rows
 from jmoe.plan import Options, make_plan
@@ -18,6 +19,7 @@ from jmoe.quant.formats import takes_static_scale
 from jmoe.quant.recipes import Recipe
 from jmoe.quant.rounding import static_scale
 from jmoe.routing.steps import in_range
+from jmoe.tracing import standard_promotion
 from jmoe.weights import ExpertWeights, matrices
 
 
@@ -35,6 +37,7 @@ def expert_sets(parameters: block.Parameters) -> list[ExpertWeights]:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
+@standard_promotion()
 def observe(
     config: MoEConfig, options: Options, parameters: block.Parameters, batch: block.Batch
 ) -> list[Activations]:
@@ -74,7 +77,13 @@ def calibrate(
 
     def covering(rows: jax.Array, old: jax.Array | None, count: int) -> jax.Array:
         amax = largest_magnitude(rows, 1)
-        scale = static_scale(jnp.max(amax, where=jnp.isfinite(amax), initial=0), format)
+        amax = jnp.max(amax, where=jnp.isfinite(amax), initial=0)
+        if old is None and known_values(amax) == 0:
+            raise ValueError(
+                "the batch gives no activation above zero, so its scales would clip everything; "
+                "calibrate on real tokens"
+            )
+        scale = static_scale(amax, format)
         return jnp.full(count, scale) if old is None else jnp.maximum(old, scale)
 
     # All experts get the same scale: one that the batch hardly reached would clip with its own.

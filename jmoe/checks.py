@@ -43,9 +43,11 @@ def check_flags(owner: object, *names: str) -> None:
 def check_float_dtype(name: str, dtype: Any) -> None:
     """Requires a dtype that jmoe computes in. NumPy's float64 counts as what JAX makes of it."""
     if jax.dtypes.canonicalize_dtype(dtype).name not in FLOAT_DTYPES:
+        is_narrow = jnp.dtype(dtype).itemsize == 1
+        hint = " (lower precisions are chosen with `recipe=` or held in a QuantizedArray)"
         raise TypeError(
-            f"{name} has dtype {jnp.dtype(dtype).name}; use one of {', '.join(FLOAT_DTYPES)} "
-            "(lower precisions are chosen with `recipe=` or held in a QuantizedArray)"
+            f"{name} has dtype {jnp.dtype(dtype).name}; use one of {', '.join(FLOAT_DTYPES)}"
+            + (hint if is_narrow else "")
         )
 
 

@@ -18,6 +18,7 @@ from jmoe.backends.protocol import Epilogue, Factor
 from jmoe.parallel.dispatch import Dispatcher
 from jmoe.products import Products, primal_values
 from jmoe.quant.operands import Stored, widen
+from jmoe.tracing import first_order, standard_promotion
 from jmoe.weights import ExpertWeights, matrices
 
 Arrays = list[jax.Array]
@@ -149,8 +150,11 @@ def run_experts(
     return _output(mlp, *hidden_rows(mlp, x, expert_ids, slot_weights, weights))
 
 
+@standard_promotion()
 def _forward(mlp: Mlp, *arguments: Any) -> tuple[jax.Array, Saved]:
-    hidden, saved = hidden_rows(mlp, *primal_values(arguments), save=True)
+    *tokens, weights = primal_values(arguments)
+    x, expert_ids, slot_weights = first_order(tokens)
+    hidden, saved = hidden_rows(mlp, x, expert_ids, slot_weights, weights, save=True)
     return _output(mlp, hidden, saved), saved
 
 
@@ -236,11 +240,12 @@ def _weight_gradients(mlp: Mlp, saved: Saved, dy: Stored, rows: RowGradients) ->
     return ExpertWeights(**gradients)
 
 
+@standard_promotion()
 def _backward(mlp: Mlp, saved: Saved, cotangent: jax.Array) -> tuple[Any, ...]:
     products, weights, layout = mlp.products, saved.weights, saved.layout
     backend, dtype, format = products.backend.backward, products.dtype, products.recipe.gradients
     with jax.named_scope("dispatch"):
-        sent = products.quantize_tokens(cotangent, format, saved.routed)
+        sent = products.quantize_tokens(first_order(cotangent), format, saved.routed)
         dy = mlp.dispatcher.resend(saved.route, sent)
 
     with jax.named_scope("hidden_gradient"):

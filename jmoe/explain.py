@@ -10,9 +10,11 @@ from jmoe import block
 from jmoe.config import MoEConfig
 from jmoe.plan import Options, Plan, make_plan
 from jmoe.quant.operands import format_of
+from jmoe.tracing import standard_promotion
 from jmoe.weights import matrices
 
 
+@standard_promotion()
 def explain(
     config: MoEConfig, options: Options, parameters: block.Parameters, num_tokens: int
 ) -> str:

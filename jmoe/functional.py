@@ -21,6 +21,7 @@ from jmoe.quant.array import QuantizedArray
 from jmoe.quant.recipes import RecipeLike, as_recipe
 from jmoe.routing.protocol import Routing, check_routing
 from jmoe.routing.steps import in_range
+from jmoe.tracing import standard_promotion
 from jmoe.weights import ExpertWeights, check_matrix, check_weights, compute_dtype, matrices
 
 
@@ -70,6 +71,7 @@ def check_tokens(x: jax.Array, hidden_size: int | str) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@standard_promotion()
 def _fused_moe(
     options: Options, x: jax.Array, routing: Routing, weights: ExpertWeights
 ) -> jax.Array:
@@ -160,6 +162,7 @@ def grouped_matmul(
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@standard_promotion()
 def _grouped_matmul(
     options: Options, x: jax.Array, w: jax.Array | QuantizedArray, group_sizes: jax.Array
 ) -> jax.Array:

@@ -9,6 +9,7 @@ from jmoe.backends.layout import take, take_or_zero
 from jmoe.backends.protocol import Epilogue
 from jmoe.products import Products, primal_values
 from jmoe.quant.operands import Stored
+from jmoe.tracing import first_order, standard_promotion
 
 
 def _multiply(
@@ -27,13 +28,16 @@ def run_matmul(products: Products, x: jax.Array, w: Stored, groups: jax.Array) -
     return _multiply(products, x, w, groups)[0]
 
 
+@standard_promotion()
 def _forward(products: Products, *arguments: Any) -> tuple[jax.Array, Any]:
-    return _multiply(products, *primal_values(arguments))
+    x, w, groups = primal_values(arguments)
+    return _multiply(products, first_order(x), w, groups)
 
 
+@standard_promotion()
 def _backward(products: Products, saved: Any, cotangent: jax.Array) -> tuple[Any, ...]:
     x, w, layout = saved
-    dy = take(cotangent, layout.tokens)
+    dy = take(first_order(cotangent), layout.tokens)
     dx = products.backend.backward.tokens_gradient(
         [products.quantize_rows(dy, products.recipe.gradients, layout)],
         [products.backward_weight(w)],

@@ -18,6 +18,7 @@ from jmoe.quant.operands import deferred, stored
 from jmoe.quant.recipes import RECIPES, Recipe, RecipeLike, as_recipe
 from jmoe.quant.rounding import divide_by_scales
 from jmoe.serving import change_recipe, dequantize_weights
+from jmoe.tracing import standard_promotion
 from jmoe.weights import ExpertWeights, matrices
 
 # Rounding a scale to float32 can put a block's largest value this far past the largest code.
@@ -34,7 +35,7 @@ class RecipeReport:
       clipped: The share of the rounded values, weights and activations together, that lie past
         their block's largest code.
       flushed: The share of them that are not zero and round to zero.
-      weight_bytes: The size of the experts' matrices, scales included, as `MoE.quantize` stores them.
+      weight_bytes: The size of the experts' matrices and scales after `MoE.quantize`.
     """
 
     relative_l2: float
@@ -162,6 +163,7 @@ def _count_rows(
 
 
 @functools.partial(jax.jit, static_argnums=1)
+@standard_promotion()
 def _losses(
     x: jax.Array, format: Format, static: jax.Array | None, amax: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:

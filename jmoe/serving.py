@@ -16,7 +16,7 @@ from jmoe.weights import STATIC_SCALES, ExpertWeights, check_stored_format, matr
 
 
 def change_recipe(weights: ExpertWeights, old: Recipe, new: Recipe) -> ExpertWeights:
-    """Checks that weights can run under a recipe, and drops static scales made for another format."""
+    """Checks that weights suit a recipe, and drops static scales made for another format."""
     for name, w in matrices(weights).items():
         check_stored_format(name, w, new)
     if new.activations == old.activations:

@@ -14,9 +14,14 @@ Tree = TypeVar("Tree")
 
 def target_mesh(mesh: Mesh | None, arguments: Any) -> AbstractMesh:
     """The mesh that a call runs on: the one given, else the one in context, else the arguments'."""
-    if mesh is not None:
-        return mesh.abstract_mesh
     context = jax.sharding.get_abstract_mesh()
+    if mesh is not None:
+        if context.manual_axes or not (context.empty or context.shape_tuple == mesh.shape_tuple):
+            raise ValueError(
+                f"parallel= has the mesh {dict(mesh.shape)}, but the call is under {context}; "
+                "call it under its own mesh, and inside a shard_map pass parallel=None"
+            )
+        return mesh.abstract_mesh
     meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arguments))
     return next((found for found in (context, *meshes) if not found.empty), context)
 

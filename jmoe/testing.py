@@ -98,7 +98,8 @@ def assert_matches_reference(
     """
     layer = nnx.clone(layer)
     layer.eval()
-    graph, parameters, rest = nnx.split(layer, nnx.Param, ...)
+    graph, state = nnx.split(layer)
+    parameters, rest = nnx.split_state(state, nnx.Param, ...)
     keywords = {"mask": mask, "expert_ids": expert_ids, "token_ids": token_ids}
 
     def ours(parameters: Any, x: jax.Array, rest: Any, keywords: Any) -> jax.Array:

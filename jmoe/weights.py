@@ -13,6 +13,7 @@ from jmoe.quant.array import QuantizedArray
 from jmoe.quant.operands import Stored
 from jmoe.quant.recipes import Recipe
 from jmoe.quant.rounding import check_static_scale
+from jmoe.tracing import standard_promotion
 
 MATRICES = ("gate", "up", "down")
 BIASES = ("gate_bias", "up_bias", "down_bias")
@@ -102,6 +103,7 @@ def check_weights(
                 check_static_scale(f"weights.{name}", value, recipe.activations)
 
 
+@standard_promotion()
 def compute_dtype(dtype: DTypeLike | None, x: jax.Array, *weights: Stored) -> np.dtype:
     """`dtype` if given, else the promotion of the input and the float matrices, as in Flax."""
     if dtype is None:

@@ -92,7 +92,8 @@ def grouped_gemm(
     expert_leaves, expert_tree = jax.tree.flatten(per_expert)
 
     def on_trees(products: list[jax.Array], rows: list[jax.Array], experts: list[jax.Array]) -> Any:
-        return epilogue(products, row_tree.unflatten(rows), expert_tree.unflatten(experts))
+        trees = jax.tree.unflatten(row_tree, rows), jax.tree.unflatten(expert_tree, experts)
+        return epilogue(products, *trees)
 
     whole = jax.ShapeDtypeStruct((num_rows, width + -width % BLOCK), jnp.float32)
     counts = len(weights), len(row_leaves), len(expert_leaves)
@@ -115,7 +116,7 @@ def grouped_gemm(
         results = kernel(gemm, operands, None)
     else:
         results = run_interpreted(interpreter, functools.partial(kernel, gemm), operands, outputs)
-    return tree.unflatten(result[:, :width] for result in results)
+    return jax.tree.unflatten(tree, [result[:, :width] for result in results])
 
 
 def _pad(x: jax.Array, num_axes: int) -> jax.Array:

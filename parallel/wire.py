@@ -23,7 +23,10 @@ def as_one_payload(move: Callable[[jax.Array], jax.Array], rows: Rows) -> Rows:
     parts = [x.reshape(len(x), math.prod(x.shape[1:])).view(word) for x in arrays]
     moved = move(jnp.concatenate(parts, axis=1))
     parts = jnp.split(moved, np.cumsum([part.shape[1] for part in parts[:-1]], dtype=int), axis=1)
-    return tree.unflatten(
-        part.view(x.dtype).reshape(len(moved), *x.shape[1:])
-        for part, x in zip(parts, arrays, strict=True)
+    return jax.tree.unflatten(
+        tree,
+        [
+            part.view(x.dtype).reshape(len(moved), *x.shape[1:])
+            for part, x in zip(parts, arrays, strict=True)
+        ],
     )

@@ -58,7 +58,7 @@ def scalar_experts(*factors, size=1):
 
 
 def make_layer(config=CONFIG, *, seed=0, **keywords):
-    """A layer with no zero bias, at which a wrong formula would pass. Keywords may be the config's."""
+    """A layer whose biases are not zero. Keywords go to the config or the layer."""
     fields = {field.name for field in dataclasses.fields(config)}
     config = dataclasses.replace(config, **{n: keywords.pop(n) for n in fields & set(keywords)})
     layer = jmoe.MoE(config, rngs=nnx.Rngs(seed), **keywords)

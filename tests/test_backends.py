@@ -1,6 +1,9 @@
 """The one suite that every backend passes. The Pallas ones run in their interpreters."""
 
 import dataclasses
+import re
+import subprocess
+import sys
 
 import chex
 import jax
@@ -132,6 +135,22 @@ def test_layer_under_remat_on_two_devices(backend):
         actual = gradients(make_layer(backend=backend, parallel=parallel, **options))
     assert all_finite(actual)
     assert_close(actual, gradients(make_layer(**options)), 5e-2)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[2:])
+def test_a_missing_fence_is_reported_as_a_race(backend):
+    # In a process of its own, because an interpreter's error can resurface in its next call.
+    script = f"""
+import jax.numpy as jnp, jmoe
+from jax.experimental.pallas import mosaic_gpu
+mosaic_gpu.commit_smem = lambda: None
+ones = jnp.ones((1, 128, 128), jnp.bfloat16)
+with jmoe.testing.interpret_kernels(detect_races=True):
+    print(jmoe.grouped_matmul(ones[0], ones, jnp.array([128]), backend="{backend}"))
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode != 0
+    assert re.search(r"\brace\b", result.stderr, re.IGNORECASE)
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])

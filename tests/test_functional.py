@@ -57,6 +57,32 @@ def test_traced_id_out_of_range_is_an_empty_slot():
     assert run(np.array([[4, -2, 1, 1000]])).item() == 2
 
 
+def test_wide_ids_do_not_wrap():
+    with jax.enable_x64():
+        ids = np.where(ROUTING.expert_ids == 1, 2**32 + 1, ROUTING.expert_ids.astype(np.int64))
+        y = jax.jit(jmoe.fused_moe)(X, jmoe.Routing(ids, ROUTING.weights), WEIGHTS)
+    assert_close(
+        y, numpy_moe(X, jmoe.Routing(np.where(ids > 3, -1, ids), ROUTING.weights), WEIGHTS)
+    )
+
+
+@pytest.mark.parametrize("wrt", [0, 1])
+@pytest.mark.parametrize("function", ["fused_moe", "parallel", "grouped_matmul"])
+def test_second_derivatives_are_refused(function, wrt):
+    def loss(x, up):
+        if function == "grouped_matmul":
+            return jmoe.grouped_matmul(x, up, np.array([2, 0, 3, 1])).sum()
+        mesh = jax.sharding.Mesh(jax.devices()[:2], ("expert",))
+        parallel = jmoe.parallel.ExpertParallel(mesh) if function == "parallel" else None
+        return jmoe.fused_moe(
+            x, ROUTING, dataclasses.replace(WEIGHTS, up=up), parallel=parallel
+        ).sum()
+
+    second = jax.grad(lambda *a: jax.grad(loss, 1 - wrt)(*a).sum(), wrt)
+    with pytest.raises(TypeError, match="first-order gradients only"):
+        jax.eval_shape(second, X, WEIGHTS.up)
+
+
 def test_leading_axes_and_vmap():
     shaped = jax.tree.map(lambda a: a.reshape(2, 3, -1), (X, ROUTING))
     expected = numpy_moe(X, ROUTING, WEIGHTS).reshape(2, 3, 24)
@@ -125,7 +151,7 @@ def weights_with(**changes):
         (weights_with(gate=None), ValueError, "is gated"),
         (weights_with(input_scale=X[0, :4]), ValueError, "no single scale"),
         ({"activation": "relu"}, ValueError, "is ungated"),
-        ({"activation": "swish"}, ValueError, "unknown activation 'swish'.*'swiglu'"),
+        ({"activation": "silu"}, ValueError, "unknown activation 'silu'.*'swiglu'"),
         ({"activation": lambda: 0}, TypeError, r"\(gate, up\)"),
         ({"activation": lambda g, u: g.sum()}, ValueError, "elementwise"),
         ({"recipe": "fp8"}, ValueError, "unknown recipe 'fp8'.*'fp8_block'"),

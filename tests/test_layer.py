@@ -79,6 +79,8 @@ def test_scan_over_layers_with_remat():
 
     actual, expected = (nnx.jit(nnx.value_and_grad(f))(stack) for f in (scanned, unrolled))
     assert_close(actual, expected)
+    with pytest.raises(ValueError, match=r"stack of \(2,\) layers"):
+        stack(X)
 
 
 def test_eval_shape_and_parameter_paths():
@@ -154,8 +156,9 @@ def test_a_token_that_is_not_finite_spoils_only_its_own_row(keywords):
     chex.assert_trees_all_equal((y[others], stats), (expected[others], expected_stats))
 
 
-def test_extreme_logits_give_finite_results():
-    layer = make_layer(routing=TopK(2, score="sigmoid"), router_bias=True)
+@pytest.mark.parametrize("routing", [TopK(2, score="sigmoid"), SparseMixer()])
+def test_extreme_logits_give_finite_results(routing):
+    layer = make_layer(routing=routing, router_bias=True)
     layer.router.bias[...] = jnp.array([3e38, -3e38, -1e4, 1e20, 0, 0, -np.inf, np.inf])
     assert all_finite(layer_gradients(layer, X))
 
@@ -211,8 +214,44 @@ def test_jitter_moves_the_router_in_training_only():
     layer = make_layer(input_jitter=0.5)
     first, second = (layer(X)[1].expert_ids for _ in range(2))
     assert np.any(first != second)
+    np.testing.assert_array_equal(nnx.view(layer, deterministic=True)(X)[0], make_layer()(X)[0])
     layer.eval()
     np.testing.assert_array_equal(layer(X)[0], make_layer()(X)[0])
+    with pytest.raises(ValueError, match="routing="):
+        jmoe.MoE(layer.config, rngs=nnx.Rngs(params=0))
+
+
+def test_what_a_users_router_is_passed():
+    seen = {}
+
+    def router(logits, token_ids, bias="mine", **others):
+        seen.update(others, token_ids=token_ids, bias=bias)
+        return TopK(1)(logits)
+
+    nnx.eval_shape(lambda layer: layer(X), make_layer(routing=router))
+    assert seen.pop("mask").shape == (21,)
+    assert seen == {"token_ids": None, "bias": "mine", "training": True}
+
+
+@pytest.mark.parametrize(
+    "keywords", [EVERYTHING | {"recipe": "fp8_tensor"}, {"routing": SparseMixer()}]
+)
+def test_strict_promotion_modes(keywords):
+    layer = make_layer(**keywords)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        gradient = nnx.grad(lambda m: m(X.astype(jnp.bfloat16), mask=MASK)[0].sum())
+        assert nnx.eval_shape(gradient, layer).router.weight.shape == layer.router.weight.shape
+
+
+def test_nan_cannot_hide_in_the_selection_bias():
+    layer, load = make_layer(selection_bias=True), np.array([1, np.nan, 2, 3, 0, 0, 0, 0])
+    before = np.array(layer.router.selection_bias[...])
+    with pytest.raises(ValueError, match="not finite"):
+        layer.update_selection_bias(load)
+    nnx.jit(jmoe.MoE.update_selection_bias)(layer, load)
+    np.testing.assert_array_equal(layer.router.selection_bias[...], before)
+    layer.router.selection_bias[...] = load
+    assert np.isnan(layer(X)[0]).all()
 
 
 def test_selection_bias_balances_and_no_optimizer_touches_it():
@@ -257,6 +296,11 @@ def test_selection_bias_step():
         ({"input_jitter": float("nan")}, ValueError, "input_jitter=nan"),
         ({"shared_gate": True}, ValueError, "set shared_intermediate_size"),
         ({"recipe": "int8"}, ValueError, "unknown recipe 'int8'"),
+        (
+            {"kernel_init": nnx.with_partitioning(nnx.initializers.zeros, (None, None))},
+            TypeError,
+            "parallel=",
+        ),
         ({"backend": "gpu"}, ValueError, "unknown backend 'gpu'"),
         ({"param_dtype": jnp.float8_e4m3fn}, TypeError, "param_dtype has dtype float8_e4m3fn"),
     ],

@@ -6,6 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from helpers import CONFIG, assert_close, layer_gradients, make_layer, normal
@@ -84,6 +85,42 @@ def test_quantized_layer_stays_sharded():
         part.addressable_shards[0].data.shape[0] for part in jax.tree.leaves(layer.experts.up)
     } == {2}
     assert_close(layer(X)[0], alone(X)[0])
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+def test_layers_made_under_jit_and_vmap_are_sharded(axis_type):
+    parallel, keys = make_parallel(1, 4, axis_type), jax.random.split(jax.random.key(0), 3)
+    with jax.set_mesh(parallel.mesh):
+        stack = nnx.jit(
+            nnx.vmap(lambda key: jmoe.MoE(CONFIG, parallel=parallel, rngs=nnx.Rngs(key)))
+        )(keys)
+    assert stack.experts.up[...].addressable_shards[0].data.shape == (3, 2, 20, 48)
+
+
+def test_a_quantized_layer_restores_onto_another_mesh(tmp_path):
+    def make(parallel):
+        layer = jmoe.MoE(CONFIG, recipe="fp8_tensor", parallel=parallel, rngs=nnx.Rngs(0))
+        layer.calibrate(X)
+        layer.quantize()
+        return layer
+
+    saved, parallel = make(None), make_parallel(1, 4)
+    with ocp.StandardCheckpointer() as checkpointer, jax.set_mesh(parallel.mesh):
+        checkpointer.save(tmp_path / "layer", nnx.state(saved))
+        checkpointer.wait_until_finished()
+        graph, target = nnx.split(nnx.eval_shape(lambda: make(parallel)))
+        target = jax.tree.map(
+            lambda a: a.update(sharding=a.sharding.update(mesh=parallel.mesh)), target
+        )
+        restored = nnx.merge(graph, checkpointer.restore(tmp_path / "layer", target))
+    assert restored.experts.up.values[...].addressable_shards[0].data.shape == (2, 20, 48)
+    assert_close(restored(X)[0], saved(X)[0])
+
+
+def test_a_call_under_another_mesh_is_refused():
+    layer = make_layer(parallel=make_parallel(1, 4))
+    with jax.set_mesh(make_parallel(2, 2).mesh), pytest.raises(ValueError, match="its own mesh"):
+        layer(X)
 
 
 def test_fp8_travels_as_bytes_in_both_passes():

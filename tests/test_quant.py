@@ -128,6 +128,13 @@ def test_empty_arrays(format):
     assert quantize(np.zeros((0, 40), np.float32), format).dequantize().shape == (0, 40)
 
 
+def test_stored_inf_reads_as_nan():
+    one, inf = np.ones((1, 1), np.float32), np.full((1, 1), np.inf, np.float32)
+    for codes, scales in ((one, inf), (inf, one)):
+        q = QuantizedArray(codes.astype(jnp.float8_e5m2), scales, FORMATS["e5m2_tile"])
+        assert np.isnan(q.dequantize()).all()
+
+
 def test_autodiff_through_codes_is_refused():
     x = normal(4, 32)
     with pytest.raises(TypeError, match=r"quantize has no gradient.*recipe="):
@@ -154,7 +161,7 @@ CODES, ONES = np.ones((200, 128), ml_dtypes.float8_e4m3fn), np.ones((2, 1), np.f
         (lambda: quantize(ONES, "fp8_block"), TypeError, "not a Format"),
         (lambda: quantize(ONES[0], quant.MXFP8), ValueError, r"expected \[..., N, K\]"),
         (lambda: quantize(ONES, quant.MXFP8, scale=1), ValueError, "no single scale"),
-        (lambda: quantize(ONES, quant.FP8_TENSOR, scale=-1), ValueError, "not negative"),
+        (lambda: quantize(ONES, quant.FP8_TENSOR, scale=0), ValueError, "above zero"),
         (lambda: quantize(ONES, quant.FP8_TENSOR, scale=ONES), ValueError, "one for each matrix"),
         (lambda: Format("e3m4", (1, 32)), ValueError, "unknown element"),
         (lambda: Format("e4m3", 128), ValueError, "must be a pair"),

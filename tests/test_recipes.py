@@ -135,10 +135,9 @@ def test_a_quantized_layer_holds_only_codes_and_computes_the_same():
     assert [path for path, _ in nnx.to_flat_state(nnx.state(layer, nnx.Param))] == [
         ("router", "weight")
     ]
-    assert all(
-        isinstance(v.get_value(), quant.QuantizedArray)
-        for _, v in nnx.to_flat_state(nnx.state(layer, jmoe.FrozenWeight))
-    )
+    frozen = jax.tree.leaves(nnx.state(layer, jmoe.FrozenWeight))
+    assert [(a.dtype.name, a.shape[-1]) for a in frozen[:2]] == [("float32", 1), ("uint8", 10)]
+    assert len(frozen) == 12
     assert "codes in int4 1x128" in layer.explain(1)
 
     served, _, (served_gradients, served_dx) = layer_gradients(layer, X)
@@ -259,3 +258,10 @@ def test_report():
     assert 0 < report[str(floor)].clipped < 0.1
     assert re.search(r"^mxfp4 +\d+\.\d\d% ", str(report), re.M)
     assert layer.recipe is None
+
+
+def test_calibrating_on_nothing_is_refused():
+    layer = make_layer(recipe="fp8_tensor")
+    with pytest.raises(ValueError, match="calibrate on real tokens"):
+        layer.calibrate(X, mask=np.zeros(40, bool))
+    assert layer.experts.input_scale is None

@@ -16,7 +16,7 @@ class Layout:
     """Where each of the T x k slots of a routing lies among M rows.
 
     An expert's rows are consecutive and in token order. Rows that belong to no expert may hold
-    anything, NaN included, in every array of rows. An index that points nowhere is one past the end.
+    anything, NaN included, in every array of rows. An index to nothing is one past the end.
 
     Attributes:
       rows: `[T, k]`, the row of each slot.

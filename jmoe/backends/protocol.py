@@ -70,7 +70,7 @@ class Backend(Protocol):
     def to_rows(
         self, x: Stored, weights: Sequence[Operand], layout: Layout, epilogue: Epilogue
     ) -> Any:
-        """For each row, the epilogue of `x[token] @ w[expert].T` for all `w`: `[T, K] -> [M, N]`."""
+        """Each row's epilogue of `x[token] @ w[expert].T` for all `w`: `[T, K] -> [M, N]`."""
 
     def to_tokens(
         self, rows: Stored, weight: Operand, layout: Layout, epilogue: Epilogue, dtype: np.dtype

@@ -39,7 +39,7 @@ def select(name: str, problem: Problem) -> Selection:
         "tpu": Tpu(interpret),
         "xla": Xla(),
     }
-    refusals = []
+    refusals: list[tuple[str, str]] = []
     for candidate in _IN_ORDER_OF_PREFERENCE if name == "auto" else (name,):
         reason = backends[candidate].refusal(problem)
         if reason is None:

@@ -12,6 +12,7 @@ from jax import lax
 
 from jmoe.backends.layout import Layout, take
 from jmoe.sharding import zeros_beside
+from jmoe.tracing import first_order
 
 Carry = TypeVar("Carry")
 
@@ -47,7 +48,7 @@ class Tile:
 
 def bits(x: jax.Array) -> jax.Array:
     """An array as unsigned integers. XLA:CPU widens narrow floats even to move them."""
-    return x.view(f"uint{8 * x.dtype.itemsize}")
+    return first_order(x).view(f"uint{8 * x.dtype.itemsize}")
 
 
 def tile_heights(layout: Layout, expert_size: int, multiple: int = 1) -> tuple[int, ...]:
@@ -119,7 +120,7 @@ def for_each_tile_in_order(
 
 
 class _Table:
-    """The tiles of a layout: each expert is cut at the tallest height, and the rest fits a lower."""
+    """The tiles of a layout. An expert is cut at the tallest height; its rest may be lower."""
 
     def __init__(self, layout: Layout, heights: tuple[int, ...]) -> None:
         tallest = heights[-1]

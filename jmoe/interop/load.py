@@ -13,6 +13,7 @@ from jmoe.config import MoEConfig
 from jmoe.interop.checkpoint import Checkpoint, Source
 from jmoe.interop.families import Family, Naming, Settings, family_of
 from jmoe.nn.layer import MoE
+from jmoe.nn.parts import fork_routing_stream
 from jmoe.parallel import ExpertParallel
 from jmoe.quant.recipes import RecipeLike
 from jmoe.weights import MATRICES
@@ -84,7 +85,7 @@ def load_moe(
         read = block.reader(name)
         setattr(module.experts, name, nnx.Param(_place(read, config, param_dtype, parallel, True)))
     if module.rngs is not None:
-        module.rngs = (nnx.Rngs(0) if rngs is None else rngs)["routing"].fork()
+        module.rngs = fork_routing_stream(nnx.Rngs(0) if rngs is None else rngs)
     module.eval()
     return module
 
@@ -144,12 +145,12 @@ class _Block:
         tensor = self._checkpoint.read(name)
         if tensor.dtype.name not in FLOAT_DTYPES:
             raise ValueError(
-                f"{name!r} has dtype {tensor.dtype.name}; load a checkpoint in one of {FLOAT_DTYPES}"
+                f"{name!r} has dtype {tensor.dtype.name}; jmoe reads {', '.join(FLOAT_DTYPES)}"
             )
         if tensor.shape != shape:
             raise ValueError(
-                f"{name!r} has shape {list(tensor.shape)}, but config.json calls for {list(shape)}; "
-                "check that the config belongs to these weights"
+                f"{name!r} has shape {list(tensor.shape)}, but config.json calls for "
+                f"{list(shape)}; check that the config belongs to these weights"
             )
         return tensor
 

@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -12,13 +13,22 @@ from jmoe.backends.selection import check_backend
 from jmoe.checks import check_array, check_count, check_float_dtype, check_positive, known_values
 from jmoe.config import MoEConfig
 from jmoe.explain import explain
-from jmoe.nn.parts import Experts, Maker, Router, read_weights, value_of, write_weights
+from jmoe.nn.parts import (
+    Experts,
+    Maker,
+    Router,
+    fork_routing_stream,
+    read_weights,
+    value_of,
+    write_weights,
+)
 from jmoe.parallel.expert_parallel import ExpertParallel
 from jmoe.plan import Options, check_parallel
 from jmoe.quant.recipes import RecipeLike, as_recipe
 from jmoe.routing.protocol import takes
 from jmoe.routing.stats import MoEStats
 from jmoe.serving import change_recipe, dequantize_weights, quantize_weights
+from jmoe.tracing import standard_promotion
 from jmoe.weights import ExpertWeights, check_weights, compute_dtype, matrices
 
 _DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
@@ -79,7 +89,7 @@ class MoE(nnx.Module):
             nnx.Param(make.matrices(1, 1, config.hidden_size)[0]) if config.shared_gate else None
         )
         is_random = config.input_jitter > 0 or takes(config.routing, "key")
-        self.rngs = rngs["routing"].fork() if is_random else None
+        self.rngs = fork_routing_stream(rngs) if is_random else None
 
     def __call__(
         self,
@@ -108,11 +118,22 @@ class MoE(nnx.Module):
             batch = batch._replace(key=self.rngs())
         return block.run_block(self.config, options, training, self._parameters(), batch)
 
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """Lets `nnx.view` choose evaluation or training mode.
+
+        Args:
+          deterministic: Whether to route without jitter, sampling or Sinkhorn balancing.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+    @standard_promotion()
     def update_selection_bias(self, expert_load: jax.Array, *, rate: float = 1e-3) -> None:
         """Takes one step of loss-free balancing: `bias += rate * sign(mean load - load)`.
 
         Args:
-          expert_load: A step's `stats.expert_load`, in the shape of the bias.
+          expert_load: A step's `stats.expert_load`, in the shape of the bias. A traced load that is
+            not finite leaves the bias as it is.
           rate: The size of the step. It may be traced, to follow a schedule.
         """
         if (bias := self.router.selection_bias) is None:
@@ -122,10 +143,13 @@ class MoE(nnx.Module):
         check_array("expert_load", expert_load, bias.shape)
         if (known := known_values(rate)) is not None:
             check_positive("rate", known.item(), or_zero=True)
+        if (counts := known_values(expert_load)) is not None and not np.isfinite(counts).all():
+            raise ValueError(f"expert_load={counts} is not finite; pass a step's stats.expert_load")
         # Compared as sum against E * load, since a rounded mean would move an even load's bias.
         load = jnp.asarray(expert_load, jnp.float32)
         direction = jnp.sign(load.sum(axis=-1, keepdims=True) - load.shape[-1] * load)
-        bias.set_value(bias.get_value() + jnp.asarray(rate, jnp.float32) * direction)
+        step = jnp.where(jnp.isfinite(load).all(), jnp.asarray(rate, jnp.float32) * direction, 0)
+        bias.set_value(bias.get_value() + step)
 
     def explain(self, num_tokens: int) -> str:
         """Says how a call with `num_tokens` tokens would run, and why other backends would not.
@@ -151,7 +175,7 @@ class MoE(nnx.Module):
         self._set_weights(*self._under_recipe(recipe or self.recipe, quantize=True))
 
     def dequantize(self, param_dtype: DTypeLike = jnp.float32) -> None:
-        """Replaces codes and scales by float parameters, in place, to train under the same recipe."""
+        """Replaces codes and scales by float parameters, in place. The recipe stays."""
         check_float_dtype("param_dtype", param_dtype)
         weights = [dequantize_weights(read_weights(part), param_dtype) for part in self._parts()]
         self._set_weights(self.recipe, weights)
@@ -188,6 +212,11 @@ class MoE(nnx.Module):
     def _options(self, batch: block.Batch) -> Options:
         """Checks a call, and returns the choices that it runs with."""
         config, parameters, recipe = self.config, self._parameters(), as_recipe(self.recipe)
+        if parameters.router.ndim > 2:
+            raise ValueError(
+                f"this is a stack of {parameters.router.shape[:-2]} layers; use it under nnx.scan "
+                "or nnx.vmap, or take one out with jax.tree.map(lambda w: w[0], stack)"
+            )
         block.check_batch(config, batch)
         for part in self._parts():
             check_weights(read_weights(part), config.hidden_size, config.activation, recipe)

@@ -25,7 +25,7 @@ def apply_recipe(
 
     Args:
       model: Any NNX module. A layer's name is its path with dots, such as `"layers.3.mlp"`.
-      recipe: A `Recipe` or its name, or `None` to run unquantized.
+      recipe: A `Recipe` or its name, or `None` for no recipe. Weights that are codes stay codes.
       exclude: Layers to leave as they are. Each entry is a name, a glob, a compiled regex, or a
         regex after `"re:"`. It must match the whole name of a layer or of a module around it. An
         entry that matches no layer is an error.

@@ -1,6 +1,7 @@
 """The modules that hold a layer's arrays. Their attribute names are the paths in a checkpoint."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,10 +22,29 @@ class SelectionBias(nnx.Variable):
 
 
 class FrozenWeight(nnx.Variable):
-    """A `QuantizedArray` or a static scale. It is no `nnx.Param`, so it gets no gradient."""
+    """Codes, their scales, or a static scale. It is no `nnx.Param`, so it gets no gradient."""
 
 
-def value_of(variable: nnx.Variable | None) -> Any:
+class Codes(nnx.Module):
+    """A `QuantizedArray` with one variable for each array, as Flax's tools expect of a state."""
+
+    def __init__(self, q: QuantizedArray) -> None:
+        self.values, self.scales = FrozenWeight(q.values), FrozenWeight(q.scales)
+        self.global_scale = None if q.global_scale is None else FrozenWeight(q.global_scale)
+        self.format, self.num_columns = q.format, q.shape[-1]
+
+    def get_value(self) -> QuantizedArray:
+        """The array that this holds."""
+        return QuantizedArray(
+            value_of(self.values),
+            value_of(self.scales),
+            self.format,
+            global_scale=value_of(self.global_scale),
+            num_columns=self.num_columns,
+        )
+
+
+def value_of(variable: nnx.Variable | Codes | None) -> Any:
     """The array in a variable that may be absent."""
     return None if variable is None else variable.get_value()
 
@@ -47,29 +67,68 @@ class Maker:
 
     def matrices(self, count: int, out_size: int, in_size: int) -> jax.Array:
         """`[count, out, in]`. The initializer sees `[in, out]`, as it does in `nnx.Linear`."""
-        draw = self._placed(_draw_matrices, static_argnums=(1, 2, 3, 4))
-        return draw(self.rngs.params(), self.kernel_init, count, (in_size, out_size), self.dtype)
+        shape = (in_size, out_size)
+        return self._make(
+            _draw_matrices, self.rngs.params(), self.kernel_init, count, shape, self.dtype
+        )
 
     def zeros(self, *shape: int, dtype: DTypeLike | None = None) -> jax.Array:
         """Zeros, by default in the dtype of the parameters."""
-        return self._placed(_zeros, static_argnums=(0, 1))(shape, dtype or self.dtype)
+        return self._make(_zeros, None, shape, dtype or self.dtype)
 
-    def _placed(self, function: Callable[..., jax.Array], **options: Any) -> Callable[..., Any]:
-        if self.mesh is not None:
-            options["out_shardings"] = NamedSharding(self.mesh, PartitionSpec(self.axis))
-        return jax.jit(function, **options)
+    def _make(self, function: Callable[..., jax.Array], key: Any, *static: Any) -> jax.Array:
+        if self.mesh is None:
+            return _create(key, function, static, None)
+        placement = NamedSharding(self.mesh, PartitionSpec(self.axis))
+        # An eager call takes its devices from out_shardings, which an enclosing trace ignores.
+        return jax.jit(_create, static_argnums=(1, 2, 3), out_shardings=placement)(
+            key, function, static, placement
+        )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _create(
+    key: Any, function: Callable[..., jax.Array], static: Any, placement: NamedSharding | None
+) -> jax.Array:
+    array = function(key, *static)
+    if placement is None:
+        return array
+    if (
+        set(placement.spec) <= {None, *placement.mesh.explicit_axes}
+        and placement.mesh.explicit_axes
+    ):
+        return jax.sharding.reshard(array, placement)
+    return jax.lax.with_sharding_constraint(array, placement)
 
 
 def _draw_matrices(
     key: jax.Array, init: nnx.Initializer, count: int, shape: tuple[int, int], dtype: DTypeLike
 ) -> jax.Array:
-    # Drawn in float32: bfloat16 has too few values to sample a distribution from.
-    keys = jax.random.split(key, count)
-    return jax.vmap(lambda key: init(key, shape, jnp.float32).T.astype(dtype))(keys)
+    def draw(key: jax.Array) -> jax.Array:
+        # In float32: bfloat16 has too few values to sample a distribution from.
+        matrix = init(key, shape, jnp.float32)
+        if not hasattr(matrix, "T"):
+            raise TypeError(
+                f"kernel_init returned a {type(matrix).__name__}, not an array; "
+                "shard a layer with parallel=, not with nnx.with_partitioning"
+            )
+        return matrix.T.astype(dtype)
+
+    return jax.vmap(draw)(jax.random.split(key, count))
 
 
-def _zeros(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+def _zeros(_: None, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     return jnp.zeros(shape, dtype)
+
+
+def fork_routing_stream(rngs: nnx.Rngs) -> nnx.RngStream:
+    """A layer's own source of noise for training."""
+    if "routing" not in rngs and "default" not in rngs:
+        raise ValueError(
+            "this layer draws noise in training, and rngs has no stream for it; "
+            "pass nnx.Rngs(seed) or nnx.Rngs(params=..., routing=...)"
+        )
+    return rngs["routing"].fork()
 
 
 class Router(nnx.Module):
@@ -107,9 +166,10 @@ def read_weights(experts: Experts) -> ExpertWeights:
 def write_weights(experts: Experts, weights: ExpertWeights) -> None:
     """Puts arrays into a module, each in the type of variable that suits it."""
     for name, value in vars(weights).items():
-        current = getattr(experts, name, None)
-        is_frozen = isinstance(value, QuantizedArray) or name in STATIC_SCALES
         if value is None:
             setattr(experts, name, nnx.data(None))
-        elif value is not value_of(current):
-            setattr(experts, name, FrozenWeight(value) if is_frozen else nnx.Param(value))
+        elif isinstance(value, QuantizedArray):
+            setattr(experts, name, Codes(value))
+        elif value is not value_of(getattr(experts, name, None)):
+            kind = FrozenWeight if name in STATIC_SCALES else nnx.Param
+            setattr(experts, name, kind(value))

@@ -11,9 +11,10 @@ from jax.typing import DTypeLike
 
 from jmoe.checks import check_array, check_float_dtype
 from jmoe.quant import blocks
-from jmoe.quant.elements import ELEMENTS
+from jmoe.quant.elements import ELEMENTS, inf_as_nan
 from jmoe.quant.formats import Format, has_global_scale
 from jmoe.quant.scales import SCALE_KINDS
+from jmoe.tracing import standard_promotion, without_gradient
 
 FROZEN_CODES = (
     "a gradient was asked of a QuantizedArray, whose codes are frozen; differentiate with respect "
@@ -127,7 +128,7 @@ def scale_factors(
 ) -> tuple[jax.Array, ...]:
     """Float32 arrays whose product is the scale of each block."""
     factors = SCALE_KINDS[format.scale].factors(scales)
-    return factors if global_scale is None else (*factors, global_scale)
+    return factors if global_scale is None else (*factors, inf_as_nan(global_scale))
 
 
 def apply_scales(codes: jax.Array, factors: tuple[jax.Array, ...], dtype: DTypeLike) -> jax.Array:
@@ -146,10 +147,6 @@ def dequantize(q: QuantizedArray, dtype: DTypeLike) -> jax.Array:
     return blocks.join(apply_scales(blocks.split(codes, q.format.block), factors, dtype), q.shape)
 
 
-def _refuse_gradient(*_: Any) -> Any:
-    raise TypeError(FROZEN_CODES)
-
-
-_guarded = jax.custom_jvp(dequantize, nondiff_argnums=(1,))
-_guarded.defjvp(_refuse_gradient)
-_dequantize_jit = jax.jit(_guarded, static_argnums=1)
+_dequantize_jit = jax.jit(
+    without_gradient(standard_promotion()(dequantize), FROZEN_CODES, (1,)), static_argnums=1
+)

@@ -59,10 +59,16 @@ class Element:
     def load(self, values: jax.Array, num_columns: int) -> jax.Array:
         """Unpacks stored codes to float32."""
         if self.from_nibbles is None:
-            return values.astype(jnp.float32)
+            codes = values.astype(jnp.float32)
+            return inf_as_nan(codes) if self.dtype == jnp.float8_e5m2 else codes
         pairs = (values[..., None].astype(jnp.int32) >> jnp.array([0, 4], jnp.int32)) & 15
         nibbles = pairs.reshape(*values.shape[:-1], 2 * values.shape[-1])
         return self.from_nibbles(nibbles[..., :num_columns])
+
+
+def inf_as_nan(x: jax.Array) -> jax.Array:
+    """A stored inf must read as NaN, or saturating the product would make it an ordinary number."""
+    return jnp.where(jnp.isinf(x), jnp.nan, x)
 
 
 def _e2m1_to_nibbles(codes: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """From floats to codes and scales."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jmoe.quant import blocks, scales
 from jmoe.quant.array import QuantizedArray, apply_scales, check_format, scale_factors
 from jmoe.quant.elements import ELEMENTS
 from jmoe.quant.formats import Format, has_global_scale, is_per_tensor, takes_static_scale
+from jmoe.tracing import standard_promotion, without_gradient
 
 
 class Scaled(NamedTuple):
@@ -59,8 +60,8 @@ def check_static_scale(name: str, scale: jax.Array, format: Format | None) -> No
             f"leave {name} out, or use FP8_TENSOR or NVFP4"
         )
     values = known_values(scale)
-    if values is not None and not ((values >= 0) & (values < float("inf"))).all():
-        raise ValueError(f"{name} must be finite and not negative, but holds {values}")
+    if values is not None and not ((values > 0) & (values < float("inf"))).all():
+        raise ValueError(f"{name} must be finite and above zero, but holds {values}")
 
 
 def static_scale(amax: jax.Array, format: Format) -> jax.Array:
@@ -146,13 +147,12 @@ def encode_rows(
     return q
 
 
-def _refuse_gradient(*_: Any) -> Any:
-    raise TypeError(
+_quantize_jit = jax.jit(
+    without_gradient(
+        standard_promotion()(lambda x, format, static: encode(x, format, static)),
         "quantize has no gradient: autodiff would round it to unscaled FP8; pass the float array "
-        "to jmoe with `recipe=`, which trains it, or wrap it in jax.lax.stop_gradient"
-    )
-
-
-_guarded = jax.custom_jvp(lambda x, format, static: encode(x, format, static), nondiff_argnums=(1,))
-_guarded.defjvp(_refuse_gradient)
-_quantize_jit = jax.jit(_guarded, static_argnums=1)
+        "to jmoe with `recipe=`, which trains it, or wrap it in jax.lax.stop_gradient",
+        (1,),
+    ),
+    static_argnums=1,
+)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jmoe.quant.elements import ELEMENTS, Element
+from jmoe.quant.elements import ELEMENTS, Element, inf_as_nan
 
 SMALLEST_SCALE = 2.0**-126  # The smallest normal float32. XLA flushes anything below to zero.
 _E4M3 = ELEMENTS["e4m3"]
@@ -86,7 +86,7 @@ def _ue8m0(*, round_up: bool) -> ScaleKind:
 
 
 def _widened(scales: jax.Array) -> tuple[jax.Array, ...]:
-    return (scales.astype(jnp.float32),)
+    return (inf_as_nan(scales.astype(jnp.float32)),)
 
 
 SCALE_KINDS = {

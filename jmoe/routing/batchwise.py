@@ -11,6 +11,7 @@ from jmoe.checks import check_choice, check_count, check_flags, check_positive
 from jmoe.routing import steps
 from jmoe.routing.capacity import expert_capacity
 from jmoe.routing.protocol import Routing
+from jmoe.tracing import standard_promotion
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Sinkhorn(steps.BuiltIn):
         check_flags(self, "normalize")
         check_choice("score", self.score, steps.LOG_SCORES)
 
+    @standard_promotion()
     def __call__(
         self,
         logits: jax.Array,
@@ -90,6 +92,7 @@ class ExpertChoice(steps.BuiltIn):
         check_count("max_per_token", self.max_per_token)
         check_positive("capacity_factor", self.capacity_factor)
 
+    @standard_promotion()
     def __call__(
         self,
         logits: jax.Array,

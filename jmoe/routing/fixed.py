@@ -20,6 +20,7 @@ from jmoe.checks import (
 )
 from jmoe.routing import steps
 from jmoe.routing.protocol import Routing
+from jmoe.tracing import standard_promotion
 
 
 class _Table:
@@ -74,6 +75,7 @@ class Hash(steps.BuiltIn):
         check_flags(self, "normalize")
         check_positive("scale", self.scale)
 
+    @standard_promotion()
     def __call__(
         self,
         logits: jax.Array,
@@ -135,6 +137,7 @@ class Static(steps.BuiltIn):
         check_floats("weights", weights.astype(np.float32), ids.shape)
         object.__setattr__(self, "weights", _Table(weights, np.float32))
 
+    @standard_promotion()
     def __call__(self, logits: jax.Array, *, expert_ids: jax.Array | None = None) -> Routing:
         """Routes `logits [T, E]`, or replays `expert_ids [T, k]` with the stored weights."""
         num_tokens, num_experts = self._prepare(logits).shape
@@ -164,6 +167,7 @@ class LoadBalanced(steps.BuiltIn):
     def __post_init__(self) -> None:
         check_count("k", self.k)
 
+    @standard_promotion()
     def __call__(self, logits: jax.Array, *, expert_ids: jax.Array | None = None) -> Routing:
         """Routes `logits [T, E]`, or replays `expert_ids [T, k]`."""
         num_tokens, num_experts = self._prepare(logits).shape

@@ -31,7 +31,7 @@ class Routing:
 
 
 RoutingMethod: TypeAlias = Callable[..., Routing]
-"""A hashable callable from float32 logits `[T, E]` to a `Routing`.
+"""An immutable, hashable callable from float32 logits `[T, E]` to a `Routing`.
 
 It may also name any of these parameters, and the layer passes those that it names:
 
@@ -41,6 +41,9 @@ It may also name any of these parameters, and the layer passes those that it nam
 - `mask`: bool `[T]`, true for real tokens. The layer empties the other tokens' slots in any case.
 - `training`: whether the layer is in training mode.
 - `key`: a random key in training mode, else `None`.
+
+A parameter with a default keeps it in place of `None`. `**kwargs` receives `mask`, `training` and
+`token_ids`; the other three must be named.
 """
 
 _NEEDS_SUPPORT = {"bias": "selection_bias=True", "expert_ids": "routing replay"}
@@ -65,7 +68,15 @@ def call(method: RoutingMethod, logits: jax.Array, **offered: Any) -> Routing:
     for name in _NEEDS_SUPPORT:
         if offered.get(name) is not None:
             check_takes(method, name)
-    routing = method(logits, **{name: offered[name] for name in offered if takes(method, name)})
+    parameters = inspect.signature(method).parameters
+    takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+
+    def is_passed(name: str) -> bool:
+        if name not in parameters:
+            return takes_any and name != "key" and offered[name] is not None
+        return offered[name] is not None or parameters[name].default is inspect.Parameter.empty
+
+    routing = method(logits, **{name: offered[name] for name in filter(is_passed, offered)})
     check_routing("the routing method's result", routing, (len(logits),))
     if routing.probabilities is not None:
         check_floats("routing.probabilities", routing.probabilities, logits.shape)

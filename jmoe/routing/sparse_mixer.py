@@ -9,6 +9,7 @@ from jax import lax
 from jmoe.checks import check_count, check_positive
 from jmoe.routing import steps
 from jmoe.routing.protocol import Routing
+from jmoe.tracing import standard_promotion
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,7 @@ class SparseMixer(steps.BuiltIn):
         check_count("k", self.k)
         check_positive("epsilon", self.epsilon, or_zero=True)
 
+    @standard_promotion()
     def __call__(
         self,
         logits: jax.Array,

@@ -27,7 +27,12 @@ class BuiltIn:
         """Checks the logits, and returns them in float32 with infinities made finite."""
         check_floats("logits", logits, ("T", "E"))
         self._check(logits.shape[1])
-        return jnp.clip(jnp.asarray(logits, jnp.float32), -_LARGEST_LOGIT, _LARGEST_LOGIT)
+        return bounded(logits)
+
+
+def bounded(logits: jax.Array) -> jax.Array:
+    """Logits in float32, within a range in which no softmax of them overflows."""
+    return jnp.clip(jnp.asarray(logits, jnp.float32), -_LARGEST_LOGIT, _LARGEST_LOGIT)
 
 
 def _log_sqrt_softplus(logits: jax.Array) -> jax.Array:
@@ -62,8 +67,13 @@ def usable_tokens(logits: jax.Array, mask: jax.Array | None) -> jax.Array:
 
 def in_range(expert_ids: jax.Array, num_experts: int) -> jax.Array:
     """The ids as int32, with -1 for any that names no expert."""
-    ids = jnp.asarray(expert_ids).astype(jnp.int32)
-    return jnp.where((ids >= 0) & (ids < num_experts), ids, -1)
+    ids = _at_least_32_bits(expert_ids)
+    return jnp.where((ids >= 0) & (ids < num_experts), ids.astype(jnp.int32), -1)
+
+
+def _at_least_32_bits(ids: jax.Array) -> jax.Array:
+    """Narrow ids cannot be compared with every count, and wide ones would wrap if narrowed."""
+    return jnp.asarray(ids, jnp.int32 if ids.dtype.itemsize < 4 else None)
 
 
 def replay(chosen: jax.Array, recorded: jax.Array | None, num_experts: int) -> jax.Array:
@@ -77,7 +87,8 @@ def replay(chosen: jax.Array, recorded: jax.Array | None, num_experts: int) -> j
 
 def has_record(recorded: jax.Array) -> jax.Array:
     """`[T, 1]`: the tokens whose routing is replayed."""
-    return jnp.any(jnp.asarray(recorded).astype(jnp.int32) != -1, axis=1, keepdims=True)
+    ids = _at_least_32_bits(recorded)
+    return jnp.any((ids >= 0) | (ids + 1 != 0), axis=1, keepdims=True)
 
 
 def at_ids(values: jax.Array, expert_ids: jax.Array) -> jax.Array:

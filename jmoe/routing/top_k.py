@@ -10,6 +10,7 @@ from jax import lax
 from jmoe.checks import check_choice, check_count, check_flags, check_floats, check_positive
 from jmoe.routing import steps
 from jmoe.routing.protocol import Routing
+from jmoe.tracing import standard_promotion
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +57,7 @@ class TopK(steps.BuiltIn):
                     "lower top_groups or raise num_groups"
                 )
 
+    @standard_promotion()
     def __call__(
         self,
         logits: jax.Array,

@@ -35,7 +35,7 @@ def kernel(gemm: Gemm, operands: Operands, interpret: Any) -> Sequence[jax.Array
     leaves, tree = jax.tree.flatten(operands)
 
     def jmoe_grouped_gemm(*refs: Any) -> None:
-        inputs, rest = tree.unflatten(refs[: len(leaves)]), refs[len(leaves) :]
+        inputs, rest = jax.tree.unflatten(tree, refs[: len(leaves)]), refs[len(leaves) :]
         outputs, staging = rest[: len(gemm.outputs)], rest[len(gemm.outputs) :]
         # The condition is the same for all three warpgroups, so none waits for one that left.
         pl.when(lax.axis_index("row_tile") < inputs.num_tiles[0])(
@@ -131,7 +131,7 @@ def _multiply_tile(gemm: Gemm, inputs: Operands, outputs: Any, staging: Any) -> 
     )(x, *weights)
 
 
-def _step(place: _Place, inputs: Operands, index: tuple[jax.Array], x: Any, *rest: Any) -> Any:
+def _step(place: _Place, inputs: Any, index: tuple[jax.Array], x: Any, *rest: Any) -> Any:
     """Adds one K block's products to the totals."""
     (k,), (*weights, totals) = index, rest
     scales = None
@@ -159,7 +159,8 @@ def _store(place: _Place, tiles: list[jax.Array], outputs: Any, staging: Any) ->
     buffers = [buffer.at[place.warpgroup] for buffer in staging]
     for buffer, tile in zip(buffers, tiles, strict=True):
         buffer[...] = tile
-    plgpu.commit_smem()  # TMA reads through the async proxy, which sees plain stores only after this.
+    # TMA reads through the async proxy, which sees plain stores only after this fence.
+    plgpu.commit_smem()
     for buffer, output in zip(buffers, outputs, strict=True):
         plgpu.copy_smem_to_gmem(buffer, output.at[place.rows, place.columns])
     plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the copies that read it.

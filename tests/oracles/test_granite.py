@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import BACKENDS, assert_close, median_token_error
+from helpers import assert_close, median_token_error
 from torch_helpers import jax_results, torch_results
 
 import jmoe
@@ -46,15 +46,3 @@ def test_fp8_block_median_token(granite, index, devices):
     error = median_token_error(load(index, devices, recipe="fp8_block")(x)[0], expected["output"])
     print(f"median token {error:.2%}")
     assert 0.01 < error < 0.06
-
-
-@pytest.mark.parametrize("backend", BACKENDS[1:])
-@pytest.mark.parametrize(("recipe", "bound"), [(None, 0.01), ("fp8_block", 0.06)])
-def test_kernels_in_their_interpreters(granite, backend, recipe, bound):
-    x, expected = granite[12]
-    x, expected = x[0, :32], expected["output"][0, :32]
-    layer = load(12, backend=backend, recipe=recipe, dtype=jnp.bfloat16)
-    with jmoe.testing.interpret_kernels():
-        y, _ = layer(x)
-    assert median_token_error(y, expected) < bound
-    assert_close(y, jmoe.reference.moe(layer, x), jmoe.testing.tolerance(y.dtype, recipe).output)

@@ -1,0 +1,67 @@
+# Each target makes the environment that it needs. docs/development.md describes them.
+
+PYTHON ?= python3
+# Python 3.12 or later, for jax after 0.10.2.
+NEW_PYTHON ?= python3.12
+PYTEST = -m pytest -q -n 2
+
+.PHONY: demo test lint test-model test-newest test-kernels test-tpu clean
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/train_lm.py
+
+test: .venv/ready
+	.venv/bin/python $(PYTEST)
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+# The Hopper interpreter needs a newer jax than the environment with PyTorch may have.
+test-model: .venv/ready .venv-hopper/ready
+	.venv/bin/python -m pytest -s -v -m model tests/oracles/test_granite.py tests/test_docs.py
+	mkdir -p build && .venv/bin/python benchmarks/granite_inputs.py build/granite.npz
+	.venv-hopper/bin/python $(PYTEST) -m model tests/test_granite_kernels.py
+
+test-newest: .venv-newest/ready
+	.venv-newest/bin/python $(PYTEST) --ignore tests/oracles
+
+test-kernels: .venv-hopper/ready
+	.venv-hopper/bin/python $(PYTEST) -m "not model" -k hopper tests/test_backends.py tests/compile/test_hopper_compiles.py
+
+# libtpu can query a cloud metadata server, so it is told not to and is given no network.
+test-tpu: .venv-tpu/ready
+	TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu ALLOW_MULTIPLE_LIBTPU_LOAD=1 TPU_LOG_DIR=disabled \
+	TPU_ACCELERATOR_TYPE=v6e-4 TPU_WORKER_HOSTNAMES=localhost \
+	unshare -n --map-root-user .venv-tpu/bin/python $(PYTEST) -m tpu_compiler tests/compile/test_tpu_compiles.py
+
+clean:
+	rm -rf .venv .venv-* build dist jmoe.egg-info
+
+# $(call environment,interpreter,oldest minor version,arguments of pip install)
+define environment
+	@$(1) -c 'import sys; assert sys.version_info >= (3, $(2))' 2>/dev/null || \
+		{ echo "$(1) is not Python 3.$(2) or later; name one with PYTHON= or NEW_PYTHON="; exit 1; }
+	$(1) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet $(3)
+	@touch $@
+endef
+INPUTS = pyproject.toml constraints.txt constraints-common.txt
+
+.venv/ready: $(INPUTS)
+	$(call environment,$(PYTHON),11,-c constraints.txt -e '.[dev]')
+
+.venv-demo/ready: $(INPUTS)
+	$(call environment,$(PYTHON),11,-c constraints.txt -e '.[examples]')
+
+.venv-newest/ready: $(INPUTS)
+	$(call environment,$(NEW_PYTHON),12,-c constraints.txt -e '.[test]')
+
+.venv-hopper/ready: $(INPUTS)
+	$(call environment,$(NEW_PYTHON),12,-c constraints-common.txt -e '.[test]' jax==0.11.2 \
+		jax-cuda13-plugin==0.11.2 jax-cuda13-pjrt==0.11.2 nvidia-cuda-nvcc nvidia-cuda-nvdisasm)
+
+.venv-tpu/ready: $(INPUTS)
+	$(call environment,$(NEW_PYTHON),12,-c constraints.txt -e '.[test]' libtpu)
