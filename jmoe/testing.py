@@ -2,21 +2,19 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import PartitionSpec
-from jax.typing import DTypeLike
 
 from jmoe import reference, sharding
 from jmoe.backends import selection
 from jmoe.backends.pallas import Interpretation
-from jmoe.checks import check_float_dtype
 from jmoe.nn.layer import MoE
-from jmoe.quant.recipes import Recipe, RecipeLike, as_recipe
+from jmoe.reference.tolerances import Tolerance, relative_error, tolerance
 
 try:
     import chex
@@ -30,41 +28,6 @@ __all__ = [
     "relative_error",
     "tolerance",
 ]
-
-
-class Tolerance(NamedTuple):
-    """Bounds on the relative L2 error against `jmoe.reference`."""
-
-    output: float
-    gradient: float
-
-
-# Under a recipe, a value next to a rounding boundary may land on the other code.
-_TOLERANCES = {
-    "float32": Tolerance(1e-5, 1e-5),
-    "bfloat16": Tolerance(1e-2, 1e-2),
-    "float16": Tolerance(2e-3, 2e-3),
-    "recipe": Tolerance(2e-2, 5e-2),
-}
-
-
-def tolerance(dtype: DTypeLike, recipe: RecipeLike = None) -> Tolerance:
-    """The bounds that jmoe keeps when it computes in `dtype` under `recipe`."""
-    check_float_dtype("dtype", dtype)
-    name = jax.dtypes.canonicalize_dtype(dtype).name
-    return _TOLERANCES[name if as_recipe(recipe) == Recipe() else "recipe"]
-
-
-def relative_error(actual: Any, expected: Any) -> float:
-    """`|actual - expected| / |expected|` in the L2 norm. 0 if they are equal, NaN if either is."""
-    actual, expected = (
-        np.asarray(actual).astype(np.float64),
-        np.asarray(expected).astype(np.float64),
-    )
-    chex.assert_equal_shape([actual, expected])
-    difference = np.linalg.norm(actual - expected)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return 0.0 if difference == 0 else float(difference / np.linalg.norm(expected))
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ def pages():
             yield pytest.param(blocks, id=page.name, marks=marks)
 
 
-@pytest.mark.parametrize("blocks", pages())
+@pytest.mark.parametrize("blocks", list(pages()))
 def test_code_blocks_run(blocks):
     names = {}
     for block in blocks:

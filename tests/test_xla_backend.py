@@ -9,7 +9,6 @@ import pytest
 from flax import nnx
 from helpers import (
     assert_close,
-    assert_within,
     normal,
     random_routing,
     random_weights,
@@ -21,14 +20,13 @@ from hypothesis import strategies as st
 import jmoe
 from jmoe.backends.layout import sort_by_expert
 from jmoe.backends.tiles import for_each_tile
-from jmoe.testing import tolerance
 
 QWEN3 = jmoe.MoEConfig(
     hidden_size=2048, intermediate_size=768, num_experts=128, routing=jmoe.routing.TopK(8)
 )
 
 
-@pytest.mark.parametrize("recipe", [None, "fp8_block"])
+@pytest.mark.parametrize("recipe", [None, "fp8_block", "fp8_channel"])
 def test_skewed_load_uses_every_tile_height(recipe):
     sizes = [600, 130, 70, 40, 9, 1] + [0] * 2
     ids = np.random.default_rng(0).permutation(np.repeat(np.arange(8), sizes)).reshape(-1, 1)
@@ -41,7 +39,7 @@ def test_skewed_load_uses_every_tile_height(recipe):
     )
     actual = jax.jit(with_gradients(jmoe.fused_moe, recipe=recipe))(*arguments)
     expected = with_gradients(jmoe.reference.fused_moe, recipe=recipe)(*arguments)
-    assert_within(actual, expected, tolerance(jnp.float32, recipe))
+    assert_close(actual, expected, 5e-3 if recipe else 1e-5)
 
 
 @jax.jit(static_argnums=1)

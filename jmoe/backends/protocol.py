@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -54,8 +54,8 @@ class Epilogue:
     per_expert: Any = None
 
 
-class Backend(Protocol):
-    """The products of the forward pass. Weights are `[E, N, K]`. Instances are hashable."""
+class Backend(Hashable, Protocol):
+    """The products of the forward pass. Weights are `[E, N, K]`."""
 
     @property
     def backward(self) -> BackwardBackend:

@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import jax
 
+from jmoe.backends import self_check
 from jmoe.backends.pallas import Hopper, Tpu
 from jmoe.backends.protocol import Backend, Problem
 from jmoe.backends.xla import Xla
 from jmoe.checks import check_choice
 
-_IN_ORDER_OF_PREFERENCE = ("hopper", "tpu", "xla")
+NAMES = ("hopper", "tpu", "xla")  # In order of preference.
 
 # Holds the settings of the Pallas interpreters, or None. It is part of jit's cache key, so that
 # nothing traced with the interpreters is reused without them.
@@ -24,9 +25,15 @@ class Selection(NamedTuple):
     refusals: tuple[tuple[str, str], ...]
 
 
+class RefusedError(ValueError):
+    """A named backend cannot take the problem."""
+
+    reason: str
+
+
 def check_backend(name: str) -> None:
     """Requires the name of a backend, or `"auto"`."""
-    check_choice("backend", name, ("auto", *_IN_ORDER_OF_PREFERENCE))
+    check_choice("backend", name, ("auto", *NAMES))
 
 
 def select(name: str, problem: Problem) -> Selection:
@@ -40,9 +47,13 @@ def select(name: str, problem: Problem) -> Selection:
         "xla": Xla(),
     }
     refusals: list[tuple[str, str]] = []
-    for candidate in _IN_ORDER_OF_PREFERENCE if name == "auto" else (name,):
+    for candidate in NAMES if name == "auto" else (name,):
         reason = backends[candidate].refusal(problem)
+        if reason is None and name == "auto" and candidate != "xla":
+            reason = self_check.failure(candidate, backends[candidate], problem)
         if reason is None:
             return Selection(candidate, backends[candidate], tuple(refusals))
         refusals.append((candidate, reason))
-    raise ValueError(f"backend {name!r} cannot run this: {reason}; use backend='auto' or 'xla'")
+    error = RefusedError(f"backend {name!r} cannot run this: {reason}; use backend='auto' or 'xla'")
+    error.reason = refusals[-1][1]
+    raise error

@@ -20,6 +20,7 @@ from jax.typing import DTypeLike
 from jmoe.backends.layout import Layout, take
 from jmoe.backends.protocol import Epilogue, Factor, Problem
 from jmoe.backends.tiles import Tile, bits, for_each_tile, for_each_tile_in_order, tile_heights
+from jmoe.quant.array import QuantizedArray
 from jmoe.quant.blocks import largest_magnitude
 from jmoe.quant.operands import Operand, Stored, format_of, widen
 from jmoe.quant.rounding import round_trip
@@ -101,7 +102,7 @@ def _exact_dtype(x: Stored, weights: Sequence[Operand]) -> DTypeLike:
     With quantized activations, its result is quantized again. There an error of one bfloat16 step
     flips enough codes to move the output by 2% from what FP8 tensor cores give.
     """
-    if isinstance(x, jax.Array):
+    if not isinstance(x, QuantizedArray):
         return x.dtype
     formats = [format_of(operand) for operand in (x, *weights)]
     exact = all(format and SCALE_KINDS[format.scale].power_of_two for format in formats)

@@ -1,11 +1,10 @@
 """From a checkpoint's tensors to a layer."""
 
-from collections.abc import Callable
-
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jmoe.checks import FLOAT_DTYPES, check_count
@@ -80,10 +79,10 @@ def load_moe(
     )
 
     block = _Block(checkpoint, family, config, layer)
-    module.router.weight = nnx.Param(_place(block.router_row, config, param_dtype, parallel, False))
+    mesh, axis = (parallel.mesh, parallel.expert_axis) if parallel else (None, None)
+    module.router.weight = _parameter(list(block.router()), param_dtype, mesh, None)
     for name in MATRICES:
-        read = block.reader(name)
-        setattr(module.experts, name, nnx.Param(_place(read, config, param_dtype, parallel, True)))
+        setattr(module.experts, name, _parameter(block.experts(name), param_dtype, mesh, axis))
     if module.rngs is not None:
         module.rngs = fork_routing_stream(nnx.Rngs(0) if rngs is None else rngs)
     module.eval()
@@ -110,28 +109,23 @@ class _Block:
                 "not call for; jmoe will not leave a tensor out, and reads unquantized checkpoints"
             )
 
-    def router_row(self, expert: int) -> np.ndarray:
-        shape = (self._config.num_experts, self._config.hidden_size)
-        return self._read(self._naming.router, expert, shape)[expert]
+    def router(self) -> np.ndarray:
+        """`[E, H]`."""
+        return self._read(self._naming.router, (self._config.num_experts, self._config.hidden_size))
 
-    def reader(self, matrix: str) -> Callable[[int], np.ndarray]:
-        """A function from an expert to its gate, up or down."""
+    def experts(self, matrix: str) -> list[np.ndarray]:
+        """Each expert's gate, up or down."""
         config, naming, name = self._config, self._naming, getattr(self._naming, matrix)
         rows, columns = config.intermediate_size, config.hidden_size
         if matrix == "down":
             rows, columns = columns, rows
         is_fused = matrix != "down" and naming.gate == naming.up
         shape = (2 * rows if is_fused else rows, columns)
-        start = rows if is_fused and matrix == "up" else 0
-
-        def read(expert: int) -> np.ndarray:
-            if "{expert}" in name:
-                return self._read(name, expert, shape)[start : start + rows]
-            return self._read(name, expert, (config.num_experts, *shape))[
-                expert, start : start + rows
-            ]
-
-        return read
+        if "{expert}" in name:
+            tensors = [self._read(name, shape, expert) for expert in range(config.num_experts)]
+        else:
+            tensors = list(self._read(name, (config.num_experts, *shape)))
+        return [tensor[-rows:] if matrix == "up" else tensor[:rows] for tensor in tensors]
 
     def _names(self, naming: Naming) -> set[str]:
         return {
@@ -140,7 +134,7 @@ class _Block:
             for expert in range(self._config.num_experts)
         }
 
-    def _read(self, name: str, expert: int, shape: tuple[int, ...]) -> np.ndarray:
+    def _read(self, name: str, shape: tuple[int, ...], expert: int = 0) -> np.ndarray:
         name = (self._naming.block + name).format(layer=self._layer, expert=expert)
         tensor = self._checkpoint.read(name)
         if tensor.dtype.name not in FLOAT_DTYPES:
@@ -155,23 +149,16 @@ class _Block:
         return tensor
 
 
-def _place(
-    read: Callable[[int], np.ndarray],
-    config: MoEConfig,
-    dtype: DTypeLike | None,
-    parallel: ExpertParallel | None,
-    sharded: bool,
-) -> jax.Array:
-    """Stacks one array for each expert, on the devices that are to hold it."""
-    parts = [read(expert) for expert in range(config.num_experts)]
-    dtype = jax.dtypes.canonicalize_dtype(dtype or jax.numpy.result_type(*parts))
+def _parameter(
+    parts: list[np.ndarray], dtype: DTypeLike | None, mesh: Mesh | None, axis: str | None
+) -> nnx.Param:
+    """Stacks one array for each expert. Sharded over `axis`, a device reads only its own."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype or jnp.result_type(*{p.dtype for p in parts}))
 
     def stack(index: tuple[slice, ...] | None) -> np.ndarray:
         return np.stack(parts[index[0]] if index else parts, dtype=dtype, casting="unsafe")
 
-    if parallel is None:
-        return jax.device_put(stack(None))
-    placement = NamedSharding(
-        parallel.mesh, PartitionSpec(parallel.expert_axis if sharded else None)
-    )
-    return jax.make_array_from_callback((len(parts), *parts[0].shape), placement, stack)
+    if mesh is None:
+        return nnx.Param(jax.device_put(stack(None)))
+    shape, placement = (len(parts), *parts[0].shape), NamedSharding(mesh, PartitionSpec(axis))
+    return nnx.Param(jax.make_array_from_callback(shape, placement, stack))

@@ -29,20 +29,20 @@ class Shard:
     """The tensors of a file. Opening it reads the header alone."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._size = path, path.stat().st_size
+        self._path, size = path, path.stat().st_size
         with path.open("rb") as file:
             start = file.read(_LENGTH_BYTES)
             if start == b"version ":
                 raise ValueError(f"{path} is a Git LFS pointer; run `git lfs pull` in its folder")
             length = int.from_bytes(start, "little")
-            if length > min(self._size - _LENGTH_BYTES, _LONGEST_HEADER):
-                raise self._damaged(f"its header claims {length} of its {self._size} bytes")
+            if length > min(size - _LENGTH_BYTES, _LONGEST_HEADER):
+                raise self._damaged(f"its header claims {length} of its {size} bytes")
             try:
                 self._entries = dict(json.loads(file.read(length)))
             except (ValueError, TypeError):
                 raise self._damaged("its header is no JSON object") from None
         self._entries.pop("__metadata__", None)
-        self._data_start = _LENGTH_BYTES + length
+        self._data = np.asarray(np.memmap(path, np.uint8, "r"))[_LENGTH_BYTES + length :]
 
     @property
     def names(self) -> list[str]:
@@ -63,12 +63,9 @@ class Shard:
             raise self._damaged(
                 f"{name!r} of shape {list(shape)} cannot span bytes {begin} to {end}"
             )
-        if self._data_start + end > self._size:
+        if end > len(self._data):
             raise self._damaged(f"it ends before {name!r} does")
-        if begin == end:
-            return np.empty(shape, dtype)
-        data = np.memmap(self._path, np.uint8, "r", self._data_start + begin, (end - begin,))
-        return np.asarray(data).view(dtype).reshape(shape)
+        return self._data[begin:end].view(dtype).reshape(shape)
 
     def _damaged(self, cause: str) -> ValueError:
         return ValueError(

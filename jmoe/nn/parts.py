@@ -93,10 +93,8 @@ def _create(
     array = function(key, *static)
     if placement is None:
         return array
-    if (
-        set(placement.spec) <= {None, *placement.mesh.explicit_axes}
-        and placement.mesh.explicit_axes
-    ):
+    explicit = placement.mesh.explicit_axes
+    if explicit and set(placement.spec) <= {None, *explicit}:
         return jax.sharding.reshard(array, placement)
     return jax.lax.with_sharding_constraint(array, placement)
 
