@@ -8,6 +8,7 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jmoe.checks import check_choice, check_positive
 
@@ -16,7 +17,7 @@ Activation = str | Callable[..., jax.Array]
 
 _FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": lambda x: x * jax.nn.sigmoid(x),
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu": lambda x: 0.5 * x * (1 + lax.erf(x * 0.5**0.5)),  # Kernels have no erfc.
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu": lambda x: jnp.where(x <= 0, 0, x),
     "relu2": lambda x: jnp.square(jnp.where(x <= 0, 0, x)),

@@ -12,11 +12,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jmoe.backends.layout import Layout, take_or_zero
-from jmoe.backends.protocol import Epilogue, Factor
+from jmoe.backends.protocol import Epilogue, Factor, Stage
+from jmoe.pallas_kernels.front import RowSum
 from jmoe.parallel.dispatch import Dispatcher
 from jmoe.products import Products, primal_values
+from jmoe.quant.array import QuantizedArray
+from jmoe.quant.formats import is_per_tensor
 from jmoe.quant.operands import Stored, widen
 from jmoe.tracing import first_order, standard_promotion
 from jmoe.weights import ExpertWeights, matrices
@@ -73,18 +77,10 @@ def _input_biases(weights: ExpertWeights) -> list[jax.Array | None]:
     return [getattr(weights, f"{name}_bias") for name in _input_names(weights)]
 
 
-def hidden_rows(
-    mlp: Mlp,
-    x: jax.Array,
-    expert_ids: jax.Array,
-    slot_weights: jax.Array,
-    weights: ExpertWeights,
-    *,
-    save: bool = False,
-) -> tuple[jax.Array, Saved]:
-    """The first half of the forward pass, up to the hidden activation `[M, I]`."""
-    products, dtype = mlp.products, mlp.products.dtype
-    routed = jnp.any(expert_ids >= 0, axis=1)
+def _dispatch(
+    mlp: Mlp, x: jax.Array, expert_ids: jax.Array, slot_weights: jax.Array, weights: ExpertWeights
+) -> Saved:
+    products, routed = mlp.products, jnp.any(expert_ids >= 0, axis=1)
     with jax.named_scope("quantize"):
         sent = products.quantize_tokens(x, products.recipe.activations, routed, weights.input_scale)
     with jax.named_scope("dispatch"):
@@ -93,6 +89,12 @@ def hidden_rows(
         )
         layout = products.layout(ids, weights.up.shape[0])
         row_weights = take_or_zero(slot_weights.reshape(-1), layout.slots)
+    return Saved(weights, routed, route, layout, arrived, row_weights, products=[])
+
+
+def _gate_up(mlp: Mlp, saved: Saved, save: bool) -> Stage:
+    """Its results are the hidden activation and, if they are saved, the products."""
+    products, weights, dtype = mlp.products, saved.weights, mlp.products.dtype
 
     def activate(tiles: Arrays, weight: jax.Array, biases: list[Any]) -> tuple[jax.Array, Arrays]:
         # Rounded as they are saved, so that both passes see the same side of every clamp.
@@ -101,35 +103,52 @@ def hidden_rows(
         hidden = mlp.hidden(*mlp.preactivations(tiles, weight, biases))
         return hidden.astype(dtype), rounded if save else []
 
-    with jax.named_scope("gate_up"):
-        hidden, kept = products.backend.to_rows(
-            arrived,
-            [products.forward_weight(getattr(weights, name)) for name in _input_names(weights)],
-            layout,
-            Epilogue(activate, row_weights, _input_biases(weights)),
-        )
-    return hidden, Saved(weights, routed, route, layout, arrived, row_weights, kept)
+    format = products.recipe.activations
+    is_by_row = format and not is_per_tensor(format) and weights.hidden_scale is None
+    return Stage(
+        [products.forward_weight(getattr(weights, name)) for name in _input_names(weights)],
+        Epilogue(
+            activate, saved.row_weights, _input_biases(weights), format if is_by_row else None
+        ),
+    )
 
 
-def _output(mlp: Mlp, hidden: jax.Array, saved: Saved) -> jax.Array:
-    products, weights = mlp.products, saved.weights
-
+def _down(mlp: Mlp, saved: Saved) -> Stage:
     def finish(tiles: Arrays, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
         return mlp.weigh_output(tiles[0] if bias is None else tiles[0] + bias, weight)
 
-    with jax.named_scope("down"):
-        y = products.backend.to_tokens(
-            _quantize_hidden(mlp, hidden, saved),
-            products.forward_weight(weights.down),
-            saved.layout,
-            Epilogue(finish, saved.row_weights, weights.down_bias),
-            products.dtype,
-        )
+    epilogue = Epilogue(finish, saved.row_weights, saved.weights.down_bias)
+    return Stage([mlp.products.forward_weight(saved.weights.down)], epilogue)
+
+
+def hidden_rows(mlp: Mlp, *arguments: Any) -> tuple[jax.Array, Saved]:
+    """The hidden activation `[M, I]` for the arguments of `run_experts`, without a recipe."""
+    saved = _dispatch(mlp, *arguments)
+    weights, epilogue = _gate_up(mlp, saved, save=False)
+    return mlp.products.backend.to_rows(saved.x, weights, saved.layout, epilogue)[0], saved
+
+
+def _run(mlp: Mlp, *arguments: Any, save: bool) -> tuple[jax.Array, Saved]:
+    saved, backend, dtype = _dispatch(mlp, *arguments), mlp.products.backend, mlp.products.dtype
+    first, second, layout = _gate_up(mlp, saved, save), _down(mlp, saved), saved.layout
+    with jax.named_scope("mlp"):
+        fused = backend.through(saved.x, first, second, layout, dtype)
+    if fused is not None:
+        y, (_, kept) = fused
+    else:
+        with jax.named_scope("gate_up"):
+            hidden, kept = backend.to_rows(saved.x, first.weights, layout, first.epilogue)
+        with jax.named_scope("down"):
+            rows = _quantize_hidden(mlp, hidden, saved)
+            y = backend.to_tokens(rows, second.weights[0], layout, second.epilogue, dtype)
     with jax.named_scope("combine"):
-        return mlp.dispatcher.combine(saved.route, y, products.dtype).astype(products.dtype)
+        y = mlp.dispatcher.combine(saved.route, y, dtype).astype(dtype)
+    return y, saved._replace(products=kept)
 
 
-def _quantize_hidden(mlp: Mlp, hidden: jax.Array, saved: Saved) -> Stored:
+def _quantize_hidden(mlp: Mlp, hidden: Stored, saved: Saved) -> Stored:
+    if isinstance(hidden, QuantizedArray):
+        return hidden
     format = mlp.products.recipe.activations
     return mlp.products.quantize_rows(hidden, format, saved.layout, saved.weights.hidden_scale)
 
@@ -147,15 +166,13 @@ def run_experts(
       slot_weights: float32 `[T, k]`.
       weights: This rank's experts.
     """
-    return _output(mlp, *hidden_rows(mlp, x, expert_ids, slot_weights, weights))
+    return _run(mlp, x, expert_ids, slot_weights, weights, save=False)[0]
 
 
 @standard_promotion()
 def _forward(mlp: Mlp, *arguments: Any) -> tuple[jax.Array, Saved]:
     *tokens, weights = primal_values(arguments)
-    x, expert_ids, slot_weights = first_order(tokens)
-    hidden, saved = hidden_rows(mlp, x, expert_ids, slot_weights, weights, save=True)
-    return _output(mlp, hidden, saved), saved
+    return _run(mlp, *first_order(tokens), weights, save=True)
 
 
 class RowGradients(NamedTuple):
@@ -164,7 +181,7 @@ class RowGradients(NamedTuple):
     products: Arrays  # The cotangents of the gate and up products.
     preactivations: Arrays  # Those of their biases, where they differ from the above.
     weighted_hidden: jax.Array
-    row_weights: jax.Array
+    row_weights: Any
 
 
 def _row_gradients(mlp: Mlp, saved: Saved, dy: Stored) -> RowGradients:
@@ -185,11 +202,11 @@ def _row_gradients(mlp: Mlp, saved: Saved, dy: Stored) -> RowGradients:
             [d.astype(dtype) for d in d_products],
             [d.astype(dtype) for d in d_biases] if differ else [],
             mlp.weigh_output(hidden, weight).astype(dtype),
-            jnp.sum(d_weight, axis=1),
+            RowSum(d_weight),
         )
 
     per_row = saved.row_weights, saved.products, _straight_through_hidden(mlp, saved)
-    return products.backend.backward.rows_gradient(
+    return products.backend.rows_gradient(
         dy,
         products.backward_weight(weights.down),
         saved.layout,
@@ -211,6 +228,14 @@ def _straight_through_hidden(mlp: Mlp, saved: Saved) -> jax.Array | None:
     return widen(_quantize_hidden(mlp, hidden.astype(dtype), saved), dtype)
 
 
+def _bias_products(dy: jax.Array, bias: jax.Array, layout: Layout) -> jax.Array:
+    """Each row's dot of its token's cotangent with its expert's bias. It costs what a router does."""
+    dots = jnp.matmul(
+        dy, bias.astype(dy.dtype).T, precision="highest", preferred_element_type="float32"
+    )
+    return dots.at[layout.tokens, layout.experts].get(mode="fill", fill_value=0)
+
+
 def _weight_gradients(mlp: Mlp, saved: Saved, dy: Stored, rows: RowGradients) -> ExpertWeights:
     products, weights, layout = mlp.products, saved.weights, saved.layout
     ones = jnp.ones_like(saved.row_weights)
@@ -218,10 +243,7 @@ def _weight_gradients(mlp: Mlp, saved: Saved, dy: Stored, rows: RowGradients) ->
     def bias_gradient(name: str, cotangent: Factor, row_weights: jax.Array) -> jax.Array | None:
         if (bias := getattr(weights, f"{name}_bias")) is None:
             return None
-        column = Factor(row_weights[:, None], by_token=False, format=None)
-        return products.backend.backward.weights_gradient(
-            cotangent, column, layout, jnp.dtype(jnp.float32), bias.dtype
-        )[..., 0]
+        return products.backend.bias_gradient(cotangent, row_weights, layout).astype(bias.dtype)
 
     gradients: dict[str, Any] = {
         "down": products.weight_gradient(
@@ -242,8 +264,10 @@ def _weight_gradients(mlp: Mlp, saved: Saved, dy: Stored, rows: RowGradients) ->
 
 @standard_promotion()
 def _backward(mlp: Mlp, saved: Saved, cotangent: jax.Array) -> tuple[Any, ...]:
-    products, weights, layout = mlp.products, saved.weights, saved.layout
-    backend, dtype, format = products.backend.backward, products.dtype, products.recipe.gradients
+    # Without this, XLA keeps the forward pass's gathered rows and quantized weights, to reuse them.
+    x, weights, cotangent = lax.optimization_barrier((saved.x, saved.weights, cotangent))
+    saved, products, layout = saved._replace(x=x, weights=weights), mlp.products, saved.layout
+    backend, dtype, format = products.backend, products.dtype, products.recipe.gradients
     with jax.named_scope("dispatch"):
         sent = products.quantize_tokens(first_order(cotangent), format, saved.routed)
         dy = mlp.dispatcher.resend(saved.route, sent)
@@ -252,17 +276,18 @@ def _backward(mlp: Mlp, saved: Saved, cotangent: jax.Array) -> tuple[Any, ...]:
         rows = _row_gradients(mlp, saved, dy)
         d_row_weights = rows.row_weights
         if weights.down_bias is not None and not mlp.weigh_inputs:
-            bias, first = weights.down_bias[..., None], Epilogue(lambda tiles, *_: tiles[0][:, 0])
-            d_row_weights += backend.rows_gradient(dy, bias, layout, first, dtype)
+            d_row_weights += _bias_products(widen(dy, dtype), weights.down_bias, layout)
+    with jax.named_scope("weight_gradient"):
+        d_weights = _weight_gradients(mlp, saved, dy, rows)
+    # In this order, the hidden activation is freed before the input's gradient needs room.
+    d_products, d_weights = lax.optimization_barrier((rows.products, d_weights))
     with jax.named_scope("input_gradient"):
         dx = backend.tokens_gradient(
-            [products.quantize_rows(d, format, layout) for d in rows.products],
+            [products.quantize_rows(d, format, layout) for d in d_products],
             [products.backward_weight(getattr(weights, name)) for name in _input_names(weights)],
             layout,
             dtype,
         )
-    with jax.named_scope("weight_gradient"):
-        d_weights = _weight_gradients(mlp, saved, dy, rows)
 
     with jax.named_scope("combine"):
         dx = mlp.dispatcher.combine(saved.route, dx, dtype).astype(dtype)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jmoe.backends.layout import take, take_or_zero
+from jmoe.backends.layout import take_or_zero
 from jmoe.backends.protocol import Epilogue
 from jmoe.products import Products, primal_values
 from jmoe.quant.operands import Stored
@@ -37,8 +37,8 @@ def _forward(products: Products, *arguments: Any) -> tuple[jax.Array, Any]:
 @standard_promotion()
 def _backward(products: Products, saved: Any, cotangent: jax.Array) -> tuple[Any, ...]:
     x, w, layout = saved
-    dy = take(first_order(cotangent), layout.tokens)
-    dx = products.backend.backward.tokens_gradient(
+    dy = take_or_zero(first_order(cotangent), layout.tokens)
+    dx = products.backend.tokens_gradient(
         [products.quantize_rows(dy, products.recipe.gradients, layout)],
         [products.backward_weight(w)],
         layout,

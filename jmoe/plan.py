@@ -78,13 +78,16 @@ def make_plan(
             dispatcher = expert_parallel.choose_dispatcher(parallel, num_experts)
             replica_axes = parallel.data_axes
 
+    device = sharding.target_device(options.mesh)
     problem = Problem(
-        device_kind=sharding.device_kind(options.mesh),
+        device_kind=device.device_kind,
+        num_cores=device.num_cores,
         partitioned=parallel is None and sharding.is_partitioned(options.mesh),
         dtype=options.dtype,
         weight_formats=frozenset(format_of(w) or recipe.weights for w in matrices),
         activation_format=recipe.activations,
         activation=None if options.activation is None else function_name(options.activation),
+        num_tokens=num_tokens * dispatcher.num_ranks,
         expected_size=max(math.ceil(num_tokens * dispatcher.num_ranks * k / num_experts), 1),
     )
     name, backend, refusals = select(options.backend, problem)

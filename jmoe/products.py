@@ -85,7 +85,7 @@ class Products:
         """The gradient of `w`, or `None` for codes. One factor is by token, the other by row."""
         if isinstance(w, QuantizedArray):
             return None
-        return self.backend.backward.weights_gradient(
+        return self.backend.weights_gradient(
             Factor(cotangent, cotangent_by_token, self._across(self.recipe.gradients)),
             Factor(activation, not cotangent_by_token, self._across(self.recipe.activations)),
             layout,

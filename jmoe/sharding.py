@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 Tree = TypeVar("Tree")
@@ -26,12 +26,13 @@ def target_mesh(mesh: Mesh | None, arguments: Any) -> AbstractMesh:
     return next((found for found in (context, *meshes) if not found.empty), context)
 
 
-def device_kind(mesh: AbstractMesh) -> str:
+def target_device(mesh: AbstractMesh) -> AbstractDevice:
     """The kind of device in a mesh or, without one, of the default device."""
     if mesh.abstract_device is not None:
-        return mesh.abstract_device.device_kind
+        return mesh.abstract_device
     default = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return (default if isinstance(default, jax.Device) else jax.devices(default)[0]).device_kind
+    device = default if isinstance(default, jax.Device) else jax.devices(default)[0]
+    return AbstractDevice(device.device_kind, getattr(device, "core_count", None), device.platform)
 
 
 def is_partitioned(mesh: AbstractMesh) -> bool:

@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec
 
 from jmoe import reference, sharding
 from jmoe.backends import selection
-from jmoe.backends.pallas import Interpretation
 from jmoe.nn.layer import MoE
+from jmoe.pallas_kernels.interpret import Interpreter
 from jmoe.reference.tolerances import Tolerance, relative_error, tolerance
 
 try:
@@ -39,7 +39,7 @@ def interpret_kernels(*, detect_races: bool = False) -> Iterator[None]:
     Args:
       detect_races: Whether a data race in a kernel raises. It is several times slower.
     """
-    with selection.interpreter(Interpretation(detect_races)):
+    with selection.interpreter(Interpreter(detect_races)):
         yield
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import importlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -17,52 +17,56 @@ _LOCK = threading.Lock()
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
-    """Which interpreter to use. Both fill unwritten memory with NaN.
+    """The settings of the interpreters. Both fill unwritten memory with NaN.
 
     Attributes:
-      target: The architecture that it simulates.
       detect_races: Whether a data race raises.
+      dma: When the TPU interpreter carries out a DMA. Each mode shows faults that the other hides.
     """
 
-    target: Literal["hopper", "tpu"]
     detect_races: bool
+    dma: Literal["on_wait", "eager"] = "on_wait"
 
 
 def run_interpreted(
+    architecture: str,
     interpreter: Interpreter,
-    kernel: Callable[[Any, Any], Sequence[jax.Array]],
+    kernel: Callable[[Any, Any], Any],
     operands: Any,
-    outputs: tuple[jax.ShapeDtypeStruct, ...],
-) -> Sequence[jax.Array]:
+    types: Any,
+) -> Any:
     """Runs `kernel(operands, interpreter's parameters)` behind a host callback.
 
     An interpreted kernel has effects, which `jax.checkpoint` refuses, and does not survive running
     on several devices at once. Behind a callback and a lock it is a pure function.
     """
-    parameters, reset, found_races = _internals(interpreter)
-    compiled = jax.jit(lambda operands: tuple(kernel(operands, parameters)))
+    parameters, reset, found_races = _internals(architecture, interpreter)
+    compiled = jax.jit(lambda operands: kernel(operands, parameters))
 
-    def on_host(operands: Any) -> list[np.ndarray]:
+    def on_host(operands: Any) -> Any:
         with _LOCK:
             try:
-                results = [np.asarray(x) for x in compiled(jax.tree.map(np.asarray, operands))]
+                results = jax.tree.map(np.asarray, compiled(jax.tree.map(np.asarray, operands)))
                 # Before jax 0.12 a race is only printed.
                 if interpreter.detect_races and found_races():
-                    raise RuntimeError(f"the {interpreter.target} interpreter found a data race")
+                    raise RuntimeError(f"the {architecture} interpreter found a data race")
                 return results
             finally:
                 reset()
 
-    return jax.pure_callback(on_host, list(outputs), operands, vmap_method="sequential")
+    return jax.pure_callback(on_host, types, operands, vmap_method="sequential")
 
 
-def _internals(interpreter: Interpreter) -> tuple[Any, Callable[[], None], Callable[[], bool]]:
+def _internals(
+    architecture: str, interpreter: Interpreter
+) -> tuple[Any, Callable[[], None], Callable[[], bool]]:
     """An interpreter's parameters, its reset, and whether its last run raced."""
     options: dict[str, Any] = {
         "detect_races": interpreter.detect_races,
         "uninitialized_memory": "nan",
     }
-    if interpreter.target == "tpu":
+    if architecture == "tpu":
+        options["dma_execution_mode"] = interpreter.dma
         tpu = importlib.import_module("jax._src.pallas.mosaic.interpret.interpret_pallas_call")
         return (
             importlib.import_module("jax.experimental.pallas.tpu").InterpretParams(**options),

@@ -82,6 +82,17 @@ def sort_by_expert(
     )
 
 
+def realigned(layout: Layout, multiple: int) -> tuple[Layout, jax.Array | None]:
+    """A layout whose tiles are a multiple high and, if it is a new one, each row's old place."""
+    if layout.alignment % multiple == 0:
+        return layout, None
+    expert_ids = layout.experts.at[layout.rows].get(mode="fill", fill_value=-1)
+    taller = sort_by_expert(
+        expert_ids, layout.num_experts, alignment=multiple, expected_size=layout.expected_size
+    )
+    return taller, layout.rows.ravel().at[taller.slots].get(mode="fill", fill_value=layout.num_rows)
+
+
 def take(tree: Tree, indices: jax.Array) -> Tree:
     """Gathers along the first axis of every array. An index past the end reads the last entry."""
     return jax.tree.map(lambda x: x.at[indices].get(mode="clip"), tree)

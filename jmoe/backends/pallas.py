@@ -1,160 +1,219 @@
-"""The Hopper and TPU backends: Pallas kernels forward, `xla` backward."""
+"""The grouped products as Pallas kernels, for any architecture. XLA sums each token's rows."""
 
 import abc
 import dataclasses
-import functools
-import re
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmoe.backends.layout import Layout, take, take_or_zero
-from jmoe.backends.protocol import Epilogue, Problem
+from jmoe.backends import kernel_operands as operands
+from jmoe.backends.layout import Layout, realigned, take, take_or_zero
+from jmoe.backends.protocol import Epilogue, Factor, Problem, Stage
 from jmoe.backends.xla import Xla
-from jmoe.pallas_kernels.gemm import BLOCK, Kernel, Matrix, grouped_gemm
-from jmoe.pallas_kernels.interpret import HOPPER_MINIMUM_JAX, Interpreter
-from jmoe.quant.array import QuantizedArray, scale_factors
-from jmoe.quant.formats import Format, has_global_scale
-from jmoe.quant.operands import Operand, Stored, stored
+from jmoe.pallas_kernels.contract import BLOCK, Factors, Matrix, Schedule, Term
+from jmoe.pallas_kernels.front import Kernels, Product, make_product, make_schedule
+from jmoe.quant.array import QuantizedArray
+from jmoe.quant.formats import transposed
+from jmoe.quant.operands import Operand, Stored, format_of, widen
 
 
 @dataclasses.dataclass(frozen=True)
-class Interpretation:
-    """The settings of `jmoe.testing.interpret_kernels`."""
+class Pallas(abc.ABC):
+    """Implements `Backend` around one architecture's kernels.
 
-    detect_races: bool
+    A product of the backward pass whose operands are no FP8 factors is widened by XLA first. If the
+    kernels lack its dtype too, it runs on `xla`.
+    """
 
-
-@dataclasses.dataclass(frozen=True)
-class _Pallas(abc.ABC):
-    """Implements `Backend` around one architecture's kernel. XLA gathers and combines the rows."""
-
-    interpretation: Interpretation | None
-
-    target: ClassVar[Literal["hopper", "tpu"]]
-    hardware: ClassVar[str]
-    device_kinds: ClassVar[str]
-    dtypes: ClassVar[tuple[str, ...]]
-    # The functions that the kernel's compiler can lower. None is a product without an activation.
-    activations: ClassVar[tuple[str | None, ...]] = (None, "silu", "gelu_tanh", "relu", "relu2")
-
-    @abc.abstractmethod
-    def kernel(self) -> Kernel:
-        """Imports the kernel. Each architecture's Pallas is loaded only when it is used."""
+    kernels: Kernels
 
     @property
-    def backward(self) -> Xla:
-        return Xla()
+    @abc.abstractmethod
+    def dtypes(self) -> tuple[str, ...]:
+        """The floats that the kernels multiply."""
+
+    @abc.abstractmethod
+    def hardware_refusal(self, problem: Problem) -> str | None:
+        """Why the device, or this jax, cannot run the kernels."""
+
+    @abc.abstractmethod
+    def alignment(self, problem: Problem) -> int:
+        """The height of the row tiles."""
 
     def refusal(self, problem: Problem) -> str | None:
-        if not self.interpretation and not re.search(self.device_kinds, problem.device_kind):
-            return f"it needs {self.hardware}, and the device is {problem.device_kind!r}"
+        if reason := self.hardware_refusal(problem):
+            return reason
         if problem.partitioned:
             return "the compiler cannot split a kernel over the mesh (pass parallel=)"
-        if problem.activation not in self.activations:
-            return f"its kernel cannot fuse a {problem.activation} activation"
-        if problem.activation_format is None and problem.weight_formats == {None}:
-            if problem.dtype.name not in self.dtypes:
-                return f"it multiplies {' or '.join(self.dtypes)}, not {problem.dtype.name}"
-        elif not _is_fp8(problem.activation_format, (1, BLOCK)) or not all(
-            _is_fp8(format, (BLOCK, BLOCK)) for format in problem.weight_formats
-        ):
-            return "its only quantized product is e4m3 1x128 activations by e4m3 128x128 weights"
+        if problem.activation == "custom":
+            return "its kernel cannot fuse a custom activation"
+        if len(problem.weight_formats) > 1:
+            return "it needs all of an expert's matrices in one format"
+        (weights,), activations = problem.weight_formats, problem.activation_format
+        if activations is not None:
+            if operands.is_fp8_factor(activations) and operands.is_fp8_factor(weights):
+                return None
+            return (
+                "it multiplies quantized activations only as FP8 by FP8, with a scale for each "
+                f"128 along K or for all of it, not '{activations}' by '{weights or 'floats'}'"
+            )
+        if weights is not None and not operands.can_widen(weights):
+            return f"it widens FP8, MXFP8 and MXFP4 weights, not '{weights}'"
+        if problem.dtype.name not in self.dtypes:
+            return f"it multiplies {' or '.join(self.dtypes)}, not {problem.dtype.name}"
         return None
 
     def to_rows(
         self, x: Stored, weights: Sequence[Operand], layout: Layout, epilogue: Epilogue
     ) -> Any:
-        return self._multiply(take(x, layout.tokens), weights, layout, epilogue)
+        requantize = operands.as_requantize(epilogue.format)
+        # Only a whole row gives its scale, and a tile may be narrower.
+        requantize = requantize if requantize and requantize.block else None
+        term = _forward_term(x, weights)
+        result = self.kernels.multiply(
+            _product([term], layout, epilogue, by_token=True, requantize=requantize)
+        )
+        return jax.tree.map(operands.as_stored, result, is_leaf=lambda x: isinstance(x, Matrix))
 
     def to_tokens(
         self, rows: Stored, weight: Operand, layout: Layout, epilogue: Epilogue, dtype: np.dtype
     ) -> jax.Array:
-        narrowed = dataclasses.replace(
-            epilogue, function=lambda *tiles: epilogue.function(*tiles).astype(dtype)
+        product = _product([_forward_term(rows, [weight])], layout, _narrowed(epilogue, dtype))
+        return self.combine(self.kernels.multiply(product), layout)
+
+    def through(
+        self, x: Stored, first: Stage, second: Stage, layout: Layout, dtype: np.dtype
+    ) -> tuple[jax.Array, Any] | None:
+        requantize = operands.as_requantize(first.epilogue.format)
+        if isinstance(x, QuantizedArray) and requantize is None:
+            return None
+        term = _forward_term(x, first.weights)
+        up = _product([term], layout, first.epilogue, by_token=True, requantize=requantize)
+        hidden = jnp.zeros((0, up.gemm.width), dtype)  # Stands in for the kernel's own.
+        down = _forward_term(hidden, second.weights, as_fp8=requantize is not None)
+        product = _product([down], layout, _narrowed(second.epilogue, dtype))
+        if not self.kernels.can_chain(up, product):
+            return None
+        results, outputs = self.kernels.chain(up, product)
+        return self.combine(outputs, layout), results
+
+    def rows_gradient(
+        self, dy: Stored, weight: Operand, layout: Layout, epilogue: Epilogue, dtype: np.dtype
+    ) -> Any:
+        if (terms := self._backward_terms([dy], [weight], dtype)) is None:
+            return Xla().rows_gradient(dy, weight, layout, epilogue, dtype)
+        masked = _zero_in_padding(epilogue, layout)
+        return self.kernels.multiply(
+            _product(terms, layout, masked, by_token=True, transposed=True)
         )
-        outputs = self._multiply(rows, [weight], layout, narrowed)
+
+    def tokens_gradient(
+        self, rows: Sequence[Stored], weights: Sequence[Operand], layout: Layout, dtype: np.dtype
+    ) -> jax.Array:
+        if (terms := self._backward_terms(rows, weights, dtype)) is None:
+            return Xla().tokens_gradient(rows, weights, layout, dtype)
+        total = Epilogue(lambda products, *_: products[0].astype(dtype))
+        outputs = self.kernels.multiply(_product(terms, layout, total, transposed=True))
+        return self.combine(outputs, layout)
+
+    def weights_gradient(
+        self,
+        cotangent: Factor,
+        activation: Factor,
+        layout: Layout,
+        dtype: np.dtype,
+        out_dtype: np.dtype,
+    ) -> jax.Array:
+        formats = cotangent.format, activation.format
+        as_fp8 = all(format and operands.is_fp8_factor(transposed(format)) for format in formats)
+        if not as_fp8 and (any(formats) or dtype.name not in self.dtypes):
+            return Xla().weights_gradient(cotangent, activation, layout, dtype, out_dtype)
+        layout, moved = realigned(layout, BLOCK)
+        schedule = _schedule(layout)
+
+        def arrange(factor: Factor) -> tuple[Matrix, jax.Array | None]:
+            if factor.format is not None:
+                rows = operands.factor_rows(factor, layout, dtype, moved)
+                return operands.quantize_across(rows, factor.format, schedule), None
+            if factor.by_token:
+                return Matrix(widen(factor.values, dtype)), layout.tokens
+            return Matrix(operands.factor_rows(factor, layout, dtype, moved)), None
+
+        (left, right), tokens = zip(arrange(cotangent), arrange(activation), strict=True)
+        return self.kernels.weight_gradient(Factors(schedule, left, right, tokens), out_dtype)
+
+    def bias_gradient(self, cotangent: Factor, weights: jax.Array, layout: Layout) -> jax.Array:
+        rows = operands.factor_rows(cotangent, layout, jnp.float32, None) * weights[:, None]
+        rows = jnp.where((layout.experts < layout.num_experts)[:, None], rows, 0)
+        sums = rows.reshape(-1, layout.alignment, rows.shape[1]).sum(axis=1)
+        # A scatter would add atomically, in an order that changes from run to run.
+        is_own = _schedule(layout).tile_experts == jnp.arange(layout.num_experts)[:, None]
+        return jnp.where(is_own[..., None], sums, 0).sum(axis=1)
+
+    def combine(self, outputs: jax.Array, layout: Layout) -> jax.Array:
+        """Each token's float32 sum of its rows."""
         return take_or_zero(outputs, layout.rows).sum(axis=1, dtype=jnp.float32)
 
-    def _multiply(
-        self, rows: Stored, weights: Sequence[Operand], layout: Layout, epilogue: Epilogue
-    ) -> Any:
-        x, settings = _as_matrix(rows), self.interpretation
-        matrices = [_as_matrix(stored(w)) for w in weights]
-        return grouped_gemm(
-            self.kernel(),
-            x,
-            [Matrix(w.values.astype(x.values.dtype), w.scales) for w in matrices],
-            layout.sizes,
-            tile_rows=layout.alignment,
-            epilogue=epilogue.function,
-            per_row=epilogue.per_row,
-            per_expert=epilogue.per_expert,
-            interpreter=Interpreter(self.target, settings.detect_races) if settings else None,
-        )
+    def _backward_terms(
+        self, rows: Sequence[Stored], weights: Sequence[Operand], dtype: np.dtype
+    ) -> list[Term] | None:
+        pairs = list(zip(rows, weights, strict=True))
+        if operands.multiply_as_fp8(rows, weights, turned=True):
+            return [Term(operands.as_matrix(x), [operands.as_matrix(w)]) for x, w in pairs]
+        if dtype.name not in self.dtypes:
+            return None
+        return [Term(Matrix(widen(x, dtype)), [Matrix(widen(w, dtype))]) for x, w in pairs]
 
 
-@dataclasses.dataclass(frozen=True)
-class Hopper(_Pallas):
-    """NVIDIA's sm_90a."""
-
-    target = "hopper"
-    hardware = "a Hopper GPU"
-    device_kinds = r"\bG?H(100|200|800|20)\b"
-    dtypes = ("bfloat16",)
-
-    def kernel(self) -> Kernel:
-        from jmoe.pallas_kernels.hopper.gemm import kernel
-
-        return kernel
-
-    def refusal(self, problem: Problem) -> str | None:
-        reason = super().refusal(problem)
-        if reason is None and jax.version.__version_info__ < HOPPER_MINIMUM_JAX:
-            needed = ".".join(map(str, HOPPER_MINIMUM_JAX))
-            return f"it needs jax {needed} or later, and this is jax {jax.__version__}"
-        return reason
-
-    def alignment(self, problem: Problem) -> int:
-        return 128
+def _forward_term(x: Stored, weights: Sequence[Operand], *, as_fp8: bool = False) -> Term:
+    left = operands.as_matrix(x)
+    if format_of(weights[0]) is None:
+        return Term(left, [Matrix(widen(w, left.values.dtype)) for w in weights])
+    is_widened = left.scales is None and not as_fp8
+    return Term(left, [operands.as_matrix(w, keep_exponents=is_widened) for w in weights])
 
 
-@dataclasses.dataclass(frozen=True)
-class Tpu(_Pallas):
-    """TPU v5e and later."""
-
-    target = "tpu"
-    hardware = "a TPU of generation 5 or later"
-    device_kinds = r"^TPU ?v?([5-9]|\d\d)"
-    dtypes = ("bfloat16", "float32")
-
-    def kernel(self) -> Kernel:
-        from jmoe.pallas_kernels.tpu.gemm import kernel
-
-        return kernel
-
-    def refusal(self, problem: Problem) -> str | None:
-        reason = super().refusal(problem)
-        if reason is None and problem.dtype == jnp.float16:
-            return "TPU kernels have no float16"
-        return reason
-
-    def alignment(self, problem: Problem) -> int:
-        # 32 rows are one tile of 8-bit values. Taller tiles pay only when experts fill them.
-        return next((rows for rows in (32, 64, 128) if problem.expected_size <= 2 * rows), 256)
+def _schedule(layout: Layout) -> Schedule:
+    return make_schedule(layout.sizes, layout.num_rows, layout.alignment)
 
 
-def _is_fp8(format: Format | None, block: tuple[int, int]) -> bool:
-    if format is None or has_global_scale(format):
-        return False
-    return (format.element, format.block) == ("e4m3", block)
+def _product(
+    terms: list[Term], layout: Layout, epilogue: Epilogue, *, by_token: bool = False, **options: Any
+) -> Product:
+    if by_token:
+        terms = [
+            Term(dataclasses.replace(x, scales=take(x.scales, layout.tokens)), weights)
+            for x, weights in terms
+        ]
+    return make_product(
+        terms,
+        _schedule(layout),
+        tile_rows=layout.alignment,
+        epilogue=epilogue.function,
+        per_row=epilogue.per_row,
+        per_expert=epilogue.per_expert,
+        tokens=layout.tokens if by_token else None,
+        **options,
+    )
 
 
-def _as_matrix(operand: Stored) -> Matrix:
-    if not isinstance(operand, QuantizedArray):
-        return Matrix(operand)
-    factors = scale_factors(operand.scales, None, operand.format)
-    return Matrix(operand.values, functools.reduce(jnp.multiply, factors))
+def _narrowed(epilogue: Epilogue, dtype: np.dtype) -> Epilogue:
+    return dataclasses.replace(epilogue, function=lambda *a: epilogue.function(*a).astype(dtype))
+
+
+def _zero_in_padding(epilogue: Epilogue, layout: Layout) -> Epilogue:
+    """A weight gradient sums whole tiles of these results."""
+
+    def function(products: list[jax.Array], per_row: Any, per_expert: Any) -> Any:
+        is_row, others = per_row
+
+        def mask(x: Any) -> Any:
+            return jnp.where(is_row > 0, x, 0) if isinstance(x, jax.Array) else x
+
+        return jax.tree.map(mask, epilogue.function(products, others, per_expert))
+
+    is_row = layout.experts < layout.num_experts
+    return dataclasses.replace(epilogue, function=function, per_row=(is_row, epilogue.per_row))

@@ -1,10 +1,10 @@
-"""What the expert MLP asks of a backend: three grouped products, and whether it can run them."""
+"""What the expert MLP asks of a backend: the grouped products, and whether it can run them."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -20,20 +20,24 @@ class Problem:
 
     Attributes:
       device_kind: The device that the call is compiled for, as `jax.Device.device_kind` names it.
+      num_cores: A GPU's multiprocessors, if known.
       partitioned: Whether the compiler may have to split the call over several devices.
       dtype: The dtype of the computation.
       weight_formats: The formats among the weights, with `None` for floats.
       activation_format: The format of the left operands, or `None` for floats.
       activation: The name of the function in the first product's epilogue, if there is one.
+      num_tokens: The most tokens that can arrive.
       expected_size: An expert's rows under even routing.
     """
 
     device_kind: str
+    num_cores: int | None
     partitioned: bool
     dtype: np.dtype
     weight_formats: frozenset[Format | None]
     activation_format: Format | None
     activation: str | None
+    num_tokens: int
     expected_size: int
 
 
@@ -43,23 +47,29 @@ class Epilogue:
 
     Attributes:
       function: Takes a list of float32 tiles `[m, N]`, one for each product, and the matching parts
-        of `per_row` and `per_expert` as float32 arrays that broadcast against them. Returns a
-        pytree of arrays with m rows. In the forward pass it is elementwise.
+        of `per_row` and `per_expert` as float32 arrays that broadcast against them. It is
+        elementwise, and returns a pytree of such tiles and of `RowSum`s of them.
       per_row: A pytree of arrays `[M]` or, in the backward pass, `[M, N]`.
       per_expert: A pytree of arrays `[E, N]`.
+      format: The format, with scales from each row alone, that the first of those tiles will be
+        rounded to. A backend may do that itself, and return a `QuantizedArray` in its place.
     """
 
     function: Callable[[list[jax.Array], Any, Any], Any]
     per_row: Any = None
     per_expert: Any = None
+    format: Format | None = None
+
+
+class Stage(NamedTuple):
+    """One of the two forward products."""
+
+    weights: Sequence[Operand]
+    epilogue: Epilogue
 
 
 class Backend(Hashable, Protocol):
-    """The products of the forward pass. Weights are `[E, N, K]`."""
-
-    @property
-    def backward(self) -> BackwardBackend:
-        """The backend of the backward pass."""
+    """The products of both passes. Weights are always the forward pass's `[E, N, K]`."""
 
     def refusal(self, problem: Problem) -> str | None:
         """Why this backend cannot take the problem, or `None` if it can."""
@@ -77,9 +87,13 @@ class Backend(Hashable, Protocol):
     ) -> jax.Array:
         """Each token's sum of the epilogues of `row @ weight[expert].T`: `[M, K] -> [T, N]`."""
 
+    def through(
+        self, x: Stored, first: Stage, second: Stage, layout: Layout, dtype: np.dtype
+    ) -> tuple[jax.Array, Any] | None:
+        """`to_tokens` of the first result of `to_rows`, and its other results, in one step.
 
-class BackwardBackend(Protocol):
-    """The products of the backward pass. Weights are the forward pass's `[E, N, K]`."""
+        Returns `None` if the backend has no such step for these operands.
+        """
 
     def rows_gradient(
         self, dy: Stored, weight: Operand, layout: Layout, epilogue: Epilogue, dtype: np.dtype
@@ -101,13 +115,17 @@ class BackwardBackend(Protocol):
     ) -> jax.Array:
         """Each expert's `cotangent.T @ activation` over its rows: `[E, N, K]`."""
 
+    def bias_gradient(self, cotangent: Factor, weights: jax.Array, layout: Layout) -> jax.Array:
+        """Each expert's float32 sum of its rows, each times its entry of `weights [M]`: `[E, N]`."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Factor:
     """An operand of a weight gradient, whose contraction axis is an expert's rows.
 
     Attributes:
-      values: `[T, N]` if `by_token`, else `[M, N]`.
+      values: `[T, N]` if `by_token`, else `[M, N]` with zeros in the padding of each expert's last
+        tile, as `rows_gradient` leaves it.
       by_token: Whether a row reads `values` at its token.
       format: The format to round the matrix of each expert's rows to, if any.
     """

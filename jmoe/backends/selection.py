@@ -5,12 +5,15 @@ from typing import NamedTuple
 import jax
 
 from jmoe.backends import self_check
-from jmoe.backends.pallas import Hopper, Tpu
+from jmoe.backends.hardware import Hopper, Tpu
 from jmoe.backends.protocol import Backend, Problem
 from jmoe.backends.xla import Xla
 from jmoe.checks import check_choice
+from jmoe.pallas_kernels.contract import Target
+from jmoe.pallas_kernels.front import Kernels
 
 NAMES = ("hopper", "tpu", "xla")  # In order of preference.
+_INTERPRETED_CORES = 2  # So few that each thread block takes several tiles of a small problem.
 
 # Holds the settings of the Pallas interpreters, or None. It is part of jit's cache key, so that
 # nothing traced with the interpreters is reused without them.
@@ -41,9 +44,10 @@ def select(name: str, problem: Problem) -> Selection:
     check_backend(name)
     # The interpreters are for checking kernels, and far too slow to be chosen unasked.
     interpret = None if name == "auto" else interpreter.value
+    target = Target(problem.device_kind, _INTERPRETED_CORES if interpret else problem.num_cores)
     backends: dict[str, Backend] = {
-        "hopper": Hopper(interpret),
-        "tpu": Tpu(interpret),
+        "hopper": Hopper(Kernels("hopper", target, interpret)),
+        "tpu": Tpu(Kernels("tpu", target, interpret)),
         "xla": Xla(),
     }
     refusals: list[tuple[str, str]] = []

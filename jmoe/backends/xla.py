@@ -4,8 +4,6 @@ Each is a loop over the occupied row tiles, so its cost follows the rows that we
 experts that were hit. Quantized operands are widened one tile at a time.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -18,8 +16,9 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jmoe.backends.layout import Layout, take
-from jmoe.backends.protocol import Epilogue, Factor, Problem
+from jmoe.backends.protocol import Epilogue, Factor, Problem, Stage
 from jmoe.backends.tiles import Tile, bits, for_each_tile, for_each_tile_in_order, tile_heights
+from jmoe.pallas_kernels.front import RowSum
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.blocks import largest_magnitude
 from jmoe.quant.operands import Operand, Stored, format_of, widen
@@ -30,11 +29,7 @@ from jmoe.sharding import zeros_beside
 
 @dataclasses.dataclass(frozen=True)
 class Xla:
-    """Implements `Backend` and `BackwardBackend`."""
-
-    @property
-    def backward(self) -> Xla:
-        return self
+    """Implements `Backend`."""
 
     def refusal(self, problem: Problem) -> str | None:
         return None
@@ -51,6 +46,11 @@ class Xla:
         self, rows: Stored, weight: Operand, layout: Layout, epilogue: Epilogue, dtype: np.dtype
     ) -> jax.Array:
         return _to_tokens([rows], [weight], layout, epilogue, dtype, weight_axis=1)
+
+    def through(
+        self, x: Stored, first: Stage, second: Stage, layout: Layout, dtype: np.dtype
+    ) -> None:
+        return None
 
     def rows_gradient(
         self, dy: Stored, weight: Operand, layout: Layout, epilogue: Epilogue, dtype: np.dtype
@@ -95,6 +95,10 @@ class Xla:
         gradients, _ = for_each_tile_in_order(layout, heights, compute, store, (gradients, total))
         return gradients.view(out_dtype)
 
+    def bias_gradient(self, cotangent: Factor, weights: jax.Array, layout: Layout) -> jax.Array:
+        column, dtype = Factor(weights[:, None], False, None), jnp.dtype(jnp.float32)
+        return self.weights_gradient(cotangent, column, layout, dtype, dtype)[..., 0]
+
 
 def _exact_dtype(x: Stored, weights: Sequence[Operand]) -> DTypeLike:
     """The narrowest dtype that holds the operands of the first product without rounding them.
@@ -125,7 +129,8 @@ def _finish(epilogue: Epilogue, products: list[jax.Array], tile: Tile) -> Any:
 
     per_row = jax.tree.map(lambda x: as_tile(x, len(x)), take(epilogue.per_row, tile.rows))
     per_expert = jax.tree.map(lambda x: as_tile(x, 1), tile.of_expert(epilogue.per_expert))
-    return epilogue.function(products, per_row, per_expert)
+    results = epilogue.function(products, per_row, per_expert)
+    return jax.tree.map(lambda x: x.tile.sum(axis=1) if isinstance(x, RowSum) else x, results)
 
 
 def _to_rows(

@@ -1,166 +1,253 @@
-"""The grouped GEMM on Hopper.
+"""The products over rows on Hopper: gate and up, down, and both gradients of the input.
 
-A thread block owns one tile of 128 rows. One warpgroup feeds a multi-stage pipeline by TMA, and two
-multiply 64 rows each by wgmma. Each step of 128 along K starts a fresh accumulator, which is scaled
-and added to a float32 total in registers: the tensor cores' own FP8 accumulation is imprecise.
+Tiles of 128 rows are multiplied by two warpgroups. Lower tiles are the form for decoding: one
+warpgroup, narrow tiles so that every multiprocessor streams weights, and only the tile's own rows
+copied in and out. The wgmma's other rows then hold anything, and never leave the thread block.
 """
 
+from __future__ import annotations
+
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jmoe.pallas_kernels.gemm import BLOCK, Gemm, Operands
+from jmoe.pallas_kernels import codes
+from jmoe.pallas_kernels.contract import (
+    BLOCK,
+    Arrays,
+    Gemm,
+    Matrix,
+    Operands,
+    Output,
+    Requantize,
+    Store,
+    SumRows,
+    Target,
+)
+from jmoe.pallas_kernels.hopper import mainloops, widen
+from jmoe.pallas_kernels.hopper.lowerable import call_rewritten
+from jmoe.pallas_kernels.hopper.mainloops import Scales, Steps, columns_of, load_vector, spread
+from jmoe.pallas_kernels.hopper.operands import arrange, mode_of, scales_by_column
+from jmoe.pallas_kernels.hopper.pipeline import Copies, Ring, launch, warpgroup
+from jmoe.pallas_kernels.hopper.plan import Plan, make_plan
+from jmoe.pallas_kernels.hopper.staging import Stores
 
-_WARPGROUP_ROWS = 64
-_COMPUTE_WARPGROUPS = 2
-_SHARED_MEMORY = 226 * 2**10  # 227 KiB a block, less room for the barriers.
-_MOST_STAGES = 6
-_LOADER_REGISTERS = 40
+
+def multiply(gemm: Gemm, operands: Operands, target: Target) -> list[Any]:
+    """One result for each of `gemm.outputs`."""
+    mode, by_column = mode_of(operands), scales_by_column(operands, gemm.transposed)
+    gemm, inputs = arrange(gemm, operands)
+    plan = make_plan(gemm, inputs, mode, by_column, target)
+    scratch = _Scratch(*plan.buffers(), plan.tile_barriers())
+    results = launch(
+        f"jmoe_{mode}_rows",
+        functools.partial(_Program, plan),
+        inputs,
+        [_out_types(plan, output) for output in gemm.outputs],
+        scratch,
+        stage=plan.stage(),
+        stages=plan.stages,
+        parts=plan.parts,
+        warpgroups=plan.warpgroups,
+        target=target,
+    )
+    return [_result(gemm, o, *result) for o, result in zip(gemm.outputs, results, strict=True)]
 
 
-def kernel(gemm: Gemm, operands: Operands, interpret: Any) -> Sequence[jax.Array]:
-    """Implements `gemm.Kernel`, for tiles of 128 rows."""
-    assert gemm.tile_rows == _COMPUTE_WARPGROUPS * _WARPGROUP_ROWS
-    num_rows, width = gemm.outputs[0].shape
-    columns = _tile_columns(operands)
-    if (scales := operands.x.scales) is not None:
-        # A step reads one K block's scales for consecutive rows.
-        operands = operands._replace(x=operands.x._replace(scales=scales.T))
-    leaves, tree = jax.tree.flatten(operands)
+class _Scratch(NamedTuple):
+    staging: dict[str, Any]
+    tiles: list[Any]  # The epilogue's inputs `[M, N]`, for each warpgroup.
+    widened: Any
+    tiles_filled: Any
 
-    def jmoe_grouped_gemm(*refs: Any) -> None:
-        inputs, rest = jax.tree.unflatten(tree, refs[: len(leaves)]), refs[len(leaves) :]
-        outputs, staging = rest[: len(gemm.outputs)], rest[len(gemm.outputs) :]
-        # The condition is the same for all three warpgroups, so none waits for one that left.
-        pl.when(lax.axis_index("row_tile") < inputs.num_tiles[0])(
-            lambda: _multiply_tile(gemm, inputs, outputs, staging)
+
+def _out_types(plan: Plan, output: Output) -> tuple[Any, Any]:
+    """A matrix `[M, N]`, and a vector along the rows for each chunk of the epilogue."""
+    row_tiles = len(plan.inputs.schedule.tile_experts)
+    shape = row_tiles * plan.gemm.tile_rows, plan.width
+    chunks = plan.column_tiles * plan.columns // plan.chunk
+    vectors = jax.ShapeDtypeStruct((chunks, row_tiles * plan.warpgroups * plan.height), jnp.float32)
+    if isinstance(output, Store):
+        return jax.ShapeDtypeStruct(shape, output.dtype), None
+    if isinstance(output, SumRows):
+        return None, vectors
+    return jax.ShapeDtypeStruct(shape, jnp.float8_e4m3fn), vectors
+
+
+def _result(gemm: Gemm, output: Output, matrix: Any, vectors: Any) -> Any:
+    if isinstance(output, Store):
+        return matrix[:, : gemm.width]
+    by_tile = vectors.reshape(len(vectors), -1, max(gemm.tile_rows, 64))
+    vectors = by_tile[..., : gemm.tile_rows].reshape(len(vectors), -1)
+    if isinstance(output, SumRows):
+        return vectors.sum(axis=0)
+    return Matrix(matrix[:, : gemm.width], vectors[: -(-gemm.width // BLOCK)].T, (1, BLOCK))
+
+
+class _Place(NamedTuple):
+    """Where one warpgroup's part of a tile lies."""
+
+    expert: jax.Array
+    rows: Any  # In a matrix.
+    entries: Any  # In a vector along the rows.
+    first_column: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """Implements `pipeline.Program`."""
+
+    plan: Plan
+    inputs: Any  # An `Arranged` of references.
+    outputs: list[tuple[Any, Any]]
+    scratch: _Scratch
+
+    def num_tiles(self) -> tuple[Any, int]:
+        first_tiles = self.inputs.schedule.first_tiles
+        return first_tiles[first_tiles.shape[0] - 1], self.plan.column_tiles
+
+    def load(self, ring: Ring, step: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
+        plan, expert = self.plan, self.inputs.schedule.tile_experts[row]
+        rows, columns = _block(row, plan.gemm.tile_rows), _block(column, plan.columns)
+
+        def copies(x: Any, weights: list[Any], k: jax.Array, left: Any, right: Any) -> Copies:
+            found = [(x.at[rows, _block(k, plan.depth)], left.at[_block(0, rows.size)])]
+            if plan.gemm.transposed:
+                (w,) = weights
+                return [*found, (w.values.at[expert, _block(k, plan.depth), columns], right)]
+            pieces = [
+                w.values.at[expert, pl.ds(columns.start + i, plan.piece), _block(k, right.shape[1])]
+                for w in weights
+                for i in range(0, plan.columns, plan.piece)
+            ]
+            return found + [(x, right.at[_block(i, plan.piece)]) for i, x in enumerate(pieces)]
+
+        def load_term(first: jax.Array, x: Any, weights: list[Any]) -> None:
+            @pl.loop(0, plan.term_steps)
+            def _(k: jax.Array) -> None:
+                ring.fill(first + k, functools.partial(copies, x, weights, k))
+
+        for i, term in enumerate(zip(self.inputs.xs, self.inputs.weights, strict=True)):
+            load_term(step + i * plan.term_steps, *term)
+        return step + plan.steps
+
+    def compute(self, ring: Ring, step: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
+        plan, part = self.plan, row * self.plan.warpgroups + warpgroup()
+        place = _Place(
+            self.inputs.schedule.tile_experts[row],
+            _block(part, plan.gemm.tile_rows // plan.warpgroups),
+            _block(part, plan.height),
+            column * plan.columns,
         )
+        self._fetch_tiles(place)
+        vectors = [load_vector(x.at[place.entries], 0) for x in self.inputs.per_row if x.ndim == 1]
+        pieces = self._multiply(Steps(ring, step, plan.steps), place)
+        if self.scratch.tiles:
+            plgpu.barrier_wait(self.scratch.tiles_filled.at[warpgroup()])
+        stores = Stores(self.scratch.staging)
+        for offset in range(0, plan.columns, plan.chunk):
+            tiles = self._epilogue(pieces, vectors, place, offset)
+            for output, tile, refs in zip(plan.gemm.outputs, tiles, self.outputs, strict=True):
+                self._store(stores, output, tile, refs, place, place.first_column + offset)
+        return step + plan.steps
 
-    staging_shape = (_COMPUTE_WARPGROUPS, _WARPGROUP_ROWS, columns)
-    return plgpu.kernel(
-        jmoe_grouped_gemm,
-        out_type=gemm.outputs,
-        scratch_types=[
-            plgpu.SMEM(staging_shape, out.dtype, transforms=_swizzled(out.dtype))
-            for out in gemm.outputs
-        ],
-        grid=(num_rows // gemm.tile_rows, width // columns),
-        grid_names=("row_tile", "column_tile"),
-        num_threads=_COMPUTE_WARPGROUPS + 1,
-        thread_name="warpgroup",
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
-        interpret=interpret,
-    )(*leaves)
+    def _fetch_tiles(self, place: _Place) -> None:
+        """The last tile's epilogue read these buffers before its last store, and so its fence."""
+        sources = [x for x in self.inputs.per_row if x.ndim == 2]
+        for source, buffer in zip(sources, self.scratch.tiles, strict=True):
+            plgpu.copy_gmem_to_smem(
+                source.at[place.rows, pl.ds(place.first_column, self.plan.columns)],
+                buffer.at[warpgroup(), _block(0, place.rows.size)],
+                self.scratch.tiles_filled.at[warpgroup()],
+            )
 
+    def _multiply(self, steps: Steps, place: _Place) -> Arrays:
+        plan, own = self.plan, _block(warpgroup(), self.plan.height)
+        shape = plan.height, plan.num_weights * plan.columns
+        if plan.mode == "fp8":
+            scales = functools.partial(self._step_scales, place)
+            return mainloops.promote(
+                steps,
+                (plan.height, plan.piece),
+                lambda left, right: (left.at[own], right),
+                None if self.inputs.row_scales is None else scales,
+            )
 
-def _tile_columns(operands: Operands) -> int:
-    """All weights together get 128 columns: accumulators and totals then fill 128 registers."""
-    return BLOCK // len(operands.weights)
+        def operands(k: jax.Array, left: Any, right: Any) -> tuple[Any, Any]:
+            right = self._widened(place, k, right) if plan.mode == "widen" else right
+            return left.at[own], right if plan.gemm.transposed else right.transpose((1, 0))
 
+        return mainloops.accumulate(steps, shape, operands)
 
-def _swizzled(dtype: Any) -> tuple[Any, ...]:
-    return plgpu.TilingTransform((8, 128 // dtype.itemsize)), plgpu.SwizzleTransform(128)
+    def _step_scales(self, place: _Place, k: jax.Array) -> Scales:
+        piece = self.plan.piece
 
+        def of_piece(scales: Any, start: jax.Array) -> jax.Array:
+            if self.plan.scales_by_column:
+                return load_vector(scales.at[place.expert, k, pl.ds(start, piece)], 1)
+            return scales[place.expert, k, jax.lax.div(start, BLOCK)]
 
-def _num_stages(gemm: Gemm, inputs: Operands) -> int:
-    staging = sum(gemm.tile_rows * _tile_columns(inputs) * o.dtype.itemsize for o in gemm.outputs)
-    stage = (gemm.tile_rows + BLOCK) * BLOCK * inputs.x.values.dtype.itemsize
-    return min((_SHARED_MEMORY - staging) // stage, _MOST_STAGES)
+        starts = [place.first_column + i for i in range(0, self.plan.columns, piece)]
+        columns = [of_piece(s, start) for s in self.inputs.column_scales for start in starts]
+        return Scales(load_vector(self.inputs.row_scales.at[k, place.entries], 0), columns)
 
+    def _widened(self, place: _Place, k: jax.Array, stored: Any) -> Any:
+        """Widens a step's codes into one of two buffers, while the wgmma before reads the other.
 
-class _Place:
-    """Where a compute warpgroup's 64 rows lie."""
-
-    def __init__(self, gemm: Gemm, inputs: Operands) -> None:
-        self.row_tile, self.column_tile = lax.axis_index("row_tile"), lax.axis_index("column_tile")
-        self.warpgroup = lax.axis_index("warpgroup")
-        self.expert = inputs.tile_experts[self.row_tile]
-        self.shape = (_WARPGROUP_ROWS, _tile_columns(inputs))
-        offset = self.warpgroup * _WARPGROUP_ROWS
-        self.rows_in_tile = pl.ds(offset, _WARPGROUP_ROWS)
-        self.rows = pl.ds(self.row_tile * gemm.tile_rows + offset, _WARPGROUP_ROWS)
-        self.columns = pl.ds(self.column_tile * self.shape[1], self.shape[1])
-        self.column_block = lax.div(self.column_tile, BLOCK // self.shape[1])
-
-    def load(self, vector: Any, axis: int) -> jax.Array:
-        """A vector in global memory, along one axis of the accumulator's layout.
-
-        Bypassing shared memory leaves only TMA and wgmma to touch the pipeline's buffers, so no
-        fence is needed before they are refilled.
+        The wgmma that last read this buffer is two steps back, and every warp has waited for it
+        before the barrier that Pallas puts ahead of a store to shared memory.
         """
-        return plgpu.load(vector, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+        buffer, rows = self.scratch.widened.at[k & 1], pl.ds(place.first_column, self.plan.columns)
+        for i, weight in enumerate(self.inputs.weights[0]):
+            own, scales = _block(i, rows.size), widen.load_scales(weight, place.expert, rows, k)
+            widen.widen(stored.at[own], scales, buffer.at[own])
+        # Shows these stores to the wgmma, and orders the reads of the codes before TMA refills them.
+        plgpu.commit_smem()
+        return buffer
 
-    def broadcast(self, vector: jax.Array, axis: int) -> jax.Array:
-        """A loaded vector, repeated across the accumulator."""
-        return lax.broadcast_in_dim(vector, self.shape, (axis,))
-
-
-def _multiply_tile(gemm: Gemm, inputs: Operands, outputs: Any, staging: Any) -> None:
-    place = _Place(gemm, inputs)
-    x, weights = inputs.x.values, [w.values.at[place.expert] for w in inputs.weights]
-
-    def compute(run_pipeline: Callable[[Any], Any]) -> None:
-        zeros = plgpu.layout_cast(jnp.zeros(place.shape, jnp.float32), plgpu.Layout.WGMMA)
-        products = run_pipeline([zeros] * len(weights))
-        per_row = [place.broadcast(place.load(v.at[place.rows], 0), 0) for v in inputs.per_row]
+    def _epilogue(self, pieces: Arrays, vectors: Arrays, place: _Place, offset: int) -> Arrays:
+        plan, shape = self.plan, (self.plan.height, self.plan.chunk)
+        starts = range(offset, plan.num_weights * plan.columns, plan.columns)
+        loaded, buffers = iter(vectors), iter(self.scratch.tiles)
+        per_row = [
+            spread(next(loaded), shape, 0)
+            if x.ndim == 1
+            else next(buffers)[warpgroup(), :, pl.ds(offset, plan.chunk)].astype(jnp.float32)
+            for x in self.inputs.per_row
+        ]
+        columns = pl.ds(place.first_column + offset, plan.chunk)
         per_expert = [
-            place.broadcast(place.load(v.at[place.expert, place.columns], 1), 1)
-            for v in inputs.per_expert
+            spread(load_vector(x.at[place.expert, columns], 1), shape, 1)
+            for x in self.inputs.per_expert
         ]
-        _store(place, gemm.epilogue(products, per_row, per_expert), outputs, staging)
+        products = [columns_of(pieces, start, plan.chunk) for start in starts]
+        return call_rewritten(plan.gemm.epilogue, products, per_row, per_expert)
 
-    def spec(rows: int, tile: jax.Array) -> Any:
-        return plgpu.BlockSpec((rows, BLOCK), lambda k: (tile, k), transforms=_swizzled(x.dtype))
-
-    plgpu.emit_pipeline_warp_specialized(
-        functools.partial(_step, place, inputs),
-        grid=(x.shape[1] // BLOCK,),
-        in_specs=[spec(gemm.tile_rows, place.row_tile)]
-        + [spec(place.shape[1], place.column_tile)] * len(weights),
-        max_concurrent_steps=_num_stages(gemm, inputs),
-        num_compute_wgs=_COMPUTE_WARPGROUPS,
-        wg_axis="warpgroup",
-        memory_registers=_LOADER_REGISTERS,
-        compute_context=compute,
-    )(x, *weights)
-
-
-def _step(place: _Place, inputs: Any, index: tuple[jax.Array], x: Any, *rest: Any) -> Any:
-    """Adds one K block's products to the totals."""
-    (k,), (*weights, totals) = index, rest
-    scales = None
-    if inputs.x.scales is not None:
-        # Asked for before the wgmma, which hides their latency.
-        row_scales = place.load(inputs.x.scales.at[k, place.rows], 0)
-        scales = [
-            row_scales * w.scales[place.expert, place.column_block, k] for w in inputs.weights
-        ]
-
-    def multiply(*accumulators: Any) -> list[jax.Array]:
-        for accumulator, w in zip(accumulators, weights, strict=True):
-            plgpu.wgmma(accumulator, x.at[place.rows_in_tile], w.transpose((1, 0)))
-        # Reading an accumulator waits for every wgmma. That must happen within the step, because
-        # the pipeline hands these buffers back to TMA as soon as it returns.
-        return [accumulator[...] for accumulator in accumulators]
-
-    parts = pl.run_scoped(multiply, *[plgpu.ACC(place.shape, jnp.float32)] * len(weights))
-    if scales is not None:
-        parts = [part * place.broadcast(s, 0) for part, s in zip(parts, scales, strict=True)]
-    return [total + part for total, part in zip(totals, parts, strict=True)]
+    def _store(
+        self,
+        stores: Stores,
+        output: Output,
+        tile: jax.Array,
+        references: tuple[Any, Any],
+        place: _Place,
+        start: jax.Array,
+    ) -> None:
+        (matrix, vectors), chunk = references, jax.lax.div(start, self.plan.chunk)
+        if isinstance(output, SumRows):
+            vectors[chunk, place.entries] = tile.sum(axis=1)
+            return
+        if isinstance(output, Requantize):
+            tile = tile.astype(jnp.float32)
+            scales = codes.scale_for(jnp.max(jnp.abs(tile), axis=1), output)
+            vectors[chunk, place.entries] = scales
+            tile = codes.as_e4m3(tile * spread(1 / scales, tile.shape, 0))
+        stores.store([tile], lambda i, size: matrix.at[place.rows, pl.ds(start + i, size)])
 
 
-def _store(place: _Place, tiles: list[jax.Array], outputs: Any, staging: Any) -> None:
-    buffers = [buffer.at[place.warpgroup] for buffer in staging]
-    for buffer, tile in zip(buffers, tiles, strict=True):
-        buffer[...] = tile
-    # TMA reads through the async proxy, which sees plain stores only after this fence.
-    plgpu.commit_smem()
-    for buffer, output in zip(buffers, outputs, strict=True):
-        plgpu.copy_smem_to_gmem(buffer, output.at[place.rows, place.columns])
-    plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the copies that read it.
+def _block(index: Any, size: int) -> Any:
+    return pl.ds(index * size, size)

@@ -60,3 +60,8 @@ def compile_layer(devices, shape, num_tokens, *, train=False, dtype=jnp.bfloat16
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         return jax.jit(jax.grad(loss, (0, 1)) if train else loss).lower(layer, x).compile()
+
+
+SHAPES["deepseek"] = jmoe.MoEConfig(
+    hidden_size=7168, intermediate_size=2048, num_experts=256, routing=jmoe.routing.TopK(8)
+)
