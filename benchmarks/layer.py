@@ -20,11 +20,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
+from problems import SHAPES, sorted_layer
 
 import jmoe
 
-# H, I, E, k
-SHAPES = {"qwen3": (2048, 768, 128, 8), "granite": (1024, 512, 32, 8), "tiny": (128, 64, 8, 2)}
 IMPLEMENTATIONS = ("eager", "grouped_mm")
 PAUSE = 0.2  # Seconds for one library's threads to stop spinning before the other's turn.
 AGREEMENT = 2e-2  # For the median token. A few route otherwise, as transformers routes in bfloat16.
@@ -67,16 +66,10 @@ class Peer:
         return json.loads(line)
 
 
-def ragged_dot_layer(k: int, weights: list[jax.Array], x: jax.Array) -> jax.Array:
-    """The layer as JAX's own primitive suggests it, with weights `[E, in, out]`."""
-    router, gate, up, down = weights
-    logits, ids = lax.top_k(jnp.dot(x, router, preferred_element_type=jnp.float32), k)
-    order = jnp.argsort(ids.reshape(-1))
-    sizes = jnp.bincount(ids.reshape(-1), length=len(up))
-    rows = x[order // k]
-    hidden = jax.nn.silu(lax.ragged_dot(rows, gate, sizes)) * lax.ragged_dot(rows, up, sizes)
-    outputs = lax.ragged_dot(hidden, down, sizes)[jnp.argsort(order)].reshape(len(x), k, -1)
-    return jnp.sum(outputs * jax.nn.softmax(logits)[..., None], axis=1).astype(x.dtype)
+def ragged_dot_layer(config: jmoe.MoEConfig, weights: list[jax.Array], x: jax.Array) -> jax.Array:
+    """The layer as JAX's own primitive suggests it. The first weight is the router's."""
+    routing = config.routing(jnp.dot(x, weights[0], preferred_element_type=jnp.float32))
+    return sorted_layer(lax.ragged_dot, x, routing, weights[1:])
 
 
 def seconds(function: Callable[[jax.Array], jax.Array], batches: list[jax.Array]) -> float:
@@ -113,7 +106,7 @@ def measure(layer: jmoe.MoE, peer: Peer, num_tokens: int, rounds: int, with_ragg
         timers[name] = functools.partial(peer.seconds, name)
     if with_ragged:
         arrays = layer.router.weight, layer.experts.gate, layer.experts.up, layer.experts.down
-        function = jax.jit(functools.partial(ragged_dot_layer, layer.config.routing.k))
+        function = jax.jit(functools.partial(ragged_dot_layer, layer.config))
         ragged = functools.partial(function, [w[...].mT for w in arrays])
         check_agreement("ragged_dot", ragged(batches[0]), expected)
         timers["ragged_dot"] = functools.partial(seconds, ragged, batches[:1])
@@ -138,7 +131,7 @@ def measure(layer: jmoe.MoE, peer: Peer, num_tokens: int, rounds: int, with_ragg
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", default="qwen3", choices=SHAPES)
+    parser.add_argument("--shape", default="qwen3", choices=("qwen3", "granite", "tiny"))
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 512, 4096])
     parser.add_argument("--rounds", type=int, default=9, help="each figure is their median")
     parser.add_argument("--peer-python", default=sys.executable, help="has torch and transformers")
@@ -147,15 +140,11 @@ def main() -> None:
     )
     args = parser.parse_args()
 
-    h, i, e, k = SHAPES[args.shape]
-    config = jmoe.MoEConfig(
-        hidden_size=h, intermediate_size=i, num_experts=e, routing=jmoe.routing.TopK(k)
-    )
-    layer = jmoe.MoE(config, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    layer = jmoe.MoE(SHAPES[args.shape], param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     with tempfile.TemporaryDirectory() as folder:
         peer = Peer(args.peer_python, Path(folder), layer)
         with peer.process:
-            print(f"H {h}, I {i}, E {e}, k {k}")
+            print(f"The {args.shape} shape")
             print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}; {peer.versions}\n")
             print(
                 "| Tokens | jmoe, ms | transformers, ms | jmoe / transformers "

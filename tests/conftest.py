@@ -22,6 +22,21 @@ settings.register_profile(
 settings.load_profile("jmoe")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--dma",
+        choices=("on_wait", "eager"),
+        default="on_wait",
+        help="when the TPU interpreter carries out a DMA",
+    )
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests so marked")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _release_executables():
     """Each executable maps memory of its own, and Linux limits the mappings of a process."""

@@ -1,6 +1,5 @@
 """Seeded inputs and comparisons that several test files share."""
 
-import contextlib
 import dataclasses
 
 import jax
@@ -68,12 +67,6 @@ def make_layer(config=CONFIG, *, seed=0, **keywords):
             new = normal(*old.shape, seed=len(path[-1]), dtype=old.dtype, scale=0.3)
             variable.set_value(jax.device_put(new, old.sharding if old.committed else None))
     return layer
-
-
-def kernels(backend):
-    if backend == "xla":
-        return contextlib.nullcontext()
-    return jmoe.testing.interpret_kernels(detect_races=True)
 
 
 def with_gradients(function, **keywords):

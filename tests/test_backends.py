@@ -1,6 +1,5 @@
 """The one suite that every backend passes. The Pallas ones run in their interpreters."""
 
-import dataclasses
 import re
 import subprocess
 import sys
@@ -16,22 +15,32 @@ from helpers import (
     all_finite,
     assert_close,
     assert_within,
-    kernels,
     make_layer,
     normal,
     random_routing,
     random_weights,
     with_gradients,
 )
-from jax.sharding import Mesh
+from jax.sharding import AbstractDevice, Mesh
 
 import jmoe
-from jmoe import reference
+from jmoe import reference, sharding
+from jmoe.backends import selection
+from jmoe.pallas_kernels.interpret import Interpreter
+from jmoe.pallas_kernels.tpu import gather
+from jmoe.quant import FP8_BLOCK, FP8_CHANNEL, FP8_TILE, MXFP4, MXFP8, Recipe
 from jmoe.testing import tolerance
 
 BF16 = jnp.bfloat16
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
+each_kernel = pytest.mark.parametrize("backend", BACKENDS[1:])
 each_recipe = pytest.mark.parametrize("recipe", [None, "fp8_block"])
+
+
+@pytest.fixture(autouse=True)
+def _interpreters(request):
+    with selection.interpreter(Interpreter(True, request.config.getoption("dma"))):
+        yield
 
 
 def ids_with_sizes(sizes, num_tokens):
@@ -40,19 +49,18 @@ def ids_with_sizes(sizes, num_tokens):
     return np.random.default_rng(0).permutation(ids).reshape(num_tokens, 2)
 
 
-@each_backend
-@each_recipe
-def test_awkward_groups_and_sizes(backend, recipe):
-    """One compiled function meets tiny, empty and tile-straddling groups, and NaN all around."""
-    t, e, i, h = 70, 4, 136, 160
-    ours = jax.jit(with_gradients(jmoe.fused_moe, backend=backend, recipe=recipe))
-    plain = jax.jit(with_gradients(reference.fused_moe, recipe=recipe))
-    for sizes in ([1, 0, 33, 2], [0, 0, 0, 140], [3, 129, 0, 8], [0, 0, 0, 0]):
-        routing = dataclasses.replace(random_routing(t, e, 2), expert_ids=ids_with_sizes(sizes, t))
+def check_training(backend, shape, all_sizes, *, weigh_inputs=False, biases=False, **options):
+    """One compiled step meets each list of group sizes, with NaN wherever nothing may be read."""
+    (t, i, h), e = shape, len(all_sizes[0])
+    ours = jax.jit(with_gradients(jmoe.fused_moe, backend=backend, **options))
+    plain = jax.jit(with_gradients(reference.fused_moe, **options))
+    gated = options.get("activation") not in ("relu2", "gelu")
+    slot_weights = random_routing(t, e, 2).weights
+    for sizes in all_sizes:
         clean = (
-            normal(t, h, dtype=BF16),
-            routing,
-            random_weights(e, i, h, dtype=BF16),
+            normal(t, h, dtype=BF16, scale=4 if biases else 1),
+            jmoe.Routing(ids_with_sizes(sizes, t), slot_weights, weigh_inputs=weigh_inputs),
+            random_weights(e, i, h, dtype=BF16, gated=gated, biases=biases),
             normal(t, h, seed=1, dtype=BF16),
         )
         x, routing, weights, cotangent = dirty = jax.tree.map(np.copy, clean)
@@ -60,46 +68,70 @@ def test_awkward_groups_and_sizes(backend, recipe):
         x[empty.all(axis=1)] = cotangent[empty.all(axis=1)] = routing.weights[empty] = np.nan
         for w in jax.tree.leaves(weights):
             w[np.array(sizes) == 0] = np.nan
-        with kernels(backend):
-            actual = ours(*dirty)
-            chex.assert_trees_all_equal(actual, ours(*clean))
-        assert_within(actual, plain(*clean), tolerance(BF16, recipe))
+        actual = ours(*dirty)
+        assert_within(actual, plain(*clean), tolerance(BF16, options.get("recipe")))
+    return actual, lambda: ours(*clean)
+
+
+@each_backend
+@each_recipe
+def test_awkward_groups_and_sizes(backend, recipe):
+    all_sizes = [0, 0, 0, 140], [3, 129, 0, 8], [0, 0, 0, 0], [1, 0, 33, 2]
+    actual, without_nan = check_training(backend, (70, 136, 160), all_sizes, recipe=recipe)
+    chex.assert_trees_all_equal(actual, without_nan())
+
+
+@each_kernel
+@each_recipe
+def test_tall_tiles_and_long_rows(backend, recipe, monkeypatch):
+    """Hopper takes two warpgroups and wraps its ring within a tile. TPU gathers in the kernel."""
+    fetches, fetch = [], gather.fetch
+    monkeypatch.setattr(gather, "fetch", lambda *args: fetches.append(1) or fetch(*args))
+    shape = 140, 136, {"tpu": 2000, "hopper": 600}[backend]
+    check_training(backend, shape, [[261, 0, 3]], recipe=recipe)
+    assert bool(fetches) == (backend == "tpu")
 
 
 @each_backend
 @pytest.mark.parametrize(
     ("activation", "recipe", "weigh_inputs"),
-    [("gpt_oss", "fp8_block_ue8m0", False), ("relu2", None, True)],
+    [("gpt_oss", "fp8_block_ue8m0", False), ("relu2", None, True), ("geglu", "fp8_channel", False)],
 )
 def test_biases_and_other_activations(backend, activation, recipe, weigh_inputs):
-    weights = random_weights(3, 40, 72, dtype=BF16, gated=activation != "relu2", biases=True)
-    routing = dataclasses.replace(random_routing(9, 3, 2), weigh_inputs=weigh_inputs)
-    arguments = (
-        normal(9, 72, dtype=BF16, scale=4),
-        routing,
-        weights,
-        normal(9, 72, seed=1, dtype=BF16),
-    )
-    options = {"activation": activation, "recipe": recipe}
-    with kernels(backend):
-        actual = jax.jit(with_gradients(jmoe.fused_moe, backend=backend, **options))(*arguments)
-    expected = jax.jit(with_gradients(reference.fused_moe, **options))(*arguments)
-    assert_within(actual, expected, tolerance(BF16, recipe))
+    options = {"activation": activation, "recipe": recipe, "weigh_inputs": weigh_inputs}
+    check_training(backend, (9, 40, 72), [[9, 0, 7]], biases=True, **options)
+
+
+@each_kernel
+@pytest.mark.parametrize("recipe", ["fp8_tensor", "mxfp4"])
+def test_other_recipes(backend, recipe):
+    check_training(backend, (24, 136, 160), [[30, 0, 11]], recipe=recipe)
 
 
 @each_backend
-def test_one_token_and_none_with_frozen_codes(backend):
-    weights = jax.tree.map(
-        lambda w: jmoe.quant.quantize(w, jmoe.quant.FP8_BLOCK), random_weights(4, 136, 160)
-    )
-    x, routing = normal(1, 160), random_routing(1, 4, 2)
-    with kernels(backend):
-        one = jmoe.fused_moe(x, routing, weights, recipe="fp8_block", backend=backend)
-        none = jmoe.fused_moe(
-            x[:0], random_routing(0, 4, 2), weights, recipe="fp8_block", backend=backend
-        )
-    assert_close(one, reference.fused_moe(x, routing, weights, recipe="fp8_block"), 2e-2)
+@pytest.mark.parametrize(
+    "recipe",
+    [Recipe(FP8_BLOCK, FP8_TILE), *map(Recipe, (FP8_BLOCK, FP8_CHANNEL, MXFP8, MXFP4))],
+    ids=str,
+)
+def test_one_token_and_none_with_frozen_codes(backend, recipe):
+    quantize = jax.jit(lambda w: jmoe.quant.quantize(w, recipe.weights))
+    weights = jax.tree.map(quantize, random_weights(4, 136, 160))
+    x, routing = normal(1, 160, dtype=BF16), random_routing(1, 4, 2)
+    options = {"recipe": recipe, "dtype": BF16}
+    one = jmoe.fused_moe(x, routing, weights, backend=backend, **options)
+    none = jmoe.fused_moe(x[:0], random_routing(0, 4, 2), weights, backend=backend, **options)
+    expected = jax.jit(lambda: reference.fused_moe(x, routing, weights, **options))()
+    assert_close(one, expected, tolerance(BF16, recipe).output)
     assert none.shape == (0, 160)
+
+
+def test_block_scales_stay_outside_the_products_on_tpu7x(monkeypatch):
+    """Folding them in, as older chips do, would round the operands to bfloat16."""
+    monkeypatch.setattr(sharding, "target_device", lambda _: AbstractDevice("TPU7x", 1, "tpu"))
+    x, w, sizes = normal(50, 300), normal(3, 392, 300), np.array([41, 0, 9])
+    actual = jmoe.grouped_matmul(x, w, sizes, recipe="fp8_block", backend="tpu")
+    assert_close(actual, reference.grouped_matmul(x, w, sizes, recipe="fp8_block"))
 
 
 @each_backend
@@ -114,8 +146,7 @@ def test_grouped_matmul(backend, recipe):
         dx, dw = pull_back(cotangent.astype(y.dtype))
         return {"output": y, "x": dx, "w": dw}
 
-    with kernels(backend):
-        actual = jax.jit(lambda: run(jmoe.grouped_matmul, backend=backend))()
+    actual = jax.jit(lambda: run(jmoe.grouped_matmul, backend=backend))()
     assert_within(actual, jax.jit(lambda: run(reference.grouped_matmul))(), tolerance(BF16, recipe))
     assert not np.any(actual["output"][140:])
 
@@ -131,8 +162,7 @@ def test_layer_under_remat_on_two_devices(backend):
             layer
         )
 
-    with kernels(backend):
-        actual = gradients(make_layer(backend=backend, parallel=parallel, **options))
+    actual = gradients(make_layer(backend=backend, parallel=parallel, **options))
     assert all_finite(actual)
     assert_close(actual, gradients(make_layer(**options)), 5e-2)
 
@@ -151,45 +181,3 @@ with jmoe.testing.interpret_kernels(detect_races=True):
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode != 0
     assert re.search(r"\brace\b", result.stderr, re.IGNORECASE)
-
-
-@pytest.mark.parametrize("backend", BACKENDS[1:])
-@each_recipe
-def test_layer_lowers_to_two_kernels(backend, recipe):
-    platform, kind, call = {
-        "tpu": ("tpu", "TPU v6 lite", "tpu_custom_call"),
-        "hopper": ("cuda", "NVIDIA H100 80GB HBM3", "mosaic_gpu"),
-    }[backend]
-    layer = make_layer(recipe=recipe, dtype=BF16)
-    device = Mesh(jax.devices()[:1], ("d",)).abstract_mesh.abstract_device
-    mesh = jax.sharding.AbstractMesh(
-        (1,), ("d",), abstract_device=dataclasses.replace(device, device_kind=kind, num_cores=1)
-    )
-    with jax.sharding.use_abstract_mesh(mesh):
-        assert f"backend     {backend}" in layer.explain(64)
-        traced = jax.jit(lambda layer, x: layer(x)[0]).trace(layer, normal(64, 48))
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert text.count(f"custom_call @{call}") == 2
-
-
-@pytest.mark.parametrize(
-    ("backend", "keywords", "reason"),
-    [
-        ("hopper", {}, "multiplies bfloat16, not float32"),
-        ("tpu", {"recipe": "mxfp8"}, "only quantized product"),
-        ("tpu", {"activation": lambda gate, up: gate * up}, "custom activation"),
-    ],
-)
-def test_named_backend_refuses_with_its_reason(backend, keywords, reason):
-    with jmoe.testing.interpret_kernels(), pytest.raises(ValueError, match=reason):
-        make_layer(backend=backend, **keywords)(normal(4, 48))
-
-
-def test_interpreter_is_not_remembered_by_jit():
-    layer, x = make_layer(backend="tpu"), normal(4, 48)
-    call = jax.jit(lambda layer, x: layer(x)[0])
-    with jmoe.testing.interpret_kernels():
-        assert_close(call(layer, x), reference.moe(layer, x))
-        assert "backend     xla" in make_layer().explain(4)
-    with pytest.raises(ValueError, match=r"needs a TPU.*'cpu'"):
-        call(layer, x)

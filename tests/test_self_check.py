@@ -7,38 +7,26 @@ import pytest
 from helpers import make_layer, normal
 
 from jmoe import cli
-from jmoe.backends import self_check
-from jmoe.backends.pallas import Tpu
-
-
-def plain_kernel(fault=lambda tile: tile):
-    """The kernels' contract in jax.numpy, with an optional fault in the products."""
-
-    def values(matrix):
-        if matrix.scales is None:
-            return matrix.values.astype(jnp.float32)
-        scales = matrix.scales.repeat(128, -1)
-        return matrix.values.astype(jnp.float32) * (
-            scales if scales.ndim == 2 else scales.repeat(128, 1)
-        )
-
-    def kernel(gemm, operands, interpret):
-        x, experts = values(operands.x), operands.tile_experts
-        tiles = x.reshape(len(experts), gemm.tile_rows, -1)
-        products = [(tiles @ values(w)[experts].mT).reshape(len(x), -1) for w in operands.weights]
-        return gemm.epilogue(
-            [fault(p) for p in products], [v[:, None] for v in operands.per_row], []
-        )
-
-    return kernel
+from jmoe.backends import selection, self_check
+from jmoe.backends.hardware import Tpu
+from jmoe.pallas_kernels.front import Kernels
+from jmoe.pallas_kernels.interpret import Interpreter
 
 
 @pytest.fixture
 def pose(monkeypatch):
-    def install(kernel=None):
+    """Lets `auto` find a TPU, whose kernels are interpreted and may spoil one kind of result."""
+
+    def interpreted(architecture, target, _):
+        return Kernels(architecture, target, Interpreter(detect_races=False))
+
+    def install(method=None, fault=None, *, compiles=True):
         monkeypatch.setattr(Tpu, "device_kinds", "cpu")
-        if kernel is not None:
-            monkeypatch.setattr(Tpu, "kernel", lambda self: kernel)
+        if compiles:
+            monkeypatch.setattr(selection, "Kernels", interpreted)
+        if method is not None:
+            sound = getattr(Kernels, method)
+            monkeypatch.setattr(Kernels, method, lambda *args: jax.tree.map(fault, sound(*args)))
 
     jax.clear_caches()
     yield install
@@ -49,24 +37,24 @@ def pose(monkeypatch):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("recipe", [None, "fp8_block"])
 def test_a_sound_kernel_is_used(pose, recipe):
-    pose(plain_kernel())
+    pose()
     assert "backend     tpu" in make_layer(recipe=recipe, dtype=jnp.bfloat16).explain(8)
 
 
 @pytest.mark.parametrize(
-    ("kernel", "reason"),
+    ("fault", "reason"),
     [
-        (plain_kernel(lambda tile: 1.05 * tile), r"differs from xla by 5\.0%"),
-        (plain_kernel(lambda tile: tile.at[0].set(jnp.nan)), "differs from xla by nan"),
-        (None, "fails with"),  # The real kernel cannot be compiled for a CPU.
+        ({"method": "weight_gradient", "fault": lambda x: 1.05 * x}, r"differs from xla by 5\.0%"),
+        ({"method": "chain", "fault": lambda x: x.at[0].set(jnp.nan)}, "differs from xla by nan"),
+        ({"compiles": False}, "fails with"),
     ],
     ids=["wrong", "nan", "does_not_compile"],
 )
-def test_a_faulty_kernel_gives_one_warning_and_xla(pose, kernel, reason):
-    pose(kernel)
+def test_a_faulty_kernel_gives_one_warning_and_xla(pose, fault, reason):
+    pose(**fault)
     layer, x = make_layer(), normal(8, 48)
     with pytest.warns(RuntimeWarning, match=f"will not use backend 'tpu'.*{reason}") as caught:
-        y, text = jax.jit(lambda x: layer(x)[0])(x), layer.explain(100)
+        y, text = jax.jit(lambda x: layer(x)[0])(x), layer.explain(12)
     assert len(caught) == 1
     assert "backend     xla" in text
     np.testing.assert_allclose(y, make_layer(backend="xla")(x)[0], atol=1e-6)
@@ -81,6 +69,6 @@ def test_doctor(capsys):
 
 
 def test_doctor_reports_a_wrong_backend(pose, capsys):
-    pose(plain_kernel(lambda tile: 1.05 * tile))
+    pose("chain", lambda x: 1.05 * x)
     assert cli.main(["doctor"]) == 1
     assert "tpu     bfloat16   FAILED: error" in capsys.readouterr().out

@@ -8,7 +8,16 @@ import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from jmoe.pallas_kernels.codes import scale_as_float, split_pairs
-from jmoe.pallas_kernels.contract import BLOCK, Arrays, Gemm, Matrix, Operands, Schedule, Term, gathered
+from jmoe.pallas_kernels.contract import (
+    BLOCK,
+    Arrays,
+    Gemm,
+    Matrix,
+    Operands,
+    Schedule,
+    Term,
+    gathered,
+)
 from jmoe.pallas_kernels.hopper.tiles import GRANULE, WGMMA_ROWS
 
 Mode = Literal["floats", "fp8", "widen"]

@@ -13,7 +13,16 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jmoe.pallas_kernels.codes import scale_as_float, split_pairs
-from jmoe.pallas_kernels.contract import BLOCK, Gemm, Matrix, Operands, Output, Store, SumRows, gathered
+from jmoe.pallas_kernels.contract import (
+    BLOCK,
+    Gemm,
+    Matrix,
+    Operands,
+    Output,
+    Store,
+    SumRows,
+    gathered,
+)
 from jmoe.pallas_kernels.tpu import gather
 from jmoe.pallas_kernels.tpu.chips import LANES
 

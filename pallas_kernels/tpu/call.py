@@ -128,6 +128,8 @@ def _in_place(per_row: list[Any], leaves: list[Any], num_inputs: int) -> dict[in
         if any(leaf is x for x in per_row):
             kind = leaf.array.shape, leaf.array.dtype
             outputs = enumerate(output.array for output in leaves[num_inputs:])
-            free = [j for j, x in outputs if (x.shape, x.dtype) == kind and j not in aliases.values()]
+            free = [
+                j for j, x in outputs if (x.shape, x.dtype) == kind and j not in aliases.values()
+            ]
             aliases |= {1 + i: free[0]} if free else {}  # The prefetched table comes first.
     return aliases

@@ -62,7 +62,9 @@ def products(
     for weight in weights:
         values, column_scales = _operand(weight, axis, dtype, chip)
         pieces = [slice(start, start + size) for start in range(0, depth, size)]
-        parts = [dot(rows[:, k], values[k] if transposed else values[:, k], 1, axis) for k in pieces]
+        parts = [
+            dot(rows[:, k], values[k] if transposed else values[:, k], 1, axis) for k in pieces
+        ]
         scales = [s for s in (column_scales, row_scales) if s is not None]
         results.append(functools.reduce(jnp.multiply, scales, functools.reduce(jnp.add, parts)))
     return results

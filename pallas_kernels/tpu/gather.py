@@ -80,7 +80,9 @@ def fetch(axis: int, slabs: Slabs, buffers: Any, semaphores: Any) -> jax.Array:
 def finish(axis: int, buffers: Any, semaphores: Any) -> None:
     """After the last row tile, awaits the rows that were fetched for none."""
     tile = pl.program_id(axis)
-    pl.when(tile + 1 == pl.num_programs(axis))(lambda: _wait(buffers, semaphores, 1 - lax.rem(tile, 2)))
+    pl.when(tile + 1 == pl.num_programs(axis))(
+        lambda: _wait(buffers, semaphores, 1 - lax.rem(tile, 2))
+    )
 
 
 def _wait(buffers: Any, semaphores: Any, slot: jax.Array) -> None:

@@ -1,74 +1,95 @@
 """The Hopper kernels through NVIDIA's compiler, down to SASS. No GPU is needed."""
 
+import dataclasses
 import re
 
 import jax.numpy as jnp
 import pytest
-from aot import compile_layer
-from jax.experimental import topologies
+from aot import compile_layer, gpus, temporary_mib
+from problems import SHAPES
+
+from jmoe.quant import FP8_BLOCK, MXFP8, Recipe
+from jmoe.routing import TopK
 
 pytestmark = pytest.mark.hopper_compiler
 
-H100 = """
-platform_name: "CUDA"
-device_description_str: "NVIDIA H100 80GB HBM3"
-dnn_version_info { major: 9 minor: 29 }
-gpu_device_info {
-  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
-  driver_version: "13.0.0"
-  runtime_version: "13.0.0"
-  dnn_version: "9.29.0"
-  core_count: 132
-  fpus_per_core: 128
-  clock_rate_ghz: 1.98
-  device_memory_size: 84942979072
-  memory_bandwidth: 3352320000000
-  l2_cache_size: 52428800
-  threads_per_warp: 32
-  threads_per_block_limit: 1024
-  threads_per_core_limit: 2048
-  registers_per_block_limit: 65536
-  registers_per_core_limit: 65536
-  shared_memory_per_block: 49152
-  shared_memory_per_block_optin: 232448
-  shared_memory_per_core: 233472
-  block_dim_limit_x: 2147483647
-  block_dim_limit_y: 65535
-  block_dim_limit_z: 65535
-}
-"""
+
+@pytest.fixture
+def check(tmp_path, monkeypatch):
+    """Compiles a layer with `backend="auto"`, and reads what became of each kernel."""
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+
+    def run(config, num_tokens, instructions, *, num_gpus=1, **keywords):
+        compiled = compile_layer(gpus()[:num_gpus], config, num_tokens, **keywords)
+        calls = re.findall(r'custom_call_target="mosaic_gpu', compiled.as_text())
+        assert len(calls) == (7 if keywords["train"] else 2)
+        reports = [path.read_text() for path in tmp_path.glob("*.ptxas")]
+        assert len(reports) >= 2
+        for report in reports:
+            assert "sm_90a" in report
+            assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
+            assert not re.search("warning|Performance Loss", report)
+        sass = "".join(path.read_text() for path in tmp_path.glob("*.sass*"))
+        assert set(re.findall(r"\b[HQ]GMMA", sass)) == {instructions}
+        return compiled
+
+    return run
 
 
-@pytest.fixture(scope="module")
-def gpus():
-    return topologies.get_topology_desc(
-        platform="cuda", target_config=H100, topology="1x1x8"
-    ).devices
+def training_cases():
+    """Every shape and batch. The two recipes alternate, and `--exhaustive` adds the other."""
+    for i, shape in enumerate(["qwen3", "deepseek", "mixtral", "gpt_oss"]):
+        for j, num_tokens in enumerate([1, 128, 8192]):
+            for k, recipe in enumerate([None, "fp8_block"]):
+                is_usual = (i + j + k) % 2 or (shape, num_tokens) == ("qwen3", 8192)
+                marks = [] if is_usual else [pytest.mark.exhaustive]
+                yield pytest.param(shape, num_tokens, recipe, marks=marks)
+
+
+@pytest.mark.parametrize(("shape", "num_tokens", "recipe"), list(training_cases()))
+def test_training_step(check, shape, num_tokens, recipe):
+    instructions = "QGMMA" if recipe else "HGMMA"
+    compiled = check(SHAPES[shape], num_tokens, instructions, train=True, recipe=recipe)
+    if (shape, num_tokens) == ("qwen3", 8192):
+        assert temporary_mib(compiled) <= 1280
+
+
+def small(activation):
+    routing = TopK(1, weigh_inputs=True)
+    return dataclasses.replace(SHAPES["granite"], activation=activation, routing=routing)
+
+
+def variant(name, config, num_tokens, instructions, *, usual=False, train=False, **keywords):
+    marks = [] if usual else [pytest.mark.exhaustive]
+    arguments = config, num_tokens, instructions, {"train": train, **keywords}
+    return pytest.param(*arguments, id=name, marks=marks)
+
+
+QWEN3, GPT_OSS = SHAPES["qwen3"], SHAPES["gpt_oss"]
 
 
 @pytest.mark.parametrize(
-    ("shape", "num_tokens", "num_gpus", "keywords"),
+    ("config", "num_tokens", "instructions", "keywords"),
     [
-        ("qwen3", 8192, 1, {}),
-        ("qwen3", 1, 1, {"recipe": "fp8_block"}),
-        ("qwen3", 8192, 8, {"recipe": "fp8_block", "train": True}),
-        ("mixtral", 128, 1, {"train": True}),
-        ("gpt_oss", 128, 1, {"recipe": "fp8_block_ue8m0"}),
-        ("geglu_tanh", 128, 1, {"recipe": "fp8_block", "dtype": jnp.float32, "train": True}),
-        ("relu2", 128, 1, {"recipe": "fp8_block", "dtype": jnp.float16}),
+        variant("mxfp4", GPT_OSS, 1, "HGMMA", recipe="mxfp4", usual=True),
+        variant("eight_gpus", QWEN3, 8192, "QGMMA", recipe="fp8_channel", num_gpus=8, usual=True),
+        variant("mxfp8_weights", GPT_OSS, 8192, "HGMMA", recipe=Recipe(MXFP8)),
+        variant("fp8_weights", QWEN3, 128, "HGMMA", recipe=Recipe(FP8_BLOCK)),
+        variant("channel", QWEN3, 8192, "QGMMA", recipe="fp8_channel", train=True),
+        variant("tensor", QWEN3, 8192, "QGMMA", recipe="fp8_tensor", train=True),
+        variant("ue8m0", GPT_OSS, 8192, "QGMMA", recipe="fp8_block_ue8m0", train=True),
+        variant("float16", small("relu2"), 8192, "HGMMA", dtype=jnp.float16, train=True),
+        variant("geglu", small("geglu"), 8192, "HGMMA", train=True),
+        variant(
+            "float32",
+            small("geglu_tanh"),
+            8192,
+            "QGMMA",
+            recipe="fp8_block",
+            dtype=jnp.float32,
+            train=True,
+        ),
     ],
 )
-def test_layer_uses_tensor_cores_without_spills(
-    gpus, shape, num_tokens, num_gpus, keywords, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-    compile_layer(gpus[:num_gpus], shape, num_tokens, **keywords)
-
-    reports = [path.read_text() for path in tmp_path.glob("*.ptxas")]
-    assert len(reports) == 2, "one kernel for gate and up, and one for down"
-    for report in reports:
-        assert "sm_90a" in report
-        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
-        assert not re.search("warning|Performance Loss", report)
-    sass = "".join(path.read_text() for path in tmp_path.glob("*.sass*"))
-    assert set(re.findall(r"\b[HQ]GMMA", sass)) == {"QGMMA" if "recipe" in keywords else "HGMMA"}
+def test_variants(check, config, num_tokens, instructions, keywords):
+    check(config, num_tokens, instructions, **keywords)

@@ -1,37 +1,74 @@
 """The TPU kernels through the real TPU compiler. No TPU is needed."""
 
-import functools
-import os
+import itertools
+import re
 
 import jax.numpy as jnp
 import pytest
-from aot import compile_layer
-from jax.experimental import topologies
+from aot import compile_layer, temporary_mib, tpus
+from problems import SHAPES
+
+from jmoe.quant import MXFP8, Recipe
 
 pytestmark = pytest.mark.tpu_compiler
 
+# Each generation, shape, batch and recipe at least once. `--exhaustive` adds the rest.
+COVERING = {
+    ("v5e", "gpt_oss", 1, "fp8_block"),
+    ("v5p", "mixtral", 8192, None),
+    ("v6e", "deepseek", 128, None),
+    ("tpu7x", "qwen3", 128, "fp8_block"),
+}
 
-@functools.cache
-def chips(topology):
-    # libtpu can ask a cloud metadata server about its machine when it is loaded.
-    assert os.environ.get("TPU_SKIP_MDS_QUERY") == "1", "run these tests with `make test-tpu`"
-    with open("/proc/net/route") as routes:
-        assert len(routes.readlines()) <= 1, "run these tests without a network: `make test-tpu`"
-    return topologies.get_topology_desc(topology, "tpu").devices
+
+def training_cases():
+    for case in itertools.product(
+        ["v5e", "v5p", "v6e", "tpu7x"],
+        ["qwen3", "deepseek", "mixtral", "gpt_oss"],
+        [1, 128, 8192],
+        [None, "fp8_block"],
+    ):
+        yield pytest.param(*case, marks=[] if case in COVERING else [pytest.mark.exhaustive])
+
+
+def kernels(compiled):
+    lines = [x for x in compiled.as_text().splitlines() if '_target="tpu_custom_call"' in x]
+    return sorted(re.search(r"jmoe_(mlp|rows|weight_gradient)", line)[1] for line in lines)
+
+
+@pytest.mark.parametrize(("generation", "shape", "num_tokens", "recipe"), list(training_cases()))
+def test_training_step(generation, shape, num_tokens, recipe):
+    # DeepSeek-V3's experts and their gradients take 42 GiB, more than a v5e or v6e has.
+    devices = tpus(generation)[: 8 if shape == "deepseek" and generation[-1] == "e" else 1]
+    compiled = compile_layer(devices, SHAPES[shape], num_tokens, train=True, recipe=recipe)
+    backward = ["rows"] * 2 + ["weight_gradient"] * 3
+    assert kernels(compiled) in (["mlp", *backward], ["rows", "rows", *backward])
+
+
+def test_memory_of_a_training_step():
+    """Sort, gather and megablox need 852 MiB."""
+    compiled = compile_layer(tpus("v6e")[:1], SHAPES["qwen3"], 4096, train=True)
+    assert "mlp" in kernels(compiled)
+    assert temporary_mib(compiled) <= 0.6 * 852
 
 
 @pytest.mark.parametrize(
-    ("topology", "shape", "num_tokens", "num_chips", "keywords"),
+    ("generation", "shape", "num_chips", "keywords"),
     [
-        ("v6e:2x2", "qwen3", 8192, 1, {}),
-        ("v6e:2x2", "qwen3", 512, 4, {"recipe": "fp8_block", "train": True}),
-        ("v5e:2x2", "qwen3", 1, 1, {"recipe": "fp8_block"}),
-        ("v5p:2x2x1", "mixtral", 4096, 1, {}),
-        ("tpu7x:2x2x1", "gpt_oss", 128, 1, {"recipe": "fp8_block_ue8m0"}),
-        ("tpu7x:2x2x1", "geglu_tanh", 128, 1, {"dtype": jnp.float32}),
-        ("v5e:2x2", "relu2", 128, 1, {"train": True}),
+        ("v5p", "gpt_oss", 1, {"recipe": "mxfp4"}),
+        ("v6e", "granite", 4, {"recipe": "fp8_channel"}),
+        *(
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in [
+                ("v5e", "qwen3", 1, {"recipe": Recipe(MXFP8)}),
+                ("tpu7x", "qwen3", 1, {"recipe": "fp8_channel", "train": True}),
+                ("v6e", "qwen3", 1, {"recipe": "fp8_tensor", "train": True}),
+                ("tpu7x", "granite", 1, {"dtype": jnp.float32, "train": True}),
+            ]
+        ),
     ],
+    ids=str,
 )
-def test_layer_calls_both_kernels(topology, shape, num_tokens, num_chips, keywords):
-    text = compile_layer(chips(topology)[:num_chips], shape, num_tokens, **keywords).as_text()
-    assert text.count('custom_call_target="tpu_custom_call"') == 2
+def test_variants(generation, shape, num_chips, keywords):
+    devices = tpus(generation)[:num_chips]
+    assert kernels(compile_layer(devices, SHAPES[shape], 128, **{"train": False, **keywords}))

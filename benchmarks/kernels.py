@@ -1,0 +1,133 @@
+"""Checks and times the Hopper kernels on an H100, beside their peers: python benchmarks/kernels.py
+
+It needs only jax, flax and torch, and no installation of jmoe. Cases run in a second process, which
+is replaced if one hangs or spoils the device, so that the others still run.
+"""
+
+import argparse
+import functools
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU.
+
+import kernel_cases as cases
+
+Case = tuple[str, str, Callable[[], Any]]  # The problem, who runs it, and how.
+
+
+class Worker:
+    """Runs functions in a process of its own."""
+
+    def __init__(self) -> None:
+        self._process: Any = None
+
+    def call(self, function: Callable[[], Any], seconds: float) -> Any:
+        """The function's result, or the text of its failure."""
+        if self._process is None:
+            context = multiprocessing.get_context("spawn")
+            self._pipe, far_end = context.Pipe()
+            self._process = context.Process(target=_serve, args=(far_end,), daemon=True)
+            self._process.start()
+            far_end.close()
+        try:
+            self._pipe.send(function)
+            answered = self._pipe.poll(seconds)
+            result, is_sound = self._pipe.recv() if answered else ("FAILED: timed out", False)
+        except (EOFError, ConnectionError):
+            result, is_sound = "FAILED: its process died", False
+        if not is_sound:
+            self.stop()
+        return result
+
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.join()
+            self._process = None
+
+
+def _serve(pipe: Connection) -> None:
+    while True:
+        function = pipe.recv()
+        try:
+            pipe.send((function(), True))
+        except Exception as cause:  # Compilers and drivers raise every type.
+            summary = " ".join(str(cause).split())[:160]
+            pipe.send((f"FAILED: {type(cause).__name__}: {summary}", cases.device_works()))
+
+
+def all_cases(dry_run: bool) -> Iterator[Case]:
+    """The most important first, since time may run out. A problem's first case is its baseline."""
+
+    def case(problem: Any, name: str, function: Callable[..., Any], *rest: Any) -> Case:
+        return str(problem), name, functools.partial(function, problem, *rest)
+
+    if dry_run:
+        products = [cases.Product(num_experts=2, rows=96, n=128, k=128)]
+        layers = [cases.Layer("tiny", 8, None, train=False)]
+        tiles = [(128, 64)]
+    else:
+        products = [
+            cases.Product(num_experts=128, rows=32768, n=768, k=2048),  # Qwen3's gate
+            cases.Product(num_experts=32, rows=16384, n=2048, k=7168),  # An eighth of DeepSeek's
+            cases.Product(num_experts=128, rows=128, n=768, k=2048),  # Decoding
+        ]
+        layers = [cases.Layer("qwen3", 8192, r, train=True) for r in (None, "fp8_block")]
+        layers += [cases.Layer("qwen3", 16, r, train=False) for r in ("fp8_block", "mxfp4")]
+        tiles = [(rows, columns) for rows in (64, 128) for columns in (64, 128, 256)]
+
+    for product in products:
+        yield case(product, "dense matmul", cases.dense)
+        for recipe in (None, "fp8_block"):
+            yield case(product, f"jmoe {recipe or 'bfloat16'}", cases.ours, recipe)
+        yield case(product, "lax.ragged_dot", cases.ragged_dot)
+        yield case(product, "ragged_dot_mgpu", cases.ragged_dot_mgpu)
+        yield case(product, "torch grouped_mm", cases.torch_grouped_mm)
+    for layer in layers:
+        for backend in ("xla", "hopper"):
+            yield case(layer, f"jmoe {backend}", cases.whole_layer, backend)
+    for recipe in (None, "fp8_block"):
+        for tile in tiles:
+            name = f"jmoe {recipe or 'bfloat16'}, tiles {tile[0]} x {tile[1]}"
+            yield case(products[0], name, cases.ours, recipe, tile)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dry-run", action="store_true", help="tiny problems, interpreted on CPU")
+    parser.add_argument("--minutes", type=float, default=7.5, help="then the rest is skipped")
+    parser.add_argument("--only", default="", help="runs the cases whose row holds this text")
+    args = parser.parse_args()
+    if args.dry_run:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    deadline, worker = time.monotonic() + 60 * args.minutes, Worker()
+    machine = worker.call(functools.partial(cases.describe_machine, args.dry_run), 120)
+    print(machine)
+    if machine.startswith("FAILED"):
+        return 1
+
+    print(f"\n| Problem | Run by | Error | ms | TFLOP/s | GB/s | Speed-up |\n{'|---' * 7}|")
+    baselines, status = {}, 0
+    for problem, name, function in all_cases(args.dry_run):
+        if args.only not in f"{problem} | {name}":
+            continue
+        left = deadline - time.monotonic()
+        result = worker.call(function, min(left, 150)) if left > 0 else "skipped: out of time"
+        if isinstance(result, cases.Result):
+            result = result.cells(baselines.setdefault(problem, result.seconds))
+        status |= name.startswith("jmoe") and "FAILED" in result
+        print(f"| {problem} | {name} | {result} |", flush=True)
+    worker.stop()
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,41 @@
+"""The dry run of `benchmarks/kernels.py`, which must work on the day that a GPU is at hand."""
+
+import functools
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import kernels
+import pytest
+from helpers import BACKENDS
+
+
+@pytest.mark.parametrize("backend", BACKENDS[2:])
+def test_dry_run(backend, tmp_path):
+    script = Path(kernels.__file__)
+    result = subprocess.run(
+        [sys.executable, script, "--dry-run"], capture_output=True, text=True, cwd=tmp_path
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    rows = [line.split(" | ") for line in result.stdout.splitlines() if line.startswith("| ")][1:]
+    assert [row[1] for row in rows] == [name for _, name, _ in kernels.all_cases(dry_run=True)]
+    errors = {row[1]: row[2] for row in rows}
+    for name in (f"jmoe {backend}", "jmoe fp8_block, tiles 128 x 64", "lax.ragged_dot"):
+        assert float(errors[name]) < 1e-2
+    assert errors["ragged_dot_mgpu"].startswith("FAILED")  # It cannot run on a CPU.
+
+
+def test_the_torch_peer_is_right():
+    pytest.importorskip("torch")
+    product = kernels.cases.Product(num_experts=3, rows=40, n=32, k=64)
+    assert 0 < kernels.cases.torch_grouped_mm(product).error < 1e-2
+
+
+def test_a_hang_or_a_crash_stops_only_its_case():
+    worker = kernels.Worker()
+    assert worker.call(functools.partial(time.sleep, 60), 0.1) == "FAILED: timed out"
+    assert worker.call(functools.partial(os._exit, 1), 60) == "FAILED: its process died"
+    assert worker.call(functools.partial(int, "7"), 60) == 7
+    worker.stop()

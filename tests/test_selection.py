@@ -1,0 +1,58 @@
+"""Which backend takes a call, and what the others give as their reason."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import BACKENDS, assert_close, make_layer, normal
+from jax.sharding import Mesh
+
+import jmoe
+from jmoe import reference
+
+BF16 = jnp.bfloat16
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize("recipe", [None, "fp8_block"])
+def test_layer_lowers_to_its_kernels(backend, recipe):
+    platform, kind, call, count = {
+        "tpu": ("tpu", "TPU v6 lite", "tpu_custom_call", 1),
+        "hopper": ("cuda", "NVIDIA H100 80GB HBM3", "mosaic_gpu", 2),
+    }[backend]
+    layer = make_layer(recipe=recipe, dtype=BF16)
+    device = Mesh(jax.devices()[:1], ("d",)).abstract_mesh.abstract_device
+    mesh = jax.sharding.AbstractMesh(
+        (1,), ("d",), abstract_device=dataclasses.replace(device, device_kind=kind, num_cores=1)
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        assert f"backend     {backend}" in layer.explain(64)
+        traced = jax.jit(lambda layer, x: layer(x)[0]).trace(layer, normal(64, 48))
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert text.count(f"custom_call @{call}") == count
+
+
+@pytest.mark.parametrize(
+    ("backend", "keywords", "reason"),
+    [
+        pytest.param("hopper", {}, "or float16, not float32", marks=BACKENDS[2].marks),
+        ("tpu", {"dtype": jnp.float16}, "no float16"),
+        ("tpu", {"recipe": "mxfp8"}, "only as FP8 by FP8"),
+        ("tpu", {"recipe": "w4a16"}, "widens FP8, MXFP8 and MXFP4 weights"),
+        ("tpu", {"activation": lambda gate, up: gate * up}, "custom activation"),
+    ],
+)
+def test_named_backend_refuses_with_its_reason(backend, keywords, reason):
+    with jmoe.testing.interpret_kernels(), pytest.raises(ValueError, match=reason):
+        make_layer(backend=backend, **keywords)(normal(4, 48))
+
+
+def test_interpreter_is_not_remembered_by_jit():
+    layer, x = make_layer(backend="tpu"), normal(4, 48)
+    call = jax.jit(lambda layer, x: layer(x)[0])
+    with jmoe.testing.interpret_kernels():
+        assert_close(call(layer, x), reference.moe(layer, x))
+        assert "backend     xla" in make_layer().explain(4)
+    with pytest.raises(ValueError, match=r"needs a TPU.*'cpu'"):
+        call(layer, x)
