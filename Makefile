@@ -4,8 +4,15 @@ PYTHON ?= python3
 # Python 3.12 or later, for jax after 0.10.2.
 NEW_PYTHON ?= python3.12
 PYTEST = -m pytest -q -n 2
+# libtpu can query a cloud metadata server, so it is told not to and is given no network.
+TPU_PYTHON = TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu ALLOW_MULTIPLE_LIBTPU_LOAD=1 \
+	TPU_LOG_DIR=disabled TPU_ACCELERATOR_TYPE=v6e-4 TPU_WORKER_HOSTNAMES=localhost \
+	unshare -n --map-root-user .venv-tpu/bin/python
+HOPPER_COMPILES = -m hopper_compiler tests/compile/test_hopper_compiles.py
+TPU_COMPILES = -m tpu_compiler tests/compile/test_tpu_compiles.py
 
-.PHONY: demo test lint test-model test-newest test-kernels test-tpu clean
+.PHONY: demo test lint test-model test-newest test-kernels test-tpu test-compilers \
+	benchmark-hopper benchmark-tpu environments clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/train_lm.py
@@ -26,16 +33,27 @@ test-model: .venv/ready .venv-hopper/ready
 	.venv-hopper/bin/python $(PYTEST) -m model tests/test_granite_kernels.py
 
 test-newest: .venv-newest/ready
-	.venv-newest/bin/python $(PYTEST) --ignore tests/oracles
+	.venv-newest/bin/python $(PYTEST) --no-skips --dma eager --ignore tests/oracles
 
 test-kernels: .venv-hopper/ready
-	.venv-hopper/bin/python $(PYTEST) -m "not model" -k hopper tests/test_backends.py tests/compile/test_hopper_compiles.py
+	.venv-hopper/bin/python $(PYTEST) --no-skips -k hopper \
+		tests/test_backends.py tests/test_selection.py tests/test_kernel_benchmark.py
+	.venv-hopper/bin/python $(PYTEST) --no-skips $(HOPPER_COMPILES)
 
-# libtpu can query a cloud metadata server, so it is told not to and is given no network.
 test-tpu: .venv-tpu/ready
-	TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu ALLOW_MULTIPLE_LIBTPU_LOAD=1 TPU_LOG_DIR=disabled \
-	TPU_ACCELERATOR_TYPE=v6e-4 TPU_WORKER_HOSTNAMES=localhost \
-	unshare -n --map-root-user .venv-tpu/bin/python $(PYTEST) -m tpu_compiler tests/compile/test_tpu_compiles.py
+	$(TPU_PYTHON) $(PYTEST) --no-skips $(TPU_COMPILES)
+
+test-compilers: .venv-hopper/ready .venv-tpu/ready
+	.venv-hopper/bin/python $(PYTEST) --exhaustive $(HOPPER_COMPILES)
+	$(TPU_PYTHON) $(PYTEST) --exhaustive $(TPU_COMPILES)
+
+benchmark-hopper: .venv-hopper/ready
+	JAX_PLATFORMS=cpu .venv-hopper/bin/python benchmarks/hopper_static.py
+
+benchmark-tpu: .venv-tpu/ready
+	$(TPU_PYTHON) benchmarks/tpu_static.py
+
+environments: .venv/ready .venv-newest/ready .venv-hopper/ready .venv-tpu/ready
 
 clean:
 	rm -rf .venv .venv-* build dist jmoe.egg-info

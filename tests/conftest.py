@@ -30,11 +30,20 @@ def pytest_addoption(parser):
         help="when the TPU interpreter carries out a DMA",
     )
     parser.addoption("--exhaustive", action="store_true", help="also run the tests so marked")
+    parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("exhaustive"):
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("no_skips"):
+        report.outcome = "failed"
+    return report
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -21,6 +21,7 @@ from helpers import (
     random_weights,
     with_gradients,
 )
+from jax.experimental import pallas as pl
 from jax.sharding import AbstractDevice, Mesh
 
 import jmoe
@@ -111,7 +112,10 @@ def test_other_recipes(backend, recipe):
 @each_backend
 @pytest.mark.parametrize(
     "recipe",
-    [Recipe(FP8_BLOCK, FP8_TILE), *map(Recipe, (FP8_BLOCK, FP8_CHANNEL, MXFP8, MXFP4))],
+    [
+        *(Recipe(weights, FP8_TILE) for weights in (FP8_BLOCK, FP8_CHANNEL, FP8_TILE)),
+        *map(Recipe, (FP8_BLOCK, FP8_CHANNEL, MXFP8, MXFP4)),
+    ],
     ids=str,
 )
 def test_one_token_and_none_with_frozen_codes(backend, recipe):
@@ -132,6 +136,19 @@ def test_block_scales_stay_outside_the_products_on_tpu7x(monkeypatch):
     x, w, sizes = normal(50, 300), normal(3, 392, 300), np.array([41, 0, 9])
     actual = jmoe.grouped_matmul(x, w, sizes, recipe="fp8_block", backend="tpu")
     assert_close(actual, reference.grouped_matmul(x, w, sizes, recipe="fp8_block"))
+
+
+def test_both_cores_of_v5p_get_a_column_tile(monkeypatch):
+    monkeypatch.setattr(sharding, "target_device", lambda _: AbstractDevice("TPU v5", 2, "tpu"))
+    grids, call = [], pl.pallas_call
+
+    def spy(*args, grid_spec, **keywords):
+        grids.append(grid_spec.grid[0])
+        return call(*args, grid_spec=grid_spec, **keywords)
+
+    monkeypatch.setattr(pl, "pallas_call", spy)
+    check_training("tpu", (9, 136, 256), [[9, 0, 7]])
+    assert set(grids) == {2}
 
 
 @each_backend

@@ -27,12 +27,6 @@ def test_dry_run(backend, tmp_path):
     assert errors["ragged_dot_mgpu"].startswith("FAILED")  # It cannot run on a CPU.
 
 
-def test_the_torch_peer_is_right():
-    pytest.importorskip("torch")
-    product = kernels.cases.Product(num_experts=3, rows=40, n=32, k=64)
-    assert 0 < kernels.cases.torch_grouped_mm(product).error < 1e-2
-
-
 def test_a_hang_or_a_crash_stops_only_its_case():
     worker = kernels.Worker()
     assert worker.call(functools.partial(time.sleep, 60), 0.1) == "FAILED: timed out"

@@ -69,10 +69,11 @@ class Pallas(abc.ABC):
     def to_rows(
         self, x: Stored, weights: Sequence[Operand], layout: Layout, epilogue: Epilogue
     ) -> Any:
-        requantize = operands.as_requantize(epilogue.format)
-        # Only a whole row gives its scale, and a tile may be narrower.
-        requantize = requantize if requantize and requantize.block else None
-        term = _forward_term(x, weights)
+        requantize, term = operands.as_requantize(epilogue.format), _forward_term(x, weights)
+        # A tile must span a scale's block. It may be narrower than a row, and narrower than 128
+        # where two weights have a scale for each column.
+        is_narrow = len(weights) > 1 and term.weights[0].block[0] == 1
+        requantize = requantize if requantize and requantize.block and not is_narrow else None
         result = self.kernels.multiply(
             _product([term], layout, epilogue, by_token=True, requantize=requantize)
         )

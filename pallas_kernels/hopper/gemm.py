@@ -2,7 +2,8 @@
 
 Tiles of 128 rows are multiplied by two warpgroups. Lower tiles are the form for decoding: one
 warpgroup, narrow tiles so that every multiprocessor streams weights, and only the tile's own rows
-copied in and out. The wgmma's other rows then hold anything, and never leave the thread block.
+copied in and out. The wgmma's other rows then hold anything. They are not copied out, and their
+sums and scales are sliced off.
 """
 
 from __future__ import annotations
@@ -43,6 +44,7 @@ def multiply(gemm: Gemm, operands: Operands, target: Target) -> list[Any]:
     mode, by_column = mode_of(operands), scales_by_column(operands, gemm.transposed)
     gemm, inputs = arrange(gemm, operands)
     plan = make_plan(gemm, inputs, mode, by_column, target)
+    assert plan.buffers()[0] or not plan.reads_tiles, "`_fetch_tiles` needs the fence of a store"
     scratch = _Scratch(*plan.buffers(), plan.tile_barriers())
     results = launch(
         f"jmoe_{mode}_rows",

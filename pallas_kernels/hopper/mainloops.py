@@ -35,7 +35,7 @@ class Scales(NamedTuple):
 def load_vector(reference: Any, axis: int) -> jax.Array:
     """A vector from global memory, laid out along one axis of an accumulator.
 
-    Bypassing the ring leaves only TMA and wgmma to touch its buffers, so it needs no fence.
+    Reading it from the ring would cost a fence at each step.
     """
     return plgpu.load(reference, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
 
@@ -111,6 +111,7 @@ def promote(
             if piece == num_pieces - 1:
                 ring.release(first + k)  # Reading each accumulator has waited for its wgmma.
             scaled = part if now is None else part * _outer(now, piece, shape)
+            # Without the barrier, this sum sinks below the next wgmma, and both accumulators live.
             totals[piece] = lax.optimization_barrier(totals[piece] + scaled)
         return totals, ahead
 

@@ -17,7 +17,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jmoe.pallas_kernels.contract import Target
 from jmoe.pallas_kernels.hopper.tiles import Buffer, num_blocks
 
-# With two compute warpgroups, these share out a multiprocessor's 65536 registers.
+# With two compute warpgroups, these share out the 3 x 168 registers that the block starts with. If
+# the assembler gave it fewer, the increase would wait for ever, so the compile tests check that.
 _LOADER_REGISTERS, _COMPUTE_REGISTERS = 24, 240
 _BAND = 8  # Row tiles that run side by side, so that they find each other's weights in L2.
 
@@ -66,7 +67,10 @@ class Ring:
         return [buffer.at[stage] for buffer in self.buffers]
 
     def release(self, step: jax.Array) -> None:
-        """Lets TMA overwrite a step's buffers. Every wgmma that reads them must have finished."""
+        """Lets TMA overwrite a step's buffers.
+
+        Every wgmma that reads them must have finished, and `commit_smem` must follow any other read.
+        """
         plgpu.barrier_arrive(self.freed.at[lax.rem(step, self.size)])
 
 
@@ -112,6 +116,7 @@ def launch(
       warpgroups: The compute warpgroups, one or two.
       target: The device.
     """
+    assert stages >= 2, "a step is released only once the next one has arrived"
     ring_types = (
         [buffer.repeated(stages) for buffer in stage],
         [plgpu.Barrier(num_arrivals=count, num_barriers=stages) for count in parts],
@@ -134,6 +139,7 @@ def launch(
         grid_names=("block",),
         num_threads=warpgroups + 1,
         thread_name="warpgroup",
+        # The barriers that Pallas puts around accesses to shared memory are needed: keep them on.
         compiler_params=plgpu.CompilerParams(approx_math=True),
         interpret=target.interpret,
     )(*jax.tree.leaves(inputs))

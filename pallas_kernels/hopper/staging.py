@@ -60,7 +60,7 @@ class Stores:
         turn = self._counts[name] % self._buffers[name].shape[1]
         buffer = self._buffers[name].at[warpgroup(), turn]
         # The last copy from this buffer must have read it. The first store waits for all those of
-        # the tile before, which have had a whole mainloop to finish.
+        # the tile before, which costs little after a mainloop.
         if index == 0 or (name, turn) in self._last_use:
             newer = index - 1 - self._last_use.get((name, turn), -1)
             plgpu.wait_smem_to_gmem(newer, wait_read_only=True)

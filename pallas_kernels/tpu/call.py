@@ -94,6 +94,7 @@ def over_row_tiles(
     arrays, specs = [leaf.array for leaf in leaves], [leaf.spec for leaf in leaves]
     left = inputs[0].terms[0][0].values
     is_gathered = isinstance(left, gather.Slabs)
+    assert not is_gathered or len(inputs[0].terms) == 1, "there is scratch for one gather"
 
     def kernel(_: Any, *references: Any) -> None:
         step(*tree.unflatten(references[: len(leaves)]), references[len(leaves) :])

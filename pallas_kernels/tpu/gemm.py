@@ -5,7 +5,6 @@ accumulator to carry. Row tiles are the inner axis: an expert's weights stay in 
 tiles, and the grid ends at the last occupied one. Decoding differs only in its low tiles.
 """
 
-import math
 from typing import Any
 
 from jmoe.pallas_kernels.contract import BLOCK, Gemm, Operands, Target
@@ -37,12 +36,8 @@ def _choose_tiling(gemm: Gemm, operands: Operands, target: Target) -> Tiling:
     """The fewest column tiles that fit, since each reads all rows again."""
     if target.tile_columns is not None:
         return Tiling(gemm, operands, min(target.tile_columns, gemm.width))
-    count = math.ceil(gemm.width / _WIDEST)
-    while True:
-        columns = min(_MXU_COLUMNS * math.ceil(gemm.width / count / _MXU_COLUMNS), gemm.width)
-        tiling = Tiling(gemm, operands, columns)
-        if vmem_bytes(tiling) <= chip_of(target).room:
-            return tiling
-        if columns <= _MXU_COLUMNS:
-            return Tiling(gemm, operands, min(BLOCK, gemm.width))
-        count = math.ceil(gemm.width / (columns - 1 - (columns - 1) % _MXU_COLUMNS))
+    chip = chip_of(target)
+    sizes = {chip.tile_size(gemm.width, most) for most in range(_WIDEST, 0, -_MXU_COLUMNS)}
+    tilings = (Tiling(gemm, operands, columns) for columns in sorted(sizes, reverse=True))
+    narrowest = Tiling(gemm, operands, min(BLOCK, gemm.width))
+    return next((tiling for tiling in tilings if vmem_bytes(tiling) <= chip.room), narrowest)

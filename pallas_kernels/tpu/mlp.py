@@ -13,8 +13,11 @@ from jmoe.pallas_kernels.tpu.chips import chip_of
 
 
 def fits(first: Product, second: Product, target: Target) -> bool:
-    """Whether VMEM holds a whole expert twice, and down takes the hidden columns in their order."""
-    if second.operands.terms[0].weights[0].values.dtype == jnp.uint8:
+    """Whether VMEM holds a whole expert twice, and down takes the hidden columns in their order.
+
+    The one column tile of this kernel would leave a second core idle.
+    """
+    if chip_of(target).cores > 1 or second.operands.terms[0].weights[0].values.dtype == jnp.uint8:
         return False
     needed = vmem_bytes(_whole(*first[:2])) + vmem_bytes(_whole(*second[:2]), with_rows=False)
     return needed <= chip_of(target).room

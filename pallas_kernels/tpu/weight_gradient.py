@@ -96,13 +96,9 @@ def _tokens_by_step(tokens: Any, steps: _Steps, num_tokens: int) -> jax.Array:
 
 def _choose_tile(n: int, k: int, dtype: np.dtype, chip: Chip) -> tuple[int, int]:
     """The largest tile whose total, product and two results fit."""
-
-    def even(size: int, most: int) -> int:
-        return min(_ROWS * math.ceil(size / math.ceil(size / most) / _ROWS), size)
-
-    height = even(n, _WIDEST)
+    height = chip.tile_size(n, _WIDEST)
     most = chip.room * 3 // 4 // (height * (8 + 2 * dtype.itemsize))
-    return height, even(k, min(most - most % _ROWS, _WIDEST))
+    return height, chip._replace(cores=1).tile_size(k, min(most, _WIDEST))
 
 
 def _blocks_of(factor: Matrix, axis: int, size: int) -> tuple[list[Any], list[Any]]:

@@ -29,8 +29,11 @@ def check(tmp_path, monkeypatch):
             assert "sm_90a" in report
             assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
             assert not re.search("warning|Performance Loss", report)
-        sass = "".join(path.read_text() for path in tmp_path.glob("*.sass*"))
-        assert set(re.findall(r"\b[HQ]GMMA", sass)) == {instructions}
+        listings = {path.name.split(".")[0]: path.read_text() for path in tmp_path.glob("*.sass*")}
+        assert set(re.findall(r"\b[HQ]GMMA", "".join(listings.values()))) == {instructions}
+        for name, listing in listings.items():
+            if "USETMAXREG" in listing:  # With fewer registers to share out, the kernel would hang.
+                assert "Used 168 registers" in (tmp_path / f"{name}.ptxas").read_text()
         return compiled
 
     return run
