@@ -57,7 +57,7 @@ def gpus() -> list[jax.Device]:
 
 @functools.cache
 def tpus(generation: str) -> list[jax.Device]:
-    """Four cores of v5p, or eight of the others. libtpu can query a cloud metadata server when this loads it."""
+    """Four or eight devices. This loads libtpu, which can query a cloud metadata server."""
     has_routes = len(Path("/proc/net/route").read_text().splitlines()) > 1
     if has_routes or os.environ.get("TPU_SKIP_MDS_QUERY") != "1":
         raise RuntimeError("libtpu must run without a network; use the Makefile's TPU targets")

@@ -9,6 +9,8 @@ import sys
 import textwrap
 from pydoc_data.topics import topics
 
+sys.modules["kernels"] = None  # transformers would take the script beside this for that package.
+
 import numpy as np
 import torch
 import transformers

@@ -1,4 +1,4 @@
-"""Prints the temporary memory of a training step on an H100, from the compiler. No GPU is needed."""
+"""The temporary memory of a training step on an H100, from the compiler. No GPU is needed."""
 
 import jax
 from aot import compile_layer, compile_peer, gpus, temporary_mib

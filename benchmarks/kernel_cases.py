@@ -1,6 +1,5 @@
 """The cases of `kernels.py`. Each checks its result, and is timed only if that is right."""
 
-import contextlib
 import dataclasses
 import functools
 import statistics
@@ -109,13 +108,6 @@ def describe_machine(dry_run: bool) -> str:
     return f"jax {jax.__version__} on {device.device_kind}{warning}"
 
 
-def device_works() -> bool:
-    """Whether the device still runs programs. A kernel's fault ends that for the whole process."""
-    with contextlib.suppress(Exception):
-        return bool(jnp.ones(()) + 1 == 2)
-    return False
-
-
 def dense(product: Product) -> Result:
     """All rows by one expert: the limit of the tensor cores, but not of the memory."""
     x, w = product.operands()
@@ -167,7 +159,7 @@ def torch_grouped_mm(product: Product) -> Result:
 
 
 def whole_layer(layer: Layer, backend: str) -> Result:
-    """Checks the output and every gradient against `xla`, which the test suite holds to the oracle."""
+    """Checks the output and every gradient against `xla`, which the tests hold to the oracle."""
     (x, routing, weights), call = _layer_arguments(layer), _layer_call(layer, backend)
     error = None
     if backend != "xla":

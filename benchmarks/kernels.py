@@ -1,17 +1,14 @@
 """Checks and times the Hopper kernels on an H100, beside their peers: python benchmarks/kernels.py
 
-It needs only jax, flax and torch, and no installation of jmoe. Cases run in a second process, which
-is replaced if one hangs or spoils the device, so that the others still run.
+It needs only jax, flax and torch, and no installation of jmoe. One failing case stops no other.
 """
 
 import argparse
 import functools
-import multiprocessing
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -19,49 +16,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU.
 
 import kernel_cases as cases
+from worker import Worker
 
 Case = tuple[str, str, Callable[[], Any]]  # The problem, who runs it, and how.
-
-
-class Worker:
-    """Runs functions in a process of its own."""
-
-    def __init__(self) -> None:
-        self._process: Any = None
-
-    def call(self, function: Callable[[], Any], seconds: float) -> Any:
-        """The function's result, or the text of its failure."""
-        if self._process is None:
-            context = multiprocessing.get_context("spawn")
-            self._pipe, far_end = context.Pipe()
-            self._process = context.Process(target=_serve, args=(far_end,), daemon=True)
-            self._process.start()
-            far_end.close()
-        try:
-            self._pipe.send(function)
-            answered = self._pipe.poll(seconds)
-            result, is_sound = self._pipe.recv() if answered else ("FAILED: timed out", False)
-        except (EOFError, ConnectionError):
-            result, is_sound = "FAILED: its process died", False
-        if not is_sound:
-            self.stop()
-        return result
-
-    def stop(self) -> None:
-        if self._process is not None:
-            self._process.kill()
-            self._process.join()
-            self._process = None
-
-
-def _serve(pipe: Connection) -> None:
-    while True:
-        function = pipe.recv()
-        try:
-            pipe.send((function(), True))
-        except Exception as cause:  # Compilers and drivers raise every type.
-            summary = " ".join(str(cause).split())[:160]
-            pipe.send((f"FAILED: {type(cause).__name__}: {summary}", cases.device_works()))
 
 
 def all_cases(dry_run: bool) -> Iterator[Case]:

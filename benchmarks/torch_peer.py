@@ -9,6 +9,8 @@ import sys
 import time
 from pathlib import Path
 
+sys.modules["kernels"] = None  # transformers would take the script beside this for that package.
+
 import numpy as np
 import torch
 import transformers

@@ -229,7 +229,7 @@ def _straight_through_hidden(mlp: Mlp, saved: Saved) -> jax.Array | None:
 
 
 def _bias_products(dy: jax.Array, bias: jax.Array, layout: Layout) -> jax.Array:
-    """Each row's dot of its token's cotangent with its expert's bias. It costs what a router does."""
+    """Each row's dot of its token's cotangent with its expert's bias. As cheap as a router."""
     dots = jnp.matmul(
         dy, bias.astype(dy.dtype).T, precision="highest", preferred_element_type="float32"
     )

@@ -22,7 +22,7 @@ class Matrix:
     """Floats, or codes with one scale for each block of the last two axes.
 
     Attributes:
-      values: Floats, FP8 codes, or uint8 pairs of e2m1 codes with the even column in the low nibble.
+      values: Floats, FP8 codes, or uint8 pairs of e2m1 codes (even column in the low nibble).
       scales: float32, or uint8 exponents with a bias of 127.
       block: The extent of a block. `None` spans the axis.
     """
@@ -121,8 +121,8 @@ class Factors(NamedTuple):
     """The arrays of a weight gradient: each expert's `left.T @ right` over its rows.
 
     Both are `[M, *]` with zeros in the padding of occupied tiles, and tiles are a multiple of 128
-    rows high. Both or neither are FP8, with float32 scales `[M / 128, *]` for each column. Under the
-    block `(None, 1)` those are equal within an expert.
+    rows high. Both or neither are FP8, with float32 scales `[M / 128, *]` for each column. Under
+    the block `(None, 1)` those are equal within an expert.
 
     Attributes:
       tokens: For each of the two, as in `Operands`. Only floats may be read by token.

@@ -1,4 +1,5 @@
 import os
+import sys
 
 # Both must be set before JAX starts a backend. The suite's time is nearly all compilation, which
 # LLVM's optimizer doubles; flags already in XLA_FLAGS come later and so win.
@@ -11,6 +12,7 @@ os.environ["XLA_FLAGS"] = " ".join(
         os.environ.get("XLA_FLAGS", ""),
     ]
 )
+sys.modules["kernels"] = None  # transformers would take benchmarks/kernels.py for that package.
 
 import jax
 import pytest

@@ -45,7 +45,7 @@ class Tpu(Pallas):
 
     def hardware_refusal(self, problem: Problem) -> str | None:
         if not (self.kernels.interpreter or re.search(self.device_kinds, problem.device_kind)):
-            return f"it needs a TPU of generation 5 or later, and the device is {problem.device_kind!r}"
+            return f"it needs a TPU v5 or later, and the device is {problem.device_kind!r}"
         return "TPU kernels have no float16" if problem.dtype == jnp.float16 else None
 
     def alignment(self, problem: Problem) -> int:

@@ -116,7 +116,7 @@ class Backend(Hashable, Protocol):
         """Each expert's `cotangent.T @ activation` over its rows: `[E, N, K]`."""
 
     def bias_gradient(self, cotangent: Factor, weights: jax.Array, layout: Layout) -> jax.Array:
-        """Each expert's float32 sum of its rows, each times its entry of `weights [M]`: `[E, N]`."""
+        """Each expert's float32 sum of its rows, weighted by `weights [M]`: `[E, N]`."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -208,7 +208,7 @@ class _Program:
         for i, weight in enumerate(self.inputs.weights[0]):
             own, scales = _block(i, rows.size), widen.load_scales(weight, place.expert, rows, k)
             widen.widen(stored.at[own], scales, buffer.at[own])
-        # Shows these stores to the wgmma, and orders the reads of the codes before TMA refills them.
+        # Shows these stores to the wgmma, and orders the reads of the codes before their refill.
         plgpu.commit_smem()
         return buffer
 

@@ -69,7 +69,7 @@ class Ring:
     def release(self, step: jax.Array) -> None:
         """Lets TMA overwrite a step's buffers.
 
-        Every wgmma that reads them must have finished, and `commit_smem` must follow any other read.
+        Every wgmma that reads them must have finished, and `commit_smem` must follow other reads.
         """
         plgpu.barrier_arrive(self.freed.at[lax.rem(step, self.size)])
 

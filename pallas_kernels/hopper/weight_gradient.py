@@ -130,7 +130,7 @@ class _Program:
         return step + count
 
     def _locate(self, row: jax.Array) -> tuple[jax.Array, ...]:
-        """A row tile's expert and first row, and the expert's first step along M and their count."""
+        """A row tile's expert and first row, and that expert's first step and number of steps."""
         per_expert, first_steps = math.ceil(self.gradients.shape[1] / _HEIGHT), self.inputs[0]
         expert = lax.div(row, per_expert)
         start = first_steps[expert]

@@ -95,6 +95,8 @@ def over_row_tiles(
     left = inputs[0].terms[0][0].values
     is_gathered = isinstance(left, gather.Slabs)
     assert not is_gathered or len(inputs[0].terms) == 1, "there is scratch for one gather"
+    # The interpreter returns an aliased output with the padding of its last block.
+    may_alias = target.interpret is None or first.gemm.width % first.columns == 0
 
     def kernel(_: Any, *references: Any) -> None:
         step(*tree.unflatten(references[: len(leaves)]), references[len(leaves) :])
@@ -114,7 +116,7 @@ def over_row_tiles(
             else (),
         ),
         compiler_params=compiler_params(2, chip_of(target)),
-        input_output_aliases=_in_place(inputs[0].per_row, leaves, num_inputs),
+        input_output_aliases=_in_place(inputs[0].per_row, leaves, num_inputs) if may_alias else {},
         cost_estimate=cost(tilings, outputs),
         interpret=target.interpret or False,
         name=name,
@@ -123,7 +125,7 @@ def over_row_tiles(
 
 
 def _in_place(per_row: list[Any], leaves: list[Any], num_inputs: int) -> dict[int, int]:
-    """Lets outputs overwrite the epilogue's matrices, of which each tile is read once, before it."""
+    """Lets outputs overwrite the epilogue's matrices, whose tiles are each read once, earlier."""
     aliases: dict[int, int] = {}
     for i, leaf in enumerate(leaves[:num_inputs]):
         if any(leaf is x for x in per_row):
