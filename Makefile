@@ -12,13 +12,13 @@ HOPPER_COMPILES = -m hopper_compiler tests/compile/test_hopper_compiles.py
 TPU_COMPILES = -m tpu_compiler tests/compile/test_tpu_compiles.py
 
 .PHONY: demo test lint test-model test-newest test-kernels test-tpu test-compilers \
-	benchmark-hopper benchmark-tpu environments clean
+	test-exhaustive benchmark-hopper benchmark-tpu environments clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/train_lm.py
 
 test: .venv/ready
-	.venv/bin/python $(PYTEST)
+	.venv/bin/python $(PYTEST) --ignore tests/test_self_check.py
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -28,12 +28,13 @@ lint: .venv/ready
 
 # The Hopper interpreter needs a newer jax than the environment with PyTorch may have.
 test-model: .venv/ready .venv-hopper/ready
-	.venv/bin/python -m pytest -s -v -m model tests/oracles/test_granite.py tests/test_docs.py
+	XLA_FLAGS= .venv/bin/python -m pytest -s -v -m model tests/oracles/test_granite.py tests/test_docs.py
 	mkdir -p build && .venv/bin/python benchmarks/granite_inputs.py build/granite.npz
 	.venv-hopper/bin/python $(PYTEST) -m model tests/test_granite_kernels.py
 
 test-newest: .venv-newest/ready
-	.venv-newest/bin/python $(PYTEST) --no-skips --dma eager --ignore tests/oracles
+	.venv-newest/bin/python $(PYTEST) --no-skips --dma eager tests/test_backends.py \
+		tests/test_selection.py tests/test_self_check.py tests/test_parallel.py tests/test_quant.py
 
 test-kernels: .venv-hopper/ready
 	.venv-hopper/bin/python $(PYTEST) --no-skips -k hopper \
@@ -42,6 +43,10 @@ test-kernels: .venv-hopper/ready
 
 test-tpu: .venv-tpu/ready
 	$(TPU_PYTHON) $(PYTEST) --no-skips $(TPU_COMPILES)
+
+test-exhaustive: environments
+	XLA_FLAGS= .venv/bin/python $(PYTEST) --dma eager
+	XLA_FLAGS= .venv-newest/bin/python $(PYTEST) --ignore tests/oracles
 
 test-compilers: .venv-hopper/ready .venv-tpu/ready
 	.venv-hopper/bin/python $(PYTEST) --exhaustive $(HOPPER_COMPILES)

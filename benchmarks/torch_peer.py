@@ -9,7 +9,8 @@ import sys
 import time
 from pathlib import Path
 
-sys.modules["kernels"] = None  # transformers would take the script beside this for that package.
+# This folder goes last, or its kernels.py would hide the package that transformers imports.
+sys.path.sort(key=lambda folder: folder.endswith("benchmarks"))
 
 import numpy as np
 import torch

@@ -5,6 +5,7 @@ Bundles are not time. They count each instruction of a grid step once, and no wa
 
 import dataclasses
 import functools
+import multiprocessing
 import os
 import shutil
 import tempfile
@@ -118,7 +119,7 @@ def print_memory(generation: str) -> None:
 
     device = tpus(generation)[0]
     peer = temporary_mib(compile_peer(device, CONFIG, TOKENS, matmul))
-    print(f"\n| Training step on {generation} | Temporaries, MiB | Of megablox |\n|---|---|---|")
+    print(f"| Training step on {generation} | Temporaries, MiB | Of megablox |\n|---|---|---|")
     print(f"| Sort, gather and megablox, bfloat16 | {peer:.0f} | |")
     for recipe in (None, "fp8_block"):
         ours = temporary_mib(compile_layer([device], CONFIG, TOKENS, train=True, recipe=recipe))
@@ -127,15 +128,17 @@ def print_memory(generation: str) -> None:
 
 def main() -> None:
     print(f"jax {jax.__version__}, Qwen3-30B-A3B, {TOKENS} tokens, tiles of {TILE_ROWS} rows\n")
+    # In a process of its own: libtpu reads its flags once, and a layer's dumps take gigabytes.
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        pool.apply(print_memory, ["v6e"])
+    print(
+        f"\n| Chip | Kernel | Bundles per GFLOP | Of megablox | MXU use | Spills |\n{'|---' * 6}|"
+    )
     with tempfile.TemporaryDirectory() as folder:
         dumps = Path(folder) / "dumps"
         os.environ["LIBTPU_INIT_ARGS"] = f"--xla_jf_dump_to={dumps} --xla_jf_dump_llo_text=true"
-        print(
-            f"| Chip | Kernel | Bundles per GFLOP | Of megablox | MXU use | Spills |\n{'|---' * 6}|"
-        )
         for generation in ("v6e", "tpu7x"):
             print_bundles(generation, dumps)
-        print_memory("v6e")
 
 
 if __name__ == "__main__":

@@ -193,7 +193,7 @@ def _row_gradients(mlp: Mlp, saved: Saved, dy: Stored) -> RowGradients:
         hidden = hidden if rounded_hidden is None else rounded_hidden
         d_products = d_biases = list(vjp(mlp.weigh_output(pulled_back, weight)))
         if mlp.weigh_inputs:
-            d_weight = sum(d * p for d, p in zip(d_biases, kept, strict=True))
+            d_weight: Any = sum(d * p for d, p in zip(d_biases, kept, strict=True))
             d_products = [weight * d for d in d_biases]
         else:
             d_weight = hidden * pulled_back

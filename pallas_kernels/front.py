@@ -68,13 +68,13 @@ def make_product(
         `per_expert`. It returns a pytree of arrays and `RowSum`s.
       requantize: What becomes of the first of those arrays.
     """
-    row_leaves, row_tree = jax.tree.flatten(per_row)
-    expert_leaves, expert_tree = jax.tree.flatten(per_expert)
+    row_leaves, expert_leaves = jax.tree.leaves(per_row), jax.tree.leaves(per_expert)
+    inputs_tree = jax.tree.structure((per_row, per_expert))
     outputs: list[Output] = []
     trees = []
 
     def on_leaves(products: Arrays, rows: Arrays, experts: Arrays) -> Arrays:
-        result = epilogue(products, row_tree.unflatten(rows), expert_tree.unflatten(experts))
+        result = epilogue(products, *jax.tree.unflatten(inputs_tree, rows + experts))
         leaves, tree = jax.tree.flatten(result)
         trees.append(tree)
         outputs[:] = [SumRows() if isinstance(x, RowSum) else Store(x.dtype) for x in leaves]

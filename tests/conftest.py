@@ -1,18 +1,25 @@
+import gc
 import os
 import sys
+from importlib.metadata import version
+from pathlib import Path
 
-# Both must be set before JAX starts a backend. The suite's time is nearly all compilation, which
-# LLVM's optimizer doubles; flags already in XLA_FLAGS come later and so win.
+# The suite's time is nearly all compilation, which these flags more than halve. Any XLA_FLAGS, even
+# an empty one, replaces them. All must be set before JAX starts a backend.
+quick = "--xla_backend_optimization_level=0"
+if version("jaxlib") == "0.10.2":
+    quick += " --xla_cpu_use_fusion_emitters=false"
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["XLA_FLAGS"] = " ".join(
     [
         "--xla_force_host_platform_device_count=8",
         "--xla_cpu_collective_call_terminate_timeout_seconds=120",
-        "--xla_backend_optimization_level=0",
-        os.environ.get("XLA_FLAGS", ""),
+        os.environ.get("XLA_FLAGS", quick),
     ]
 )
-sys.modules["kernels"] = None  # transformers would take benchmarks/kernels.py for that package.
+gc.set_threshold(100_000)  # Tracing makes millions of objects, and little garbage.
+# Last, or its kernels.py would hide the package that transformers imports.
+sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 
 import jax
 import pytest

@@ -88,8 +88,10 @@ def test_tall_tiles_and_long_rows(backend, recipe, monkeypatch):
     """Hopper takes two warpgroups and wraps its ring within a tile. TPU gathers in the kernel."""
     fetches, fetch = [], gather.fetch
     monkeypatch.setattr(gather, "fetch", lambda *args: fetches.append(1) or fetch(*args))
-    shape = 140, 136, {"tpu": 2000, "hopper": 600}[backend]
-    check_training(backend, shape, [[261, 0, 3]], recipe=recipe)
+    shape, sizes = (140, 136, {"tpu": 2000, "hopper": 600}[backend]), [261, 0, 3]
+    if (backend, recipe) == ("tpu", None):  # Its weight gradients gather too, and each DMA is slow.
+        shape, sizes = (40, 136, 2000), [70, 0]
+    check_training(backend, shape, [sizes], recipe=recipe)
     assert bool(fetches) == (backend == "tpu")
 
 

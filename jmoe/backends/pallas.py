@@ -143,8 +143,9 @@ class Pallas(abc.ABC):
                 return Matrix(widen(factor.values, dtype)), layout.tokens
             return Matrix(operands.factor_rows(factor, layout, dtype, moved)), None
 
-        (left, right), tokens = zip(arrange(cotangent), arrange(activation), strict=True)
-        return self.kernels.weight_gradient(Factors(schedule, left, right, tokens), out_dtype)
+        (left, left_tokens), (right, right_tokens) = arrange(cotangent), arrange(activation)
+        factors = Factors(schedule, left, right, (left_tokens, right_tokens))
+        return self.kernels.weight_gradient(factors, out_dtype)
 
     def bias_gradient(self, cotangent: Factor, weights: jax.Array, layout: Layout) -> jax.Array:
         rows = operands.factor_rows(cotangent, layout, jnp.float32, None) * weights[:, None]

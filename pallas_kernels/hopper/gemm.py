@@ -206,7 +206,8 @@ class _Program:
         """
         buffer, rows = self.scratch.widened.at[k & 1], pl.ds(place.first_column, self.plan.columns)
         for i, weight in enumerate(self.inputs.weights[0]):
-            own, scales = _block(i, rows.size), widen.load_scales(weight, place.expert, rows, k)
+            own = _block(i, self.plan.columns)
+            scales = widen.load_scales(weight, place.expert, rows, k)
             widen.widen(stored.at[own], scales, buffer.at[own])
         # Shows these stores to the wgmma, and orders the reads of the codes before their refill.
         plgpu.commit_smem()

@@ -40,7 +40,7 @@ def load_vector(reference: Any, axis: int) -> jax.Array:
     return plgpu.load(reference, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
 
 
-def spread(vector: jax.Array, shape: tuple[int, int], axis: int) -> jax.Array:
+def spread(vector: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
     """Such a vector, repeated across a tile."""
     return lax.broadcast_in_dim(vector, shape, (axis,))
 

@@ -84,7 +84,8 @@ def arrange(gemm: Gemm, operands: Operands) -> tuple[Gemm, Arranged]:
     if scales_last:
         gemm, operands = _scale_in_epilogue(gemm, operands)
 
-    row_scales, column_scales = None, []
+    row_scales = None
+    column_scales: Arrays = []
     if mode == "fp8" and not scales_last:
         row_scales, column_scales = _step_scales(terms, gemm.width)
         row_scales = _by_tile(row_scales, gemm.tile_rows)

@@ -125,10 +125,9 @@ def launch(
     tree = jax.tree.structure((inputs, out_types, (scratch, ring_types)))
 
     def body(*references: Any) -> None:
-        *arguments, (own, ring) = tree.unflatten(references)
-        _specialize(
-            program(*arguments, own), Ring(stages, parts, *ring), warpgroups, num_blocks(target)
-        )
+        sources, results, (own, ring) = jax.tree.unflatten(tree, references)
+        work = program(sources, results, own)
+        _specialize(work, Ring(stages, parts, *ring), warpgroups, num_blocks(target))
 
     body.__name__ = name
     results = plgpu.kernel(
@@ -143,7 +142,7 @@ def launch(
         compiler_params=plgpu.CompilerParams(approx_math=True),
         interpret=target.interpret,
     )(*jax.tree.leaves(inputs))
-    return jax.tree.structure(out_types).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(out_types), results)
 
 
 def _allocation(buffer: Any) -> Any:

@@ -113,7 +113,7 @@ class _Program:
             ]
 
         @pl.loop(0, count)
-        def _(k: jax.Array) -> None:
+        def _each_step(k: jax.Array) -> None:
             ring.fill(step + k, functools.partial(copies, start + k))
 
         return step + count

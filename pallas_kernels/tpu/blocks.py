@@ -32,7 +32,7 @@ class Blocked:
     """An array, or the type of a result, and how the grid walks over it."""
 
     array: Any
-    spec: pl.BlockSpec
+    spec: Any  # A `pl.BlockSpec` whose sizes are integers.
 
     @property
     def block_bytes(self) -> int:

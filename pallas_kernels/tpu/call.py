@@ -17,7 +17,7 @@ from jmoe.pallas_kernels.tpu.chips import Chip, chip_of
 
 def vmem_bytes(tiling: Tiling, *, with_rows: bool = True) -> int:
     """Two of every block, the float32 products, and any operand that is widened."""
-    sizes = []
+    sizes: list[int] = []
 
     def measure(operands: Any) -> None:
         traced = Tiling(tiling.gemm, operands, tiling.columns)
@@ -64,7 +64,7 @@ def num_bytes(tree: Any) -> int:
 def compiler_params(num_axes: int, chip: Chip) -> pltpu.CompilerParams:
     """For a grid whose last axis must run in order."""
     return pltpu.CompilerParams(
-        dimension_semantics=("parallel",) * (num_axes - 1) + ("arbitrary",),
+        dimension_semantics=[*[pltpu.PARALLEL] * (num_axes - 1), pltpu.ARBITRARY],
         vmem_limit_bytes=chip.vmem,
         # Checking a row's DMA costs more than issuing it, and every index is built in range.
         disable_bounds_checks=True,
@@ -99,7 +99,8 @@ def over_row_tiles(
     may_alias = target.interpret is None or first.gemm.width % first.columns == 0
 
     def kernel(_: Any, *references: Any) -> None:
-        step(*tree.unflatten(references[: len(leaves)]), references[len(leaves) :])
+        sources, results = jax.tree.unflatten(tree, references[: len(leaves)])
+        step(sources, results, references[len(leaves) :])
         if is_gathered:
             gather.finish(1, *references[len(leaves) :])
 
@@ -121,7 +122,7 @@ def over_row_tiles(
         interpret=target.interpret or False,
         name=name,
     )(schedule.tile_experts, *arrays[:num_inputs])
-    return jax.tree.structure(outputs).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(outputs), results)
 
 
 def _in_place(per_row: list[Any], leaves: list[Any], num_inputs: int) -> dict[int, int]:

@@ -82,7 +82,8 @@ def _by_blocks(x: Any, weight: Any) -> jax.Array:
     row_scales, columns = x.scales.T, []
     for start in range(0, len(weight.values), _TOTALS):
         codes, first = weight.values[start : start + _TOTALS], start // BLOCK
-        blocks, totals = range(0, len(codes), BLOCK), []
+        blocks = range(0, len(codes), BLOCK)
+        totals: list[jax.Array] = []
         for k in range(len(row_scales)):
             along = slice(k * BLOCK, (k + 1) * BLOCK)
             part = dot(codes[:, along], x.values[:, along], 1, 1)

@@ -25,8 +25,7 @@ class Slabs(NamedTuple):
 
 def moves_fewer_bytes(x: jax.Array, num_rows: int, passes: int) -> bool:
     """Whether `passes` gathers in the kernel beat XLA's one, whose result is then read as often."""
-    sublanes = 8 * 4 // x.dtype.itemsize  # A slab is padded to whole tiles of this many lines.
-    slab = x.shape[1] + -x.shape[1] % (sublanes * LANES)
+    slab = x.shape[1] + -x.shape[1] % (8 * LANES)  # Stored and copied in whole tiles of 8 lines.
     return (
         len(x) * (x.shape[1] + slab) + passes * num_rows * slab
         < (2 + passes) * num_rows * x.shape[1]
@@ -86,5 +85,5 @@ def finish(axis: int, buffers: Any, semaphores: Any) -> None:
 
 
 def _wait(buffers: Any, semaphores: Any, slot: jax.Array) -> None:
-    """A semaphore counts bytes, so one wait for the size of the buffer covers all of its rows."""
+    """A semaphore counts bytes, padding included, so one wait for the buffer covers its rows."""
     pltpu.make_async_copy(buffers.at[slot], buffers.at[slot], semaphores.at[slot]).wait()

@@ -45,7 +45,8 @@ def multiply(dtype: np.dtype, factors: Factors, target: Target) -> jax.Array:
     tile = _choose_tile(n, k, dtype, chip)
     counts = math.ceil(n / tile[0]), math.ceil(k / tile[1])
 
-    inputs, scratch = [], []
+    inputs: list[Any] = []
+    scratch: list[Any] = []
     for axis, (factor, by_token) in enumerate(zip((left, right), tokens, strict=True)):
         is_whole = counts[axis] == 1 and by_token is not None
         if is_whole and gather.moves_fewer_bytes(factor.values, num_rows, counts[1 - axis]):
