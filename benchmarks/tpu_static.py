@@ -10,6 +10,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -129,8 +130,8 @@ def print_memory(generation: str) -> None:
 def main() -> None:
     print(f"jax {jax.__version__}, Qwen3-30B-A3B, {TOKENS} tokens, tiles of {TILE_ROWS} rows\n")
     # In a process of its own: libtpu reads its flags once, and a layer's dumps take gigabytes.
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        pool.apply(print_memory, ["v6e"])
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(print_memory, "v6e").result()
     print(
         f"\n| Chip | Kernel | Bundles per GFLOP | Of megablox | MXU use | Spills |\n{'|---' * 6}|"
     )
