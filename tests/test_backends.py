@@ -1,5 +1,6 @@
 """The one suite that every backend passes. The Pallas ones run in their interpreters."""
 
+import math
 import re
 import subprocess
 import sys
@@ -27,6 +28,7 @@ from jax.sharding import AbstractDevice, Mesh
 import jmoe
 from jmoe import reference, sharding
 from jmoe.backends import selection
+from jmoe.pallas_kernels.hopper.lowerable import call_rewritten
 from jmoe.pallas_kernels.interpret import Interpreter
 from jmoe.pallas_kernels.tpu import gather
 from jmoe.quant import FP8_BLOCK, FP8_CHANNEL, FP8_TILE, MXFP4, MXFP8, Recipe
@@ -138,6 +140,12 @@ def test_block_scales_stay_outside_the_products_on_tpu7x(monkeypatch):
     x, w, sizes = normal(50, 300), normal(3, 392, 300), np.array([41, 0, 9])
     actual = jmoe.grouped_matmul(x, w, sizes, recipe="fp8_block", backend="tpu")
     assert_close(actual, reference.grouped_matmul(x, w, sizes, recipe="fp8_block"))
+
+
+def test_hoppers_own_erf():
+    x = np.float32([*np.linspace(-6, 6, 2001), -3e38, 3e38, np.nan])
+    (actual,) = call_rewritten(lambda x: [jax.lax.erf(x)], x)
+    np.testing.assert_allclose(actual, list(map(math.erf, x)), atol=1e-6)
 
 
 def test_both_cores_of_v5p_get_a_column_tile(monkeypatch):

@@ -130,7 +130,8 @@ class _Program:
             return found + [(x, right.at[_block(i, plan.piece)]) for i, x in enumerate(pieces)]
 
         def load_term(first: jax.Array, x: Any, weights: list[Any]) -> None:
-            @pl.loop(0, plan.term_steps)
+            # Adds zero. A short loop of known length is unrolled, and then the loader spills.
+            @pl.loop(0, plan.term_steps + jnp.minimum(expert, 0))
             def _(k: jax.Array) -> None:
                 ring.fill(first + k, functools.partial(copies, x, weights, k))
 

@@ -110,9 +110,7 @@ def promote(
             part = multiply(left, right.at[pl.ds(piece * shape[1], shape[1])])
             if piece == num_pieces - 1:
                 ring.release(first + k)  # Reading each accumulator has waited for its wgmma.
-            scaled = part if now is None else part * _outer(now, piece, shape)
-            # Without the barrier, this sum sinks below the next wgmma, and both accumulators live.
-            totals[piece] = lax.optimization_barrier(totals[piece] + scaled)
+            totals[piece] += part if now is None else part * _outer(now, piece, shape)
         return totals, ahead
 
     zeros = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA)

@@ -22,7 +22,8 @@ def check(tmp_path, monkeypatch):
     def run(config, num_tokens, instructions, *, num_gpus=1, **keywords):
         compiled = compile_layer(gpus()[:num_gpus], config, num_tokens, **keywords)
         calls = re.findall(r'custom_call_target="mosaic_gpu', compiled.as_text())
-        assert len(calls) == (7 if keywords["train"] else 2)
+        weight_gradients = 2 if config.activation == "relu2" else 3
+        assert len(calls) == (4 + weight_gradients if keywords["train"] else 2)
         reports = [path.read_text() for path in tmp_path.glob("*.ptxas")]
         assert len(reports) >= 2
         for report in reports:
@@ -83,6 +84,7 @@ QWEN3, GPT_OSS = SHAPES["qwen3"], SHAPES["gpt_oss"]
         variant("ue8m0", GPT_OSS, 8192, "QGMMA", recipe="fp8_block_ue8m0", train=True),
         variant("float16", small("relu2"), 8192, "HGMMA", dtype=jnp.float16, train=True),
         variant("geglu", small("geglu"), 8192, "HGMMA", train=True),
+        variant("geglu_forward", small("geglu"), 128, "HGMMA", usual=True),
         variant(
             "float32",
             small("geglu_tanh"),

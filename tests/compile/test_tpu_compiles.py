@@ -1,5 +1,6 @@
 """The TPU kernels through the real TPU compiler. No TPU is needed."""
 
+import dataclasses
 import itertools
 import re
 
@@ -72,3 +73,10 @@ def test_memory_of_a_training_step():
 def test_variants(generation, shape, num_chips, keywords):
     devices = tpus(generation)[:num_chips]
     assert kernels(compile_layer(devices, SHAPES[shape], 128, **{"train": False, **keywords}))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("activation", ["geglu", "geglu_tanh", "relu", "relu2"])
+def test_activations(activation):
+    config = dataclasses.replace(SHAPES["tiny"], activation=activation)
+    assert "mlp" in kernels(compile_layer(tpus("v6e")[:1], config, 16, train=True))
