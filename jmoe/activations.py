@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable, Hashable
 from typing import Literal
 
@@ -15,9 +16,13 @@ from jmoe.checks import check_choice, check_positive
 # A callable takes (gate, up) if experts are gated, and (up) if not.
 Activation = str | Callable[..., jax.Array]
 
+# JAX's own derivative asks for an accuracy of `exp` that TPU kernels cannot give.
+_erf = jax.custom_jvp(lax.erf)
+_erf.defjvps(lambda tangent, _, x: tangent * (2 / math.sqrt(math.pi)) * jnp.exp(-x * x))
+
 _FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": lambda x: x * jax.nn.sigmoid(x),
-    "gelu": lambda x: 0.5 * x * (1 + lax.erf(x * 0.5**0.5)),  # Kernels have no erfc.
+    "gelu": lambda x: 0.5 * x * (1 + _erf(x * 0.5**0.5)),  # Kernels have no erfc.
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu": lambda x: jnp.where(x <= 0, 0, x),
     "relu2": lambda x: jnp.square(jnp.where(x <= 0, 0, x)),

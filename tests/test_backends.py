@@ -144,7 +144,7 @@ def test_block_scales_stay_outside_the_products_on_tpu7x(monkeypatch):
 
 def test_hoppers_own_erf():
     x = np.float32([*np.linspace(-6, 6, 2001), -3e38, 3e38, np.nan])
-    (actual,) = call_rewritten(lambda x: [jax.lax.erf(x)], x)
+    (actual,) = call_rewritten(lambda x: [jax.lax.erf(x)], jnp.asarray(x))
     np.testing.assert_allclose(actual, list(map(math.erf, x)), atol=1e-6)
 
 

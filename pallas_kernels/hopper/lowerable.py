@@ -34,6 +34,8 @@ def _apply(equation: Any, inputs: list[Any]) -> list[Any]:
     primitive = equation.primitive
     if primitive.name == "jit":
         return _evaluate(equation.params["jaxpr"], inputs)
+    if primitive.name == "custom_jvp_call":
+        return _evaluate(equation.params["call_jaxpr"], inputs)
     if primitive.name == "add_any":  # Autodiff's own addition has no lowering.
         return [inputs[0] + inputs[1]]
     if primitive.name == "erf":

@@ -83,8 +83,7 @@ QWEN3, GPT_OSS = SHAPES["qwen3"], SHAPES["gpt_oss"]
         variant("tensor", QWEN3, 8192, "QGMMA", recipe="fp8_tensor", train=True),
         variant("ue8m0", GPT_OSS, 8192, "QGMMA", recipe="fp8_block_ue8m0", train=True),
         variant("float16", small("relu2"), 8192, "HGMMA", dtype=jnp.float16, train=True),
-        variant("geglu", small("geglu"), 8192, "HGMMA", train=True),
-        variant("geglu_forward", small("geglu"), 128, "HGMMA", usual=True),
+        variant("geglu", small("geglu"), 8192, "HGMMA", train=True, usual=True),
         variant(
             "float32",
             small("geglu_tanh"),

@@ -75,7 +75,6 @@ def test_variants(generation, shape, num_chips, keywords):
     assert kernels(compile_layer(devices, SHAPES[shape], 128, **{"train": False, **keywords}))
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("activation", ["geglu", "geglu_tanh", "relu", "relu2"])
 def test_activations(activation):
     config = dataclasses.replace(SHAPES["tiny"], activation=activation)
