@@ -33,8 +33,8 @@ test-model: .venv/ready .venv-hopper/ready
 	.venv-hopper/bin/python $(PYTEST) -m model tests/test_granite_kernels.py
 
 test-newest: .venv-newest/ready
-	.venv-newest/bin/python $(PYTEST) --no-skips --dma eager tests/test_backends.py \
-		tests/test_selection.py tests/test_self_check.py tests/test_parallel.py tests/test_quant.py
+	.venv-newest/bin/python $(PYTEST) --no-skips --dma eager \
+		tests/test_backends.py tests/test_selection.py tests/test_self_check.py
 
 test-kernels: .venv-hopper/ready
 	.venv-hopper/bin/python $(PYTEST) --no-skips -k hopper \

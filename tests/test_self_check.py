@@ -18,7 +18,8 @@ def pose(monkeypatch):
     """Lets `auto` find a TPU, whose kernels are interpreted and may spoil one kind of result."""
 
     def interpreted(architecture, target, _):
-        return Kernels(architecture, target, Interpreter(detect_races=False))
+        interpreter = Interpreter(detect_races=False) if architecture == "tpu" else None
+        return Kernels(architecture, target, interpreter)
 
     def install(method=None, fault=None, *, compiles=True):
         monkeypatch.setattr(Tpu, "device_kinds", "cpu")
