@@ -1,0 +1,193 @@
+"""Which expert each slot of each rank holds."""
+
+import dataclasses
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+_FORMAT, _VERSION = "jmoe.placement", 1
+_FIELDS = ("num_experts", "num_ranks", "slot_experts")
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Placement:
+    """An immutable table of the expert in each slot. Equal tables compare and hash equal.
+
+    An expert in several slots has replicas, which share its tokens evenly. An expert may also have
+    no slot, as after the death of the only rank that held it.
+
+    Args:
+      slot_experts: Integers `[num_slots]`, rank by rank, with -1 in every slot of a dead rank.
+      num_experts: The number of experts of the layer.
+      num_ranks: The number of ranks, dead ones included. Each has as many slots as the others.
+    """
+
+    num_experts: int
+    num_ranks: int
+    _table: bytes  # Unlike an array's flag, bytes stay read-only through copying and pickling.
+
+    def __init__(self, slot_experts: ArrayLike, *, num_experts: int, num_ranks: int) -> None:
+        check_counts(num_experts=num_experts, num_ranks=num_ranks)
+        table = np.asarray(slot_experts)
+        _check_table(table, num_experts, num_ranks)
+        object.__setattr__(self, "num_experts", int(num_experts))
+        object.__setattr__(self, "num_ranks", int(num_ranks))
+        object.__setattr__(self, "_table", table.astype(np.int32).tobytes())
+
+    @property
+    def slot_experts(self) -> np.ndarray:
+        """Read-only int32 `[num_slots]`, rank by rank; -1 on a dead rank."""
+        return np.frombuffer(self._table, np.int32)
+
+    @property
+    def num_slots(self) -> int:
+        """The number of slots on all ranks, dead ones included."""
+        return self.slot_experts.size
+
+    @property
+    def alive(self) -> np.ndarray:
+        """Bool `[num_ranks]`: the ranks that hold experts."""
+        return by_rank(self)[:, 0] >= 0
+
+    @property
+    def missing(self) -> tuple[int, ...]:
+        """The experts that have no slot, in order."""
+        return tuple(np.setdiff1d(np.arange(self.num_experts), self.slot_experts).tolist())
+
+    def rank_load(self, load: ArrayLike) -> np.ndarray:
+        """Each rank's share, float64 `[num_ranks]`, of the experts' `load` `[num_experts]`.
+
+        The load of a missing expert falls on no rank.
+        """
+        table = by_rank(self)
+        replicas = np.bincount(table[table >= 0], minlength=self.num_experts)
+        shares = as_load(load, self.num_experts) / np.maximum(replicas, 1)
+        return np.where(table >= 0, shares[table], 0).sum(axis=1)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes versioned JSON. A reader sees the old file or the new one, never a part."""
+        path = Path(path)
+        if not path.parent.is_dir():
+            raise FileNotFoundError(f"cannot save {path}: create the folder {path.parent} first")
+        record = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "num_experts": self.num_experts,
+            "num_ranks": self.num_ranks,
+            "slot_experts": self.slot_experts.tolist(),
+        }
+        # A name of its own, since every host may save to the same shared folder at once.
+        draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+        try:
+            with draft.open("w", encoding="utf-8") as file:
+                file.write(json.dumps(record) + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Placement":
+        """Reads what `save` wrote."""
+        record = _read_record(Path(path))
+        if absent := [name for name in _FIELDS if name not in record]:
+            raise _damaged(path, f"it has no {absent[0]!r}")
+        try:
+            return cls(**{name: record[name] for name in _FIELDS})
+        except (TypeError, ValueError) as error:
+            raise _damaged(path, error) from error
+
+    def __repr__(self) -> str:
+        table = np.array2string(
+            self.slot_experts,
+            max_line_width=10**6,
+            separator=", ",
+            formatter={"int": str},
+            threshold=64,
+            edgeitems=8,
+        )
+        return f"Placement({table}, num_experts={self.num_experts}, num_ranks={self.num_ranks})"
+
+
+def by_rank(placement: Placement) -> np.ndarray:
+    """The table as `[num_ranks, slots of a rank]`."""
+    return placement.slot_experts.reshape(placement.num_ranks, -1)
+
+
+def check_counts(**counts: object) -> None:
+    """Requires positive integers."""
+    for name, value in counts.items():
+        if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+            raise ValueError(f"{name}={value!r} must be an integer of at least 1")
+
+
+def as_load(load: ArrayLike, num_experts: int | None = None) -> np.ndarray:
+    """One layer's load as float64 `[E]`, checked."""
+    values = np.asarray(load)
+    if not np.can_cast(values.dtype, np.float64, "same_kind"):
+        raise TypeError(
+            f"load must hold real numbers, not {values.dtype}; pass a step's stats.expert_load"
+        )
+    if values.ndim != 1 or not values.size or num_experts not in (None, values.size):
+        raise ValueError(
+            f"load has shape {list(values.shape)}; expected [{num_experts or 'E'}], one number "
+            "for each expert of one layer"
+        )
+    values = values.astype(np.float64)
+    if (bad := np.flatnonzero(~np.isfinite(values) | (values < 0))).size:
+        raise ValueError(
+            f"load[{bad[0]}] is {values[bad[0]]}; a load must be finite and zero or more, "
+            "such as a step's stats.expert_load"
+        )
+    return values
+
+
+def _check_table(table: np.ndarray, num_experts: int, num_ranks: int) -> None:
+    if table.ndim != 1 or not table.size or table.size % num_ranks:
+        raise ValueError(
+            f"slot_experts has shape {list(table.shape)}; expected a flat list with equally many "
+            f"slots for each of the {num_ranks} ranks"
+        )
+    if table.dtype.kind not in "iu":
+        raise TypeError(f"slot_experts has dtype {table.dtype}; use an integer dtype such as int32")
+    if (bad := table[(table < -1) | (table >= num_experts)]).size:
+        raise ValueError(
+            f"slot_experts holds {bad[0]}, but there are {num_experts} experts; "
+            f"use ids from 0 to {num_experts - 1}, or -1 on a dead rank"
+        )
+    empty = table.reshape(num_ranks, -1) < 0
+    if (partly := np.flatnonzero(empty.any(axis=1) & ~empty.all(axis=1))).size:
+        raise ValueError(
+            f"rank {partly[0]} has -1 in only some of its slots; fill a live rank with experts "
+            "or replicas, and a dead rank with -1"
+        )
+    if empty.all():
+        raise ValueError("every rank is dead; a placement needs at least one live rank")
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise _damaged(path, error) from error
+    if not isinstance(record, dict) or record.get("format") != _FORMAT:
+        raise ValueError(f"{path} is not a placement; pass a file that Placement.save wrote")
+    version = record.get("version")
+    if type(version) is not int or version < 1:
+        raise _damaged(path, f"its version is {version!r}")
+    if version > _VERSION:
+        raise ValueError(
+            f"{path} is a placement of version {version}, and this jmoe reads up to version "
+            f"{_VERSION}; upgrade jmoe"
+        )
+    return record
+
+
+def _damaged(path: str | os.PathLike[str], cause: object) -> ValueError:
+    return ValueError(f"{path} is damaged ({cause}); plan the placement again and save it")
