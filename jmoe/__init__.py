@@ -14,6 +14,7 @@ from jmoe.functional import fused_moe, grouped_matmul
 from jmoe.nn.layer import MoE
 from jmoe.nn.model import apply_recipe
 from jmoe.nn.parts import FrozenWeight, SelectionBias
+from jmoe.nn.placing import by_expert, by_slot
 from jmoe.report import RecipeReport, quantization_report
 from jmoe.routing.protocol import Routing
 from jmoe.routing.stats import MoEStats
@@ -32,6 +33,8 @@ __all__ = [
     "Routing",
     "SelectionBias",
     "apply_recipe",
+    "by_expert",
+    "by_slot",
     "fused_moe",
     "grouped_matmul",
     "interop",

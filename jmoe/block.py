@@ -12,7 +12,8 @@ from jax.sharding import PartitionSpec
 from jmoe import sharding
 from jmoe.checks import check_array, check_expert_ids, check_integers
 from jmoe.config import MoEConfig, num_choices
-from jmoe.functional import apply_experts, check_tokens
+from jmoe.functional import check_tokens
+from jmoe.parallel.slots import count_lost
 from jmoe.plan import Options
 from jmoe.routing import protocol
 from jmoe.routing.capacity import over_capacity
@@ -20,6 +21,7 @@ from jmoe.routing.fixed import Hash
 from jmoe.routing.protocol import Routing
 from jmoe.routing.stats import MoEStats, summarize
 from jmoe.routing.steps import bounded, in_range
+from jmoe.spread import Work, apply_experts
 from jmoe.tracing import standard_promotion
 from jmoe.weights import ExpertWeights
 
@@ -33,6 +35,7 @@ class Parameters(NamedTuple):
     experts: ExpertWeights
     shared: ExpertWeights | None
     shared_gate: jax.Array | None
+    slot_experts: jax.Array | None = None  # The expert in each row of `experts`, if it is placed.
 
 
 class Batch(NamedTuple):
@@ -135,6 +138,9 @@ def route(config: MoEConfig, training: bool, parameters: Parameters, batch: Batc
         dropped.sum(dtype=jnp.int32),
     )
     routing = dataclasses.replace(routing, expert_ids=jnp.where(dropped, -1, ids))
+    if parameters.slot_experts is not None:
+        lost = count_lost(routing.expert_ids, parameters.slot_experts, config.num_experts)
+        stats = dataclasses.replace(stats, lost=lost)
     return Routed(x, routing, usable, real & ~usable, stats)
 
 
@@ -158,14 +164,13 @@ def _project(x: jax.Array, w: jax.Array) -> jax.Array:
 
 
 def _mix(config: MoEConfig, options: Options, parameters: Parameters, routed: Routed) -> jax.Array:
-    x, routing = routed.x, routed.routing
-    with jax.named_scope("experts"):
-        y = apply_experts(options, x, routing, parameters.experts).astype(jnp.float32)
+    x, routing, shared = routed.x, routed.routing, None
+    if parameters.shared is not None:
+        shared = Work(shared_routing(parameters, routed), parameters.shared)
+    ids = in_range(routing.expert_ids, config.num_experts)
+    work = Work(dataclasses.replace(routing, expert_ids=ids), parameters.experts)
+    y = apply_experts(options, x, work, shared, parameters.slot_experts)
     if config.num_zero_experts:
         weights = jnp.where(routing.expert_ids >= config.num_experts, routing.weights, 0)
         y += weights.sum(axis=1, keepdims=True, dtype=jnp.float32) * x
-    if parameters.shared is not None:
-        with jax.named_scope("shared_expert"):
-            routing = shared_routing(parameters, routed)
-            y += apply_experts(options, x, routing, parameters.shared, sharded=False)
     return jnp.where(routed.broken, jnp.nan, y).astype(options.dtype)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,8 @@ from jmoe import block, sharding
 from jmoe.activations import as_function
 from jmoe.checks import known_values
 from jmoe.config import MoEConfig
-from jmoe.experts import Mlp, hidden_rows
+from jmoe.experts import Mlp, arrange, hidden_rows
+from jmoe.parallel.slots import place
 from jmoe.plan import Options, make_plan
 from jmoe.quant.blocks import largest_magnitude
 from jmoe.quant.formats import takes_static_scale
@@ -49,16 +50,22 @@ def observe(
     def run(parameters: block.Parameters, batch: block.Batch) -> list[Activations]:
         routed = block.route(config, False, parameters, batch)
         x, found = routed.x.astype(options.dtype), []
-        routings = routed.routing, block.shared_routing(parameters, routed)
+        ids = in_range(routed.routing.expert_ids, config.num_experts)
+        if parameters.slot_experts is not None:
+            ids = place(ids, parameters.slot_experts, shard=0)
+        placed = dataclasses.replace(routed.routing, expert_ids=ids)
+        routings = placed, block.shared_routing(parameters, routed)
         for weights, routing in zip(expert_sets(parameters), routings, strict=False):
-            ids = in_range(routing.expert_ids, weights.up.shape[0])
+            ids = routing.expert_ids
             plan = make_plan(options, matrices(weights).values(), *ids.shape)
             activation = as_function(config.activation)
-            mlp = Mlp(plan.products, plan.dispatcher, activation, routing.weigh_inputs)
-            hidden, saved = hidden_rows(mlp, x, ids, routing.weights.astype(jnp.float32), weights)
+            mlp = Mlp(plan.products, activation, routing.weigh_inputs)
+            saved = arrange(mlp, x, ids, routing.weights.astype(jnp.float32), weights)
+            hidden: Any = hidden_rows(mlp, saved, save=False)[0]
             experts = saved.layout.experts
             hidden = jnp.where((experts < saved.layout.num_experts)[:, None], hidden, 0)
-            found.append(Activations(jnp.where(saved.routed[:, None], x, 0), hidden, experts))
+            is_routed = jnp.any(ids >= 0, axis=1, keepdims=True)
+            found.append(Activations(jnp.where(is_routed, x, 0), hidden, experts))
         return found
 
     return sharding.with_auto_axes(run, options.mesh, PartitionSpec())(parameters, batch)

@@ -1,12 +1,11 @@
-"""Quantize, dispatch, experts and combine, with their one VJP.
+"""Both passes of one rank's experts, over the rows that have arrived there.
 
-The backward pass keeps the input as it was dispatched, the products of gate and up, and indices.
+The backward pass keeps the input as it arrived, the products of gate and up, and indices.
 It needs no expert's output: a routing weight's gradient is the dot of the hidden activation with
 the cotangent pulled back through down, and that product is needed anyway.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,12 +16,10 @@ from jax import lax
 from jmoe.backends.layout import Layout, take_or_zero
 from jmoe.backends.protocol import Epilogue, Factor, Stage
 from jmoe.pallas_kernels.front import RowSum
-from jmoe.parallel.dispatch import Dispatcher
-from jmoe.products import Products, primal_values
+from jmoe.products import Products
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import is_per_tensor
 from jmoe.quant.operands import Stored, widen
-from jmoe.tracing import first_order, standard_promotion
 from jmoe.weights import ExpertWeights, matrices
 
 Arrays = list[jax.Array]
@@ -33,7 +30,6 @@ class Mlp:
     """The static part of a call."""
 
     products: Products
-    dispatcher: Dispatcher
     activation: Callable[..., jax.Array]
     weigh_inputs: bool
 
@@ -61,8 +57,7 @@ class Saved(NamedTuple):
     """What the backward pass reads."""
 
     weights: ExpertWeights
-    routed: jax.Array  # [T], before dispatch: the tokens that have an expert.
-    route: Any
+    owners: jax.Array | None  # The expert in each of this rank's slots, under a placement.
     layout: Layout
     x: Stored  # As it arrived on this rank.
     row_weights: jax.Array  # [M]
@@ -77,19 +72,20 @@ def _input_biases(weights: ExpertWeights) -> list[jax.Array | None]:
     return [getattr(weights, f"{name}_bias") for name in _input_names(weights)]
 
 
-def _dispatch(
-    mlp: Mlp, x: jax.Array, expert_ids: jax.Array, slot_weights: jax.Array, weights: ExpertWeights
+def arrange(
+    mlp: Mlp,
+    x: Stored,
+    expert_ids: jax.Array,
+    slot_weights: jax.Array,
+    weights: ExpertWeights,
+    owners: jax.Array | None = None,
+    most_filled: int | None = None,
 ) -> Saved:
-    products, routed = mlp.products, jnp.any(expert_ids >= 0, axis=1)
-    with jax.named_scope("quantize"):
-        sent = products.quantize_tokens(x, products.recipe.activations, routed, weights.input_scale)
-    with jax.named_scope("dispatch"):
-        route, ids, (arrived, slot_weights) = mlp.dispatcher.dispatch(
-            expert_ids, (sent, slot_weights)
-        )
-        layout = products.layout(ids, weights.up.shape[0])
+    """Sorts the slots `[T, k]` of this rank's experts into rows."""
+    with jax.named_scope("sort"):
+        layout = mlp.products.layout(expert_ids, weights.up.shape[0], most_filled)
         row_weights = take_or_zero(slot_weights.reshape(-1), layout.slots)
-    return Saved(weights, routed, route, layout, arrived, row_weights, products=[])
+    return Saved(weights, owners, layout, x, row_weights, products=[])
 
 
 def _gate_up(mlp: Mlp, saved: Saved, save: bool) -> Stage:
@@ -121,58 +117,36 @@ def _down(mlp: Mlp, saved: Saved) -> Stage:
     return Stage([mlp.products.forward_weight(saved.weights.down)], epilogue)
 
 
-def hidden_rows(mlp: Mlp, *arguments: Any) -> tuple[jax.Array, Saved]:
-    """The hidden activation `[M, I]` for the arguments of `run_experts`, without a recipe."""
-    saved = _dispatch(mlp, *arguments)
-    weights, epilogue = _gate_up(mlp, saved, save=False)
-    return mlp.products.backend.to_rows(saved.x, weights, saved.layout, epilogue)[0], saved
+@jax.named_scope("gate_up")
+def hidden_rows(mlp: Mlp, saved: Saved, *, save: bool) -> tuple[Stored, Saved]:
+    """The hidden activation `[M, I]`."""
+    weights, epilogue = _gate_up(mlp, saved, save)
+    hidden, kept = mlp.products.backend.to_rows(saved.x, weights, saved.layout, epilogue)
+    return hidden, saved._replace(products=kept)
 
 
-def _run(mlp: Mlp, *arguments: Any, save: bool) -> tuple[jax.Array, Saved]:
-    saved, backend, dtype = _dispatch(mlp, *arguments), mlp.products.backend, mlp.products.dtype
-    first, second, layout = _gate_up(mlp, saved, save), _down(mlp, saved), saved.layout
+def forward(mlp: Mlp, saved: Saved, *, save: bool) -> tuple[jax.Array, Saved]:
+    """Each token's float32 sum over its experts here, `[T, H]`."""
+    backend, dtype, layout = mlp.products.backend, mlp.products.dtype, saved.layout
+    down = _down(mlp, saved)
     with jax.named_scope("mlp"):
-        fused = backend.through(saved.x, first, second, layout, dtype)
+        fused = backend.through(saved.x, _gate_up(mlp, saved, save), down, layout, dtype)
     if fused is not None:
         y, (_, kept) = fused
-    else:
-        with jax.named_scope("gate_up"):
-            hidden, kept = backend.to_rows(saved.x, first.weights, layout, first.epilogue)
-        with jax.named_scope("down"):
-            rows = _quantize_hidden(mlp, hidden, saved)
-            y = backend.to_tokens(rows, second.weights[0], layout, second.epilogue, dtype)
-    with jax.named_scope("combine"):
-        y = mlp.dispatcher.combine(saved.route, y, dtype).astype(dtype)
-    return y, saved._replace(products=kept)
+        return y, saved._replace(products=kept)
+    hidden, saved = hidden_rows(mlp, saved, save=save)
+    with jax.named_scope("down"):
+        rows = _quantize_hidden(mlp, hidden, saved)
+        return backend.to_tokens(rows, down.weights[0], layout, down.epilogue, dtype), saved
 
 
 def _quantize_hidden(mlp: Mlp, hidden: Stored, saved: Saved) -> Stored:
     if isinstance(hidden, QuantizedArray):
         return hidden
     format = mlp.products.recipe.activations
-    return mlp.products.quantize_rows(hidden, format, saved.layout, saved.weights.hidden_scale)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def run_experts(
-    mlp: Mlp, x: jax.Array, expert_ids: jax.Array, slot_weights: jax.Array, weights: ExpertWeights
-) -> jax.Array:
-    """One rank's output `[T, H]`.
-
-    Args:
-      mlp: The static choices.
-      x: `[T, H]` in the dtype of the computation, with T above zero.
-      expert_ids: int32 `[T, k]` among all ranks' experts, or -1.
-      slot_weights: float32 `[T, k]`.
-      weights: This rank's experts.
-    """
-    return _run(mlp, x, expert_ids, slot_weights, weights, save=False)[0]
-
-
-@standard_promotion()
-def _forward(mlp: Mlp, *arguments: Any) -> tuple[jax.Array, Saved]:
-    *tokens, weights = primal_values(arguments)
-    return _run(mlp, *first_order(tokens), weights, save=True)
+    return mlp.products.quantize_rows(
+        hidden, format, saved.layout, saved.weights.hidden_scale, saved.owners
+    )
 
 
 class RowGradients(NamedTuple):
@@ -262,16 +236,12 @@ def _weight_gradients(mlp: Mlp, saved: Saved, dy: Stored, rows: RowGradients) ->
     return ExpertWeights(**gradients)
 
 
-@standard_promotion()
-def _backward(mlp: Mlp, saved: Saved, cotangent: jax.Array) -> tuple[Any, ...]:
-    # Without this, XLA keeps the forward pass's gathered rows and quantized weights, to reuse them.
-    x, weights, cotangent = lax.optimization_barrier((saved.x, saved.weights, cotangent))
-    saved, products, layout = saved._replace(x=x, weights=weights), mlp.products, saved.layout
+def backward(
+    mlp: Mlp, saved: Saved, dy: Stored
+) -> tuple[tuple[jax.Array, jax.Array], ExpertWeights]:
+    """The float32 gradients of the tokens and their slots' weights, and those of the experts."""
+    products, weights, layout = mlp.products, saved.weights, saved.layout
     backend, dtype, format = products.backend, products.dtype, products.recipe.gradients
-    with jax.named_scope("dispatch"):
-        sent = products.quantize_tokens(first_order(cotangent), format, saved.routed)
-        dy = mlp.dispatcher.resend(saved.route, sent)
-
     with jax.named_scope("hidden_gradient"):
         rows = _row_gradients(mlp, saved, dy)
         d_row_weights = rows.row_weights
@@ -283,16 +253,9 @@ def _backward(mlp: Mlp, saved: Saved, cotangent: jax.Array) -> tuple[Any, ...]:
     d_products, d_weights = lax.optimization_barrier((rows.products, d_weights))
     with jax.named_scope("input_gradient"):
         dx = backend.tokens_gradient(
-            [products.quantize_rows(d, format, layout) for d in d_products],
+            [products.quantize_rows(d, format, layout, owners=saved.owners) for d in d_products],
             [products.backward_weight(getattr(weights, name)) for name in _input_names(weights)],
             layout,
             dtype,
         )
-
-    with jax.named_scope("combine"):
-        dx = mlp.dispatcher.combine(saved.route, dx, dtype).astype(dtype)
-        d_slots = take_or_zero(d_row_weights, layout.rows)
-        return dx, None, mlp.dispatcher.combine(saved.route, d_slots, jnp.float32), d_weights
-
-
-run_experts.defvjp(_forward, _backward, symbolic_zeros=True)
+    return (dx, take_or_zero(d_row_weights, layout.rows)), d_weights

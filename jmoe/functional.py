@@ -11,16 +11,16 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from jmoe import sharding
-from jmoe.activations import Activation, as_function
+from jmoe.activations import Activation
 from jmoe.checks import check_expert_ids, check_floats, check_integers, known_values
-from jmoe.experts import Mlp, run_experts
 from jmoe.matmul import run_matmul
-from jmoe.parallel.expert_parallel import ExpertParallel, num_token_shards
-from jmoe.plan import Options, check_parallel, make_plan
+from jmoe.parallel.expert_parallel import ExpertParallel
+from jmoe.plan import Options, check_parallel, check_spread, make_plan
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.recipes import RecipeLike, as_recipe
 from jmoe.routing.protocol import Routing, check_routing
 from jmoe.routing.steps import in_range
+from jmoe.spread import Work, apply_experts
 from jmoe.tracing import standard_promotion
 from jmoe.weights import ExpertWeights, check_matrix, check_weights, compute_dtype, matrices
 
@@ -48,20 +48,21 @@ def fused_moe(
       recipe: A `Recipe` or its name. Float weights are quantized on each call; codes are used as
         they are.
       backend: `"xla"`, `"hopper"`, `"tpu"`, or `"auto"` for the first that accepts the problem.
-      parallel: How to spread the call over a mesh.
+      parallel: How to spread the call over a mesh. Inside your own `shard_map`, pass one device's
+        tokens and experts, with ids that count the experts of all ranks.
       dtype: The dtype of the computation and the result. `None` promotes `x` and float matrices.
     """
     check_tokens(x, "H")
     check_routing("routing", routing, x.shape[:-1])
     recipe = as_recipe(recipe)
     check_weights(weights, x.shape[-1], activation, recipe)
-    check_expert_ids("routing.expert_ids", routing.expert_ids, weights.up.shape[0])
-    check_parallel(parallel, weights.up.shape[0])
+    check_parallel(parallel)
     dtype = compute_dtype(dtype, x, *matrices(weights).values())
-    mesh = sharding.target_mesh(parallel.mesh if parallel else None, (x, routing, weights))
-    return _fused_moe(
-        Options(activation, recipe, backend, parallel, dtype, mesh), x, routing, weights
-    )
+    mesh = sharding.target_mesh(parallel, (x, routing, weights))
+    options = Options(activation, recipe, backend, parallel, dtype, mesh)
+    check_spread(options, weights)
+    check_expert_ids("routing.expert_ids", routing.expert_ids, options.num_slots(weights.up))
+    return _fused_moe(options, x, routing, weights)
 
 
 def check_tokens(x: jax.Array, hidden_size: int | str) -> None:
@@ -78,52 +79,10 @@ def _fused_moe(
     def run(x: jax.Array, routing: Routing, weights: ExpertWeights) -> jax.Array:
         num_tokens = math.prod(x.shape[:-1])
         tokens, routing = jax.tree.map(lambda a: a.reshape(num_tokens, a.shape[-1]), (x, routing))
-        return apply_experts(options, tokens, routing, weights).reshape(x.shape)
+        y = apply_experts(options, tokens, Work(routing, weights))
+        return y.astype(options.dtype).reshape(x.shape)
 
     return sharding.with_auto_axes(run, options.mesh, sharding.spec_of(x))(x, routing, weights)
-
-
-def apply_experts(
-    options: Options,
-    x: jax.Array,
-    routing: Routing,
-    weights: ExpertWeights,
-    *,
-    sharded: bool = True,
-) -> jax.Array:
-    """`fused_moe` for checked arguments and `x [T, H]`, under Auto axes.
-
-    Args:
-      options, x, routing, weights: As in `fused_moe`.
-      sharded: Whether the experts are sharded over the expert axis, and not replicated.
-    """
-    num_tokens, k = routing.expert_ids.shape
-    plan = make_plan(options, matrices(weights).values(), num_tokens, k, sharded=sharded)
-    if routing.expert_ids.size == 0:
-        return jnp.zeros(x.shape, options.dtype)
-    assert options.activation is not None
-    mlp = Mlp(plan.products, plan.dispatcher, as_function(options.activation), routing.weigh_inputs)
-    x, slot_weights = x.astype(options.dtype), routing.weights.astype(jnp.float32)
-    ids = in_range(routing.expert_ids, weights.up.shape[0])
-    if (parallel := options.parallel) is None:
-        return run_experts(mlp, *sharding.varying_alike((x, ids, slot_weights, weights)))
-
-    def pad(rows: jax.Array, value: int) -> jax.Array:
-        padding = -num_tokens % num_token_shards(parallel)
-        return jnp.pad(rows, ((0, padding), (0, 0)), constant_values=value)
-
-    by_token = PartitionSpec(plan.products.token_axes)
-    by_expert = PartitionSpec(parallel.expert_axis if sharded else None)
-    on_each_device = jax.shard_map(
-        functools.partial(run_experts, mlp),
-        mesh=sharding.auto_mesh(parallel.mesh),
-        in_specs=(by_token, by_token, by_token, by_expert),
-        out_specs=by_token,
-        # Kernels carry no varying-axis types. shard_map's own transpose sums the gradients of
-        # replicated weights, so the VJP inside must not.
-        check_vma=False,
-    )
-    return on_each_device(pad(x, 0), pad(ids, -1), pad(slot_weights, 0), weights)[:num_tokens]
 
 
 def grouped_matmul(

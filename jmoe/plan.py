@@ -12,11 +12,14 @@ from jmoe.activations import Activation, function_name
 from jmoe.backends.protocol import Problem
 from jmoe.backends.selection import select
 from jmoe.parallel import expert_parallel
-from jmoe.parallel.dispatch import Dispatcher, Local
-from jmoe.parallel.expert_parallel import ExpertParallel
+from jmoe.parallel.expert_parallel import ExpertParallel, size_of
+from jmoe.parallel.schedule import Schedule, make_schedule
 from jmoe.products import Products
+from jmoe.quant.formats import is_per_tensor
 from jmoe.quant.operands import Stored, format_of
 from jmoe.quant.recipes import Recipe
+from jmoe.weight_sharding import check_blocks, check_sizes
+from jmoe.weights import ExpertWeights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,61 +37,130 @@ class Options:
     dtype: np.dtype
     mesh: AbstractMesh
 
+    def parts(self, *axes: str | None) -> int:
+        """Into how many parts some axes cut an argument. In a caller's `shard_map`, they have."""
+        if self.parallel is None or self.mesh.manual_axes:
+            return 1
+        return size_of(self.parallel, *axes)
+
+    @property
+    def token_shards(self) -> int:
+        """Into how many parts the call cuts its tokens."""
+        return self.parts(*expert_parallel.token_axes(self.parallel)) if self.parallel else 1
+
+    def num_slots(self, weights: Stored) -> int:
+        """How many experts all ranks hold together."""
+        if self.parallel is None or not self.mesh.manual_axes:
+            return weights.shape[0]
+        return weights.shape[0] * expert_parallel.num_ranks(self.parallel)
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """How one set of experts runs."""
 
     products: Products
-    dispatcher: Dispatcher
-    tokens_per_device: int
+    schedule: Schedule
     backend_name: str
     refusals: tuple[tuple[str, str], ...]
 
 
-def check_parallel(parallel: ExpertParallel | None, num_experts: int) -> None:
-    """Requires `None`, or an `ExpertParallel` that can hold the experts."""
-    if isinstance(parallel, ExpertParallel):
-        expert_parallel.check_num_experts(parallel, num_experts)
-    elif parallel is not None:
+def check_parallel(parallel: ExpertParallel | None) -> None:
+    """Requires `None` or an `ExpertParallel`."""
+    if not isinstance(parallel, ExpertParallel | None):
         raise TypeError(
             f"parallel must be a jmoe.parallel.ExpertParallel(mesh), not {type(parallel).__name__}"
         )
 
 
+def check_spread(options: Options, weights: ExpertWeights) -> None:
+    """Requires routed experts that can be sharded as the options ask."""
+    if (parallel := options.parallel) is None:
+        return
+    num_slots, (_, width, hidden_size) = options.num_slots(weights.up), weights.up.shape
+    if parallel.num_slots not in (None, num_slots):
+        raise ValueError(
+            f"parallel has num_slots={parallel.num_slots}, but the weights hold {num_slots} "
+            "experts; pass one expert for each slot, or leave num_slots out"
+        )
+    expert_parallel.initial_slots(parallel, num_slots)
+    if not options.mesh.manual_axes:
+        check_sizes(parallel, width, hidden_size)
+    check_blocks(parallel, weights, options.recipe, width // options.parts(parallel.tensor_axis))
+
+
 def make_plan(
-    options: Options, matrices: Iterable[Stored], num_tokens: int, k: int, *, sharded: bool = True
+    options: Options,
+    matrices: Iterable[Stored],
+    num_tokens: int,
+    k: int,
+    *,
+    has_shared: bool = False,
+    is_calibrated: bool = False,
 ) -> Plan:
-    """Plans a call.
+    """Plans a call of the routed experts.
 
     Args:
       options: The caller's choices.
       matrices: The weights, of which only shapes and formats are read.
-      num_tokens: The tokens of all devices together.
+      num_tokens: The tokens of the call.
       k: Slots for each token.
-      sharded: Whether the experts are sharded over the expert axis, and not replicated.
+      has_shared: Whether a shared expert runs beside them.
+      is_calibrated: Whether the hidden activation has static scales.
     """
-    matrices, recipe, parallel = list(matrices), options.recipe, options.parallel
-    num_experts = matrices[0].shape[0]
-    dispatcher: Dispatcher = Local()
-    token_axes = replica_axes = expert_parallel.token_axes(parallel) if parallel else ()
+    matrices, parallel, format = list(matrices), options.parallel, options.recipe.activations
+    num_slots = options.num_slots(matrices[0])
+    ranks = expert_parallel.num_ranks(parallel) if parallel else 1
+    schedule = make_schedule(
+        parallel,
+        num_tokens=-(-num_tokens // options.token_shards),
+        k=k,
+        experts_per_rank=num_slots // ranks,
+        platform=sharding.target_device(options.mesh).platform,
+        has_shared=has_shared,
+        needs_all_rows=bool(format and is_per_tensor(format)) and not is_calibrated,
+    )
+    tokens, replica_axes = schedule.chunk_tokens, ()
+    if schedule.dispatcher is not None:
+        tokens = ranks * schedule.dispatcher.traffic.num_tokens
     if parallel:
-        num_tokens = -(-num_tokens // expert_parallel.num_token_shards(parallel))
-        if sharded:
-            dispatcher = expert_parallel.choose_dispatcher(parallel, num_experts)
-            replica_axes = parallel.data_axes
+        is_sharded = expert_parallel.slot_axis(parallel) is not None
+        replica_axes = parallel.data_axes if is_sharded else expert_parallel.all_axes(parallel)
+    return _with_backend(options, matrices, schedule, tokens, k, num_slots, replica_axes)
 
-    device = sharding.target_device(options.mesh)
+
+def plan_shared(options: Options, matrices: Iterable[Stored], num_tokens: int) -> Plan:
+    """Plans the shared expert, which every device holds, for the `num_tokens` of one."""
+    schedule = make_schedule(None, num_tokens=num_tokens)
+    axes = expert_parallel.all_axes(options.parallel) if options.parallel else ()
+    return _with_backend(options, list(matrices), schedule, num_tokens, 1, 1, axes)
+
+
+def _with_backend(
+    options: Options,
+    matrices: list[Stored],
+    schedule: Schedule,
+    num_tokens: int,
+    k: int,
+    num_slots: int,
+    replica_axes: tuple[str, ...],
+) -> Plan:
+    recipe, parallel, device = (
+        options.recipe,
+        options.parallel,
+        sharding.target_device(options.mesh),
+    )
+    is_ours = parallel is not None and not options.mesh.manual_axes
     problem = Problem(
         device_kind=device.device_kind,
         num_cores=device.num_cores,
-        partitioned=parallel is None and sharding.is_partitioned(options.mesh),
+        partitioned=not is_ours and sharding.is_partitioned(options.mesh),
         dtype=options.dtype,
         weight_formats=frozenset(format_of(w) or recipe.weights for w in matrices),
         activation_format=recipe.activations,
         activation=None if options.activation is None else function_name(options.activation),
-        num_tokens=num_tokens * dispatcher.num_ranks,
-        expected_size=max(math.ceil(num_tokens * dispatcher.num_ranks * k / num_experts), 1),
+        num_tokens=num_tokens,
+        expected_size=max(math.ceil(num_tokens * k / num_slots), 1),
     )
     name, backend, refusals = select(options.backend, problem)
     products = Products(
@@ -97,7 +169,8 @@ def make_plan(
         options.dtype,
         backend.alignment(problem),
         problem.expected_size,
-        token_axes,
+        expert_parallel.all_axes(parallel) if parallel else (),
         replica_axes,
+        num_slots,
     )
-    return Plan(products, dispatcher, num_tokens, name, refusals)
+    return Plan(products, schedule, name, refusals)

@@ -29,8 +29,9 @@ class Products:
       recipe: The formats of their operands.
       dtype: The dtype of the rows between them.
       alignment, expected_size: As in `Layout`.
-      token_axes: The `shard_map` axes that the tokens are sharded over.
+      axes: The `shard_map` axes that the call is spread over.
       replica_axes: Those of them that the experts are replicated over.
+      num_slots: How many experts all ranks hold together.
     """
 
     backend: Backend
@@ -38,13 +39,20 @@ class Products:
     dtype: np.dtype
     alignment: int
     expected_size: int
-    token_axes: tuple[str, ...] = ()
-    replica_axes: tuple[str, ...] = ()
+    axes: tuple[str, ...]
+    replica_axes: tuple[str, ...]
+    num_slots: int
 
-    def layout(self, expert_ids: jax.Array, num_experts: int) -> Layout:
+    def layout(
+        self, expert_ids: jax.Array, num_experts: int, most_filled: int | None = None
+    ) -> Layout:
         """Sorts the slots as the backend needs them."""
         return sort_by_expert(
-            expert_ids, num_experts, alignment=self.alignment, expected_size=self.expected_size
+            expert_ids,
+            num_experts,
+            alignment=self.alignment,
+            expected_size=self.expected_size,
+            most_filled=most_filled,
         )
 
     def quantize_tokens(
@@ -56,13 +64,24 @@ class Products:
     ) -> Stored:
         """Quantizes `[T, K]`. A per-tensor scale covers the `routed [T]` tokens of all ranks."""
         if static is not None:
-            static = lax.pmax(static.max(keepdims=True), self.token_axes)
-        return _quantize(x, format, jnp.where(routed, 0, 1), 1, static, self.token_axes)
+            static = lax.pmax(static.max(keepdims=True), self.axes)
+        return _quantize(x, format, jnp.where(routed, 0, 1), 1, static, self.axes)
 
     def quantize_rows(
-        self, x: jax.Array, format: Format | None, layout: Layout, static: jax.Array | None = None
+        self,
+        x: jax.Array,
+        format: Format | None,
+        layout: Layout,
+        static: jax.Array | None = None,
+        owners: jax.Array | None = None,
     ) -> Stored:
-        """Quantizes `[M, K]`. A per-tensor scale covers one expert's rows."""
+        """Quantizes `[M, K]`. A per-tensor scale covers one expert's rows, on all its replicas.
+
+        `owners` is the expert in each of this rank's slots, under a placement.
+        """
+        if owners is not None and static is None:
+            experts = owners.at[layout.experts].get(mode="fill", fill_value=self.num_slots)
+            return _quantize(x, format, experts, self.num_slots, None, self.axes)
         return _quantize(x, format, layout.experts, layout.num_experts, static, self.replica_axes)
 
     def forward_weight(self, w: Stored) -> Operand:

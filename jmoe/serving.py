@@ -5,13 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.operands import Stored
 from jmoe.quant.recipes import Recipe
 from jmoe.quant.rounding import quantize
+from jmoe.sharding import with_auto_axes
+from jmoe.weight_sharding import fitted
 from jmoe.weights import STATIC_SCALES, ExpertWeights, check_stored_format, matrices
 
 
@@ -31,29 +33,36 @@ def quantize_weights(weights: ExpertWeights, recipe: Recipe) -> ExpertWeights:
         raise ValueError(
             f"recipe '{recipe}' has no format for weights; pass one that has, such as 'fp8_block'"
         )
-    return _map_matrices(
-        weights, lambda w: w if isinstance(w, QuantizedArray) else quantize(w, format)
-    )
+    return _map_matrices(weights, lambda w: quantize(w, format), codes=False)
 
 
 def dequantize_weights(weights: ExpertWeights, dtype: DTypeLike) -> ExpertWeights:
     """Widens the matrices that are codes."""
-    return _map_matrices(
-        weights, lambda w: w.dequantize(dtype) if isinstance(w, QuantizedArray) else w
-    )
+    return _map_matrices(weights, lambda w: w.dequantize(dtype), codes=True)
 
 
-def _map_matrices(weights: ExpertWeights, function: Callable[[Stored], Stored]) -> ExpertWeights:
-    """Replaces each matrix, and keeps the result sharded over the leading axes as it was."""
+def _map_matrices(
+    weights: ExpertWeights, function: Callable[[Any], Stored], *, codes: bool
+) -> ExpertWeights:
+    """Replaces the codes, or the floats, by arrays that are sharded alike where they divide."""
 
     def apply(w: Stored) -> Any:
-        result = function(w)
         first = jax.tree.leaves(w)[0]
-        if isinstance(first, jax.core.Tracer) or result is w:
+        is_traced = isinstance(first, jax.core.Tracer)
+        placement = jax.typeof(first).sharding if is_traced else getattr(first, "sharding", None)
+        if not isinstance(placement, NamedSharding):
+            return function(w)
+        mesh, shapes = (
+            placement.mesh,
+            jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), w),
+        )
+        specs = jax.tree.map(
+            lambda part: fitted(placement.spec, part.shape, mesh), jax.eval_shape(function, shapes)
+        )
+        result = with_auto_axes(function, mesh.abstract_mesh, specs)(w)
+        if is_traced:
             return result
-        if not isinstance(placement := getattr(first, "sharding", None), NamedSharding):
-            return result
-        leading = PartitionSpec(*placement.spec[: first.ndim - 2])
-        return jax.device_put(result, NamedSharding(placement.mesh, leading))
+        return jax.device_put(result, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
 
-    return dataclasses.replace(weights, **{name: apply(w) for name, w in matrices(weights).items()})
+    chosen = {n: w for n, w in matrices(weights).items() if isinstance(w, QuantizedArray) == codes}
+    return dataclasses.replace(weights, **{name: apply(w) for name, w in chosen.items()})

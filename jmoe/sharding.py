@@ -9,19 +9,27 @@ from jax import lax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from jmoe.parallel.expert_parallel import ExpertParallel, all_axes
+
 Tree = TypeVar("Tree")
 
 
-def target_mesh(mesh: Mesh | None, arguments: Any) -> AbstractMesh:
+def target_mesh(parallel: ExpertParallel | None, arguments: Any) -> AbstractMesh:
     """The mesh that a call runs on: the one given, else the one in context, else the arguments'."""
     context = jax.sharding.get_abstract_mesh()
-    if mesh is not None:
-        if context.manual_axes or not (context.empty or context.shape_tuple == mesh.shape_tuple):
+    if parallel is not None:
+        mesh = parallel.mesh
+        if not (context.empty or context.shape_tuple == mesh.shape_tuple):
             raise ValueError(
                 f"parallel= has the mesh {dict(mesh.shape)}, but the call is under {context}; "
-                "call it under its own mesh, and inside a shard_map pass parallel=None"
+                "call it under its own mesh"
             )
-        return mesh.abstract_mesh
+        if context.manual_axes and not set(all_axes(parallel)) <= set(context.manual_axes):
+            raise ValueError(
+                f"the call is inside a shard_map over {context.manual_axes}, but parallel= uses "
+                f"{all_axes(parallel)}; make the shard_map manual over all of those"
+            )
+        return context if context.manual_axes else mesh.abstract_mesh
     meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arguments))
     return next((found for found in (context, *meshes) if not found.empty), context)
 
@@ -83,13 +91,15 @@ def _vary(x: jax.Array, axes: frozenset[str]) -> jax.Array:
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
-def varying_alike(tree: Tree) -> Tree:
+def varying_alike(tree: Tree, *axes: str) -> Tree:
     """Inside `shard_map`, marks every array as varying over each axis that any of them varies over.
 
     A custom VJP then need not sum the gradients of replicated weights: the cast's transpose does.
+    `axes` are further ones, over which the arrays are about to be treated differently.
     """
-    axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(tree)))
-    return jax.tree.map(lambda x: _vary(x, axes), tree)
+    ranks = [lax.axis_index(axis) for axis in axes]
+    varying = frozenset().union(*map(_varying_axes, jax.tree.leaves((tree, ranks))))
+    return jax.tree.map(lambda x: _vary(x, varying), tree)
 
 
 def zeros_beside(x: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:

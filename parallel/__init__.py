@@ -1,6 +1,7 @@
-"""Expert parallelism: how rows travel to the ranks that hold their experts, and back."""
+"""Expert parallelism: where experts live, and how rows travel to them and back."""
 
 from jmoe.parallel.expert_parallel import ExpertParallel
 from jmoe.parallel.placement import Placement
+from jmoe.parallel.protocol import Dispatcher, Traffic
 
-__all__ = ["ExpertParallel", "Placement"]
+__all__ = ["Dispatcher", "ExpertParallel", "Placement", "Traffic"]

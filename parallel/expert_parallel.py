@@ -2,12 +2,22 @@
 
 import dataclasses
 import math
+import numbers
 
+import numpy as np
 from jax.sharding import Mesh
 
-from jmoe.parallel.dispatch import AllToAll, Dispatcher, Local
+from jmoe.parallel.bounded import AllToAll, Ragged
+from jmoe.parallel.dense import AllGather, LowLatency
+from jmoe.parallel.protocol import Dispatcher
 
-_DISPATCHES = ("auto", "all_to_all")
+DISPATCHERS: dict[str, type[Dispatcher]] = {
+    "all_to_all": AllToAll,
+    "ragged": Ragged,
+    "low_latency": LowLatency,
+    "all_gather": AllGather,
+}
+_WITHOUT_DISPATCH = ("replicated", "split_active")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,66 +25,142 @@ class ExpertParallel:
     """Spreads experts over one mesh axis, and tokens over that axis and the data axes.
 
     Rank r of `expert_axis` holds the r-th consecutive share of the experts. The router and a shared
-    expert are replicated. The mesh's axes may be Explicit or Auto.
+    expert are replicated. The mesh's axes may be Explicit or Auto. Inside a `shard_map` of your own
+    over all the axes named here, a call takes each device's tokens and experts.
 
     Attributes:
       mesh: The devices.
       expert_axis: The axis that experts are sharded over.
       data_axes: Further axes that tokens are sharded over, and experts replicated over.
-      dispatch: How tokens reach their experts: `"all_to_all"`, or `"auto"` to let jmoe choose.
+      tensor_axis: An axis that each expert's intermediate size is sharded over.
+      fsdp: Whether the matrices' hidden size is sharded over `data_axes` between calls.
+      dispatch: How tokens reach their experts: `"all_to_all"`, `"ragged"`, `"low_latency"`,
+        `"all_gather"`, a subclass of `Dispatcher`, or `"auto"` to let jmoe choose. For tokens that
+        are replicated over `expert_axis`: `"replicated"`, where each rank computes its own experts,
+        or `"split_active"`, where all hold all experts and share out those that have tokens.
+      num_slots: How many experts the ranks hold together. More than E makes room for replicas.
+      headroom: The multiple of an even load that `all_to_all` and `ragged` take in one round.
+      fp8_combine: Whether the experts' outputs travel back in FP8, with a scale for each 128.
+      overlap: Whether transfers overlap the shared expert and another micro-batch's products.
+        `None` lets jmoe choose.
+      max_tokens: The most tokens that a device sends at once. More go in chunks, which the backward
+        pass recomputes.
     """
 
     mesh: Mesh
     expert_axis: str = "expert"
     _: dataclasses.KW_ONLY
     data_axes: tuple[str, ...] = ()
-    dispatch: str = "auto"
+    tensor_axis: str | None = None
+    fsdp: bool = False
+    dispatch: str | type[Dispatcher] = "auto"
+    num_slots: int | None = None
+    headroom: float = 1.25
+    fp8_combine: bool = False
+    overlap: bool | None = None
+    max_tokens: int | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.mesh, Mesh):
-            raise TypeError(
-                f"mesh must be a jax.sharding.Mesh, not {type(self.mesh).__name__}; "
-                "make one with jax.make_mesh((jax.device_count(),), ('expert',))"
-            )
         data_axes = (self.data_axes,) if isinstance(self.data_axes, str) else self.data_axes
         object.__setattr__(self, "data_axes", tuple(data_axes))
-        axes = token_axes(self)
-        for axis in axes:
-            if axis not in self.mesh.axis_names:
-                raise ValueError(
-                    f"the mesh has no axis {axis!r}; choose from {self.mesh.axis_names}"
-                )
-            if axes.count(axis) > 1:
-                raise ValueError(f"axis {axis!r} is named twice; give each axis one role")
-        if self.dispatch not in _DISPATCHES:
-            raise ValueError(f"unknown dispatch {self.dispatch!r}; choose from {_DISPATCHES}")
+        _check_axes(self)
+        _check_values(self)
+        if self.fsdp and not self.data_axes:
+            raise ValueError("fsdp=True shards weights over data_axes, so name at least one")
+        if self.num_slots is not None and self.dispatch == "split_active":
+            raise ValueError(
+                "under dispatch='split_active' every rank holds every expert; leave num_slots out"
+            )
+        if (self.num_slots or 0) % (ranks := num_ranks(self)):
+            raise ValueError(
+                f"num_slots={self.num_slots} does not divide over the {ranks} ranks of mesh axis "
+                f"{self.expert_axis!r}; pass num_slots={_round_up(self.num_slots or 0, ranks)}"
+            )
+
+
+def _check_axes(parallel: ExpertParallel) -> None:
+    if not isinstance(mesh := parallel.mesh, Mesh):
+        raise TypeError(
+            f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}; "
+            "make one with jax.make_mesh((jax.device_count(),), ('expert',))"
+        )
+    for axis in (axes := all_axes(parallel)):
+        if axis not in mesh.axis_names:
+            raise ValueError(f"the mesh has no axis {axis!r}; choose from {mesh.axis_names}")
+        if axes.count(axis) > 1:
+            raise ValueError(f"axis {axis!r} is named twice; give each axis one role")
+
+
+def _check_values(parallel: ExpertParallel) -> None:
+    dispatch, names = parallel.dispatch, ("auto", *DISPATCHERS, *_WITHOUT_DISPATCH)
+    if not (issubclass(dispatch, Dispatcher) if isinstance(dispatch, type) else dispatch in names):
+        raise ValueError(
+            f"unknown dispatch {dispatch!r}; choose from {names}, or pass a subclass of "
+            "jmoe.parallel.Dispatcher"
+        )
+    for name in ("num_slots", "max_tokens"):
+        value = getattr(parallel, name)
+        is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+        if value is not None and not (is_integer and value >= 1):
+            raise ValueError(f"{name}={value!r} must be an integer of at least 1, or None")
+    for name in ("fsdp", "fp8_combine", "overlap"):
+        value = getattr(parallel, name)
+        if not isinstance(value, bool) and (name, value) != ("overlap", None):
+            raise ValueError(f"{name}={value!r} must be True or False")
+    if not (isinstance(parallel.headroom, numbers.Real) and parallel.headroom >= 1):
+        raise ValueError(f"headroom={parallel.headroom!r} must be a number of at least 1")
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def all_axes(parallel: ExpertParallel) -> tuple[str, ...]:
+    """Every axis that has a role."""
+    tensor = () if parallel.tensor_axis is None else (parallel.tensor_axis,)
+    return (*parallel.data_axes, parallel.expert_axis, *tensor)
 
 
 def token_axes(parallel: ExpertParallel) -> tuple[str, ...]:
     """The axes that tokens are sharded over, major to minor."""
+    if parallel.dispatch in _WITHOUT_DISPATCH:
+        return parallel.data_axes
     return (*parallel.data_axes, parallel.expert_axis)
 
 
-def num_token_shards(parallel: ExpertParallel) -> int:
-    """Into how many parts the tokens are cut."""
-    return math.prod(parallel.mesh.shape[axis] for axis in token_axes(parallel))
+def summed_axes(parallel: ExpertParallel) -> tuple[str, ...]:
+    """The axes whose devices hold the same tokens, and each compute a part of their output."""
+    return tuple(axis for axis in all_axes(parallel) if axis not in token_axes(parallel))
 
 
-def check_num_experts(parallel: ExpertParallel, num_experts: int) -> None:
-    """Requires that every rank can hold as many experts as the others."""
-    num_ranks = parallel.mesh.shape[parallel.expert_axis]
-    if num_experts % num_ranks:
+def slot_axis(parallel: ExpertParallel) -> str | None:
+    """The axis that experts are sharded over, unless every rank holds them all."""
+    return None if parallel.dispatch == "split_active" else parallel.expert_axis
+
+
+def size_of(parallel: ExpertParallel, *axes: str | None) -> int:
+    """The number of devices along some axes together."""
+    return math.prod(parallel.mesh.shape[axis] for axis in axes if axis is not None)
+
+
+def num_ranks(parallel: ExpertParallel) -> int:
+    """Among how many ranks the experts are divided."""
+    return size_of(parallel, slot_axis(parallel))
+
+
+def initial_slots(parallel: ExpertParallel, num_experts: int) -> np.ndarray:
+    """The expert in each slot of a new layer. Spare slots repeat those of the next rank."""
+    ranks, num_slots = num_ranks(parallel), parallel.num_slots or num_experts
+    if num_slots < num_experts:
         raise ValueError(
-            f"num_experts={num_experts} does not divide over the {num_ranks} ranks of mesh axis "
-            f"{parallel.expert_axis!r}; give that axis {math.gcd(num_experts, num_ranks)} ranks "
-            "and put the other devices in data_axes"
+            f"num_slots={num_slots} cannot hold num_experts={num_experts}; "
+            f"pass num_slots={_round_up(num_experts, ranks)} or more"
         )
-
-
-def choose_dispatcher(parallel: ExpertParallel, num_experts: int) -> Dispatcher:
-    """The dispatcher for experts that are sharded over the expert axis."""
-    check_num_experts(parallel, num_experts)
-    num_ranks = parallel.mesh.shape[parallel.expert_axis]
-    if num_ranks == 1:
-        return Local()
-    return AllToAll(parallel.expert_axis, num_ranks, num_experts // num_ranks)
+    if num_slots % ranks:
+        raise ValueError(
+            f"num_experts={num_experts} does not divide over the {ranks} ranks of mesh axis "
+            f"{parallel.expert_axis!r}; give a layer num_slots={_round_up(num_experts, ranks)} "
+            "to fill the ranks with replicas"
+        )
+    firsts = np.arange(ranks)[:, None] * num_experts // ranks
+    return ((firsts + np.arange(num_slots // ranks)) % num_experts).astype(np.int32).ravel()

@@ -24,6 +24,34 @@ BACKENDS = [
         ),
     ),
 ]
+DISPATCHES = ["all_to_all", "ragged", "low_latency", "all_gather", "replicated", "split_active"]
+
+
+def on_mesh(shape, axis_type=jax.sharding.AxisType.Auto, **keywords):
+    """An `ExpertParallel` over (expert,) or over (data, expert, tensor)."""
+    names = ("expert",) if len(shape) == 1 else ("data", "expert", "tensor")
+    if len(shape) > 1:
+        keywords |= {"data_axes": ("data",), "tensor_axis": "tensor"}
+    mesh = jax.make_mesh(shape, names, axis_types=(axis_type,) * len(shape))
+    return jmoe.parallel.ExpertParallel(mesh, **keywords)
+
+
+def routings(shape, num_experts):
+    """A layer's keywords that force two experts on each token, for the loads that matter."""
+    count = int(np.prod(shape))
+    noise = np.random.default_rng(0).gumbel(size=(count, num_experts))
+    zipf = np.argsort(1.2 * np.log(1 + np.arange(num_experts)) - noise, axis=1)[:, :2]
+    real = np.ones(count, bool)
+    cases = {
+        "even": (np.arange(2 * count) % num_experts, real),
+        "zipf": (zipf, real),
+        "all to one": (np.full((count, 2), num_experts - 1), real),
+        "masked rank": (zipf, np.arange(count) > count // 2),
+    }
+    return {
+        name: {"expert_ids": ids.reshape(*shape, 2).astype(np.int32), "mask": mask.reshape(shape)}
+        for name, (ids, mask) in cases.items()
+    }
 
 
 def normal(*shape, seed=0, dtype=np.float32, scale=1.0):
@@ -85,17 +113,18 @@ def with_gradients(function, **keywords):
     return run
 
 
+def _loss(layer, x, keywords):
+    y, stats = layer(x, **keywords)
+    terms = stats.balance_loss + stats.sequence_balance_loss + 0.1 * stats.z_loss
+    return jnp.sum(jnp.sin(y.astype(jnp.float32))) + terms, (y, stats)
+
+
+gradient_step = jax.jit(nnx.grad(_loss, argnums=(0, 1), has_aux=True))
+
+
 def layer_gradients(layer, x, **keywords):
     """The output, the statistics, and the gradients of a loss that includes every balance term."""
-
-    def loss(layer, x, keywords):
-        y, stats = layer(x, **keywords)
-        terms = stats.balance_loss + stats.sequence_balance_loss + 0.1 * stats.z_loss
-        return jnp.sum(jnp.sin(y.astype(jnp.float32))) + terms, (y, stats)
-
-    gradients, (y, stats) = nnx.jit(nnx.grad(loss, argnums=(0, 1), has_aux=True))(
-        layer, x, keywords
-    )
+    gradients, (y, stats) = gradient_step(layer, x, keywords)
     return jax.device_get((y, stats, gradients))
 
 

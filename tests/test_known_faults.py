@@ -9,20 +9,22 @@ import numpy as np
 import pytest
 from flax import nnx, serialization
 from helpers import (
+    DISPATCHES,
     all_finite,
     assert_close,
     layer_gradients,
     make_layer,
     normal,
+    on_mesh,
     random_routing,
     random_weights,
     scalar_experts,
     with_gradients,
 )
-from jax.sharding import Mesh
 
 import jmoe
 from jmoe import Routing, quant
+from jmoe.parallel import Placement
 from jmoe.routing import Static, TopK
 
 
@@ -30,12 +32,14 @@ def logits_of(*scores):
     return np.log(np.array([scores]) / (1 - np.array([scores]))).astype(np.float32)
 
 
-def ranks(count):
-    return (
-        jmoe.parallel.ExpertParallel(Mesh(jax.devices()[:count], ("expert",)))
-        if count > 1
-        else None
-    )
+def ranks(count, **keywords):
+    return on_mesh((count,), **keywords) if count > 1 else None
+
+
+def each_dispatch(*usual):
+    """Some dispatches by default, and all with `--exhaustive`."""
+    marks = {name: [] if name in usual else [pytest.mark.exhaustive] for name in DISPATCHES}
+    return pytest.mark.parametrize("dispatch", [pytest.param(n, marks=m) for n, m in marks.items()])
 
 
 def toy_layer(*factors, router=None, shared=None, **keywords):
@@ -109,14 +113,12 @@ class TestRouting:
         assert all(a != b and min(a, b) >= 0 for a, b in stats.expert_ids[:5])
 
     @pytest.mark.parametrize("k", [1, 2])
-    @pytest.mark.parametrize("count", [1, 2])
-    def test_routed_scale_is_applied_once(self, k, count):
-        layer = toy_layer(1, 1, 1, 1, routing=TopK(k, scale=2.5), parallel=ranks(count))
+    def test_routed_scale_is_applied_once(self, k):
+        layer = toy_layer(1, 1, 1, 1, routing=TopK(k, scale=2.5))
         assert layer(ONE)[0].item() == pytest.approx(2.5)
 
-    @pytest.mark.parametrize("count", [1, 2, 4])
-    def test_shared_expert_counts_once_and_unscaled(self, count):
-        layer = toy_layer(0, 0, 0, 0, shared=1, routing=TopK(2, scale=2.5), parallel=ranks(count))
+    def test_shared_expert_is_not_scaled(self):
+        layer = toy_layer(0, 0, 0, 0, shared=1, routing=TopK(2, scale=2.5))
         assert layer(ONE)[0].item() == 1
 
     @pytest.mark.parametrize(("ids", "expected"), [([2, 2], 3), ([0, -1], 0.25)])
@@ -264,55 +266,83 @@ class TestFp8:
         np.testing.assert_array_equal(run(layer), 2 * before)
 
     def test_experts_move_with_their_scales(self):
-        def codes(*scales):
-            values = np.ones((4, 1, 1), jnp.float8_e4m3fn)
-            return quant.QuantizedArray(
-                values, np.reshape(scales, (4, 1, 1)).astype("f4"), quant.FP8_TENSOR
-            )
+        def make():
+            layer = toy_layer(1, 2, 4, 8, routing=TopK(1), parallel=on_mesh((2,)))
+            layer.quantize(quant.Recipe(quant.FP8_TENSOR))
+            return layer
 
-        weights = jmoe.ExpertWeights(up=codes(1, 1, 1, 1), down=codes(1, 2, 4, 8))
-        for slots, ids in (
-            ([0, 1, 2, 3], [0, 1, 2, 3]),
-            ([2, 0, 3, 1], [1, 3, 0, 2]),
-            ([2, 0, 3, 1, 0], [4, 3, 0, 2]),
-        ):
-            leaves, tree = jax.tree.flatten(
-                jax.tree.map(lambda a, s=slots: a[np.array(s)], weights)
-            )
-            reloaded = tree.unflatten(
-                serialization.msgpack_restore(serialization.msgpack_serialize(leaves))
-            )
-            routing = Routing(np.array(ids)[:, None], np.ones((4, 1), np.float32))
-            y = jmoe.fused_moe(np.ones((4, 1), np.float32), routing, reloaded, activation="relu")
-            assert y.ravel().tolist() == [1, 2, 4, 8]
+        def output(layer):
+            return layer(np.ones((4, 1), "f4"), expert_ids=np.arange(4)[:, None])[0].ravel()
+
+        layer = make()
+        expected = output(layer)
+        np.testing.assert_allclose(expected, [1, 2, 4, 8], rtol=1e-6)
+        layer.set_placement(Placement([2, 0, 3, 1], num_experts=4, num_ranks=2))
+        np.testing.assert_array_equal(output(layer), expected)
+        saved = jax.device_get(jmoe.by_expert(layer, nnx.state(layer)))
+
+        layer = make_layer(layer.config, parallel=on_mesh((2,), num_slots=6), seed=1)
+        layer.quantize(quant.Recipe(quant.FP8_TENSOR))
+        nnx.update(layer, jmoe.by_slot(layer, saved))
+        layer.set_placement(Placement([2, 0, 3, 1, 0, 2], num_experts=4, num_ranks=2))
+        np.testing.assert_array_equal(output(layer), expected)
 
 
 class TestExpertParallel:
-    def test_ranks_that_receive_nothing_or_send_nothing(self):
-        routing = dataclasses.replace(random_routing(8, 8, 2), expert_ids=np.tile([0, 1], (8, 1)))
-        ours = jax.jit(with_gradients(jmoe.fused_moe, parallel=ranks(4)))
-        for first_real in (0, 2):
+    @each_dispatch("all_to_all", "replicated")
+    @pytest.mark.parametrize(("k", "count"), [(1, 2), (2, 4)])
+    def test_routed_scale_and_shared_expert_count_once(self, dispatch, k, count):
+        parallel = ranks(count, dispatch=dispatch)
+        layer = toy_layer(1, 1, 1, 1, shared=1, routing=TopK(k, scale=2.5), parallel=parallel)
+        assert layer(ONE)[0].item() == pytest.approx(2.5 + 1)
+
+    @each_dispatch("all_to_all")
+    def test_ranks_that_receive_nothing_or_send_nothing(self, dispatch):
+        routing = Routing(np.tile([0, 1], (256, 1)), random_routing(256, 8, 2).weights)
+        ours = jax.jit(with_gradients(jmoe.fused_moe, parallel=ranks(4, dispatch=dispatch)))
+        for first_real in (0, 64):
             routing.expert_ids[:first_real] = -1
-            arguments = normal(8, 16), routing, random_weights(8, 12, 16), normal(8, 16, seed=1)
+            arguments = normal(256, 16), routing, random_weights(8, 12, 16), normal(256, 16, seed=1)
             actual = ours(*arguments)
             assert_close(actual, with_gradients(jmoe.reference.fused_moe)(*arguments))
             assert not np.any(np.asarray(actual["up"])[2:])
 
-    @pytest.mark.parametrize(("data", "expert"), [(1, 1), (1, 2), (1, 4), (2, 2)])
-    def test_expert_gradients_do_not_scale_with_the_ranks(self, data, expert):
-        mesh = Mesh(np.reshape(jax.devices()[: data * expert], (data, expert)), ("data", "expert"))
-        parallel = jmoe.parallel.ExpertParallel(mesh, data_axes=("data",))
-        ones = np.ones((8, 1), np.float32)
+    @each_dispatch("low_latency")
+    def test_dropped_tokens_are_zero_and_counted(self, dispatch):
+        parallel, x = ranks(2, dispatch=dispatch), np.ones((8, 1), np.float32)
+        layer = toy_layer(1, 1, routing=TopK(1), capacity_factor=0.5, parallel=parallel)
+        y, stats, gradients = layer_gradients(layer, x, expert_ids=np.zeros((8, 1), int))
+        assert y.ravel().tolist() == [1, 1, 0, 0, 0, 0, 0, 0]
+        assert stats.dropped == 6
+        assert all_finite(gradients)
+
+    @each_dispatch("all_to_all", "ragged")
+    def test_every_load_around_a_buffer_s_limit(self, dispatch):
+        parallel, x = ranks(4, dispatch=dispatch), np.arange(1, 513, dtype="f4")[:, None]
+        for crowd in range(129):  # From each rank, to one expert.
+            ids = np.where(np.arange(512) % 128 < crowd, 3, -1)[:, None]
+            y = toy_moe(x, ids, np.ones((512, 1)), parallel=parallel)
+            np.testing.assert_array_equal(y, np.where(ids == 3, 4 * x, 0))
+
+    @pytest.mark.parametrize("shape", [(1,), (2,), (4,), (2, 2, 1)])
+    def test_expert_gradients_do_not_scale_with_the_ranks(self, shape):
+        parallel, ones = on_mesh(shape), np.ones((8, 1), np.float32)
 
         def loss(weights):
             routing = Routing(np.zeros((8, 1), int), ones)
-            return jmoe.fused_moe(
-                ones, routing, weights, activation="relu", parallel=parallel
-            ).mean()
+            y = jmoe.fused_moe(ones, routing, weights, activation="relu", parallel=parallel)
+            return y.mean()
 
-        assert jax.jit(jax.grad(loss))(scalar_experts(1, 1, 1, 1)).down.ravel().tolist() == [
-            1,
-            0,
-            0,
-            0,
-        ]
+        gradients = jax.jit(jax.grad(loss))(scalar_experts(1, 1, 1, 1))
+        assert gradients.down.ravel().tolist() == [1, 0, 0, 0]
+
+    def test_ragged_gradients_stay_right_from_step_to_step(self):
+        """On a CPU this runs the offsets, and not the collective that was at fault."""
+        ragged, padded = (
+            jax.jit(with_gradients(jmoe.fused_moe, parallel=ranks(4, dispatch=dispatch)))
+            for dispatch in ("ragged", "low_latency")
+        )
+        even = random_routing(256, 8, 2)
+        for routing in (even, Routing(even.expert_ids // 5, even.weights), even):
+            arguments = normal(256, 16), routing, random_weights(8, 12, 16), normal(256, 16, seed=1)
+            assert_close(ragged(*arguments), padded(*arguments))

@@ -1,56 +1,22 @@
-"""Expert parallelism on simulated devices."""
-
-import functools
-import re
+"""A layer on a mesh of simulated devices: its parameters, its settings and Flax's transforms."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
-from helpers import CONFIG, assert_close, layer_gradients, make_layer, normal
+from helpers import CONFIG, assert_close, make_layer, normal
 from jax.sharding import AxisType
 
 import jmoe
 from jmoe.parallel import ExpertParallel
 
-OPTIONS = {"shared_intermediate_size": 12, "expert_bias": True, "capacity_factor": 1.5}
 X = normal(4, 7, 48)  # 28 tokens do not divide over 8 devices.
-MASK = np.arange(7) < np.array([[0], [7], [7], [3]])
 
 
 def make_parallel(data, expert, axis_type=AxisType.Explicit):
     mesh = jax.make_mesh((data, expert), ("data", "expert"), axis_types=(axis_type,) * 2)
     return ExpertParallel(mesh, data_axes=("data",), dispatch="all_to_all")
-
-
-@functools.cache
-def on_one_device():
-    return layer_gradients(make_layer(**OPTIONS), X, mask=MASK)
-
-
-@pytest.mark.parametrize(
-    ("data", "expert", "axis_type"),
-    [(1, 8, AxisType.Auto), (2, 2, AxisType.Explicit), (2, 1, AxisType.Auto)],
-)
-def test_output_statistics_and_raw_gradients_match_one_device(data, expert, axis_type):
-    parallel = make_parallel(data, expert, axis_type)
-    with jax.set_mesh(parallel.mesh):
-        layer = make_layer(parallel=parallel, **OPTIONS)
-        x = jax.device_put(X, jax.P(("data", "expert") if data * expert <= 4 else None))
-        actual = layer_gradients(layer, x, mask=MASK)
-    assert_close(actual, on_one_device())
-    assert layer.experts.up[...].addressable_shards[0].data.shape == (8 // expert, 20, 48)
-
-
-@pytest.mark.parametrize("recipe", ["fp8_block", "fp8_tensor"])
-def test_fp8_matches_one_device(recipe):
-    x = X * np.logspace(0, 1, 4, dtype=np.float32)[:, None, None]
-    actual = layer_gradients(make_layer(parallel=make_parallel(1, 4), recipe=recipe), x)
-    expected = layer_gradients(make_layer(recipe=recipe), x)
-    assert_close(actual[0], expected[0])
-    assert_close(actual, expected, 5e-3)
 
 
 def test_reference_check_of_a_parallel_layer():
@@ -123,24 +89,6 @@ def test_a_call_under_another_mesh_is_refused():
         layer(X)
 
 
-def test_fp8_travels_as_bytes_in_both_passes():
-    parallel = make_parallel(1, 4)
-    layer = make_layer(hidden_size=256, parallel=parallel, recipe="fp8_block", dtype=jnp.bfloat16)
-    step = jax.jit(jax.grad(lambda m, x: jnp.sum(m(x)[0].astype(jnp.float32) ** 2), (0, 1)))
-    text = step.lower(layer, normal(32, 256)).compile().as_text()
-    payloads = re.findall(r"= \(?(\w+)\[8,(\d+)\].* all-to-all\(", text)
-    row = 256 + 2 * 4  # Codes, and a float32 scale for each 128.
-    assert sorted((dtype, int(width)) for dtype, width in payloads) == [
-        ("u16", 256),  # The output.
-        ("u16", 256),  # The input's gradient.
-        ("u32", 2),  # The routing weights' gradient.
-        ("u8", row),  # The output's cotangent.
-        ("u8", row + 2 * 8),  # The input, with its ids and weights.
-    ]
-    sent = f"{3 * 8 * (row + 16):,} to dispatch and {3 * 8 * 512:,} to combine"
-    assert sent in layer.explain(num_tokens=32)
-
-
 def test_scan_over_sharded_layers():
     parallel, keys = make_parallel(1, 2), jax.random.split(jax.random.key(0), 2)
 
@@ -160,7 +108,15 @@ def test_scan_over_sharded_layers():
         ({"expert_axis": "ep"}, r"no axis 'ep'; choose from \('data', 'expert'\)"),
         ({"data_axes": ("batch",)}, "no axis 'batch'"),
         ({"data_axes": "expert"}, "named twice"),
-        ({"dispatch": "deepep"}, "unknown dispatch 'deepep'.*'all_to_all'"),
+        ({"tensor_axis": "model"}, "no axis 'model'"),
+        ({"dispatch": "deepep"}, "unknown dispatch 'deepep'.*'all_to_all'.*Dispatcher"),
+        ({"dispatch": dict}, "unknown dispatch"),
+        ({"fsdp": True}, "name at least one"),
+        ({"num_slots": 9}, "pass num_slots=10"),
+        ({"num_slots": 8, "dispatch": "split_active"}, "leave num_slots out"),
+        ({"max_tokens": 0}, "at least 1"),
+        ({"headroom": float("nan")}, "at least 1"),
+        ({"overlap": "no"}, "True or False"),
     ],
 )
 def test_bad_settings(keywords, message):
@@ -168,6 +124,53 @@ def test_bad_settings(keywords, message):
         ExpertParallel(make_parallel(2, 2).mesh, **keywords)
 
 
-def test_experts_that_do_not_divide():
-    with pytest.raises(ValueError, match="num_experts=6 does not divide over the 4 ranks"):
-        make_layer(num_experts=6, parallel=make_parallel(1, 4))
+@pytest.mark.parametrize(
+    ("keywords", "options", "message"),
+    [
+        ({}, {"num_experts": 7}, "num_experts=7 does not divide over the 2 ranks.*num_slots=8"),
+        ({"num_slots": 6}, {}, "cannot hold num_experts=8; pass num_slots=8"),
+        ({"data_axes": "data", "fsdp": True}, {"hidden_size": 7}, "hidden_size=7 does not divide"),
+        ({"tensor_axis": "data"}, {"intermediate_size": 7}, "intermediate_size=7 does not divide"),
+        ({"tensor_axis": "data"}, {"recipe": "fp8_channel"}, "would cut a scale block.*'mxfp8'"),
+        ({"tensor_axis": "data"}, {"recipe": "nvfp4", "intermediate_size": 64}, "would cut"),
+        (
+            {"tensor_axis": "data"},
+            {"recipe": "fp8_block", "intermediate_size": 192},
+            "2 shards of 96, which would cut a scale block.*multiples of 128",
+        ),
+    ],
+)
+def test_layers_that_cannot_be_sharded(keywords, options, message):
+    parallel = ExpertParallel(make_parallel(2, 2).mesh, **keywords)
+    with pytest.raises(ValueError, match=message):
+        make_layer(parallel=parallel, **options)
+
+
+def test_a_shard_map_over_too_few_axes_is_refused():
+    parallel = make_parallel(2, 2)
+    layer = nnx.eval_shape(lambda: jmoe.MoE(CONFIG, rngs=nnx.Rngs(0)))
+    layer.parallel = parallel
+    run = jax.shard_map(
+        lambda x: layer(x)[0], mesh=parallel.mesh, out_specs=jax.P(), axis_names={"expert"}
+    )
+    with pytest.raises(ValueError, match="manual over all of those"):
+        jax.eval_shape(run, X)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+def test_weights_are_created_and_quantized_in_their_shards(axis_type):
+    mesh = jax.make_mesh((2, 2, 2), ("data", "expert", "tensor"), axis_types=(axis_type,) * 3)
+    parallel = ExpertParallel(mesh, data_axes="data", tensor_axis="tensor", fsdp=True)
+    options = {"intermediate_size": 256, "hidden_size": 128, "recipe": "fp8_block"}
+    layer, alone = make_layer(parallel=parallel, **options), make_layer(**options)
+
+    def shard_shapes():
+        state = jax.tree.leaves(nnx.state(layer.experts))
+        return [x.sharding.shard_shape(x.shape) for x in state]
+
+    assert shard_shapes() == [(4, 64, 128), (4, 128, 64), (4, 128, 64)]
+    layer.quantize()
+    alone.quantize()
+    assert shard_shapes()[:2] == [(4, 1, 1), (4, 64, 128)]
+    x = normal(9, 128)
+    assert_close(layer(x)[0], alone(x)[0])

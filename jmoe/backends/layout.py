@@ -55,12 +55,21 @@ class Layout:
 
 
 def sort_by_expert(
-    expert_ids: jax.Array, num_experts: int, *, alignment: int, expected_size: int
+    expert_ids: jax.Array,
+    num_experts: int,
+    *,
+    alignment: int,
+    expected_size: int,
+    most_filled: int | None = None,
 ) -> Layout:
-    """Lays out `expert_ids [T, k]`. An id outside `0..num_experts - 1` gets no row."""
+    """Lays out `expert_ids [T, k]`. An id outside `0..num_experts - 1` gets no row.
+
+    `most_filled` promises that no more slots than that get one.
+    """
     num_slots = expert_ids.size
-    most_padding = min(num_experts, num_slots) * (alignment - 1)
-    num_rows = (num_slots + most_padding) // alignment * alignment
+    num_filled = min(num_slots, most_filled or num_slots)
+    most_padding = min(num_experts, num_filled) * (alignment - 1)
+    num_rows = (num_filled + most_padding) // alignment * alignment
 
     ids = expert_ids.reshape(-1)
     ids = jnp.where((ids >= 0) & (ids < num_experts), ids, num_experts)
@@ -88,7 +97,11 @@ def realigned(layout: Layout, multiple: int) -> tuple[Layout, jax.Array | None]:
         return layout, None
     expert_ids = layout.experts.at[layout.rows].get(mode="fill", fill_value=-1)
     taller = sort_by_expert(
-        expert_ids, layout.num_experts, alignment=multiple, expected_size=layout.expected_size
+        expert_ids,
+        layout.num_experts,
+        alignment=multiple,
+        expected_size=layout.expected_size,
+        most_filled=layout.num_rows,
     )
     return taller, layout.rows.ravel().at[taller.slots].get(mode="fill", fill_value=layout.num_rows)
 

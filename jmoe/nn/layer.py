@@ -1,6 +1,6 @@
 """The Mixture-of-Experts layer."""
 
-import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,22 +13,26 @@ from jmoe.backends.selection import check_backend
 from jmoe.checks import check_array, check_count, check_float_dtype, check_positive, known_values
 from jmoe.config import MoEConfig
 from jmoe.explain import explain
+from jmoe.nn import placing
 from jmoe.nn.parts import (
     Experts,
     Maker,
     Router,
+    SlotTable,
     fork_routing_stream,
     read_weights,
     value_of,
     write_weights,
 )
-from jmoe.parallel.expert_parallel import ExpertParallel
-from jmoe.plan import Options, check_parallel
+from jmoe.parallel.expert_parallel import ExpertParallel, initial_slots, size_of
+from jmoe.parallel.placement import Placement
+from jmoe.plan import Options, check_parallel, check_spread
 from jmoe.quant.recipes import RecipeLike, as_recipe
 from jmoe.routing.protocol import takes
 from jmoe.routing.stats import MoEStats
 from jmoe.serving import change_recipe, dequantize_weights, quantize_weights
 from jmoe.tracing import standard_promotion
+from jmoe.weight_sharding import check_blocks, check_sizes
 from jmoe.weights import ExpertWeights, check_weights, compute_dtype, matrices
 
 _DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
@@ -68,7 +72,11 @@ class MoE(nnx.Module):
         if not isinstance(rngs, nnx.Rngs):
             raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), not {rngs!r}")
         check_backend(backend)
-        check_parallel(parallel, config.num_experts)
+        check_parallel(parallel)
+        slots = tuple(range(config.num_experts))
+        if parallel:
+            slots = tuple(initial_slots(parallel, config.num_experts).tolist())
+            check_sizes(parallel, config.intermediate_size, config.hidden_size)
         check_float_dtype("param_dtype", param_dtype)
         if dtype is not None:
             check_float_dtype("dtype", dtype)
@@ -80,14 +88,18 @@ class MoE(nnx.Module):
         self.deterministic = False  # `train()` and `eval()` set this.
 
         make = Maker(kernel_init, rngs, param_dtype, parallel.mesh if parallel else None)
-        make_sharded = dataclasses.replace(make, axis=parallel.expert_axis if parallel else None)
         width = config.shared_intermediate_size
         self.router = Router(config, make)
-        self.experts = Experts(config, config.num_experts, config.intermediate_size, make_sharded)
-        self.shared = Experts(config, 1, width, make) if width else None
+        self.experts = Experts(config, config.intermediate_size, make, slots, parallel)
+        self.shared = Experts(config, width, make) if width else None
         self.shared_gate = (
-            nnx.Param(make.matrices(1, 1, config.hidden_size)[0]) if config.shared_gate else None
+            nnx.Param(make.matrices(1, config.hidden_size)[0]) if config.shared_gate else None
         )
+        is_placed = parallel is not None and parallel.num_slots is not None
+        self.slot_experts = SlotTable(make.integers(slots)) if is_placed else nnx.data(None)
+        if parallel:
+            shard_width = config.intermediate_size // size_of(parallel, parallel.tensor_axis)
+            check_blocks(parallel, read_weights(self.experts), as_recipe(recipe), shard_width)
         is_random = config.input_jitter > 0 or takes(config.routing, "key")
         self.rngs = fork_routing_stream(rngs) if is_random else None
 
@@ -196,6 +208,42 @@ class MoE(nnx.Module):
         )
         self._set_weights(self.recipe, weights)
 
+    @property
+    def placement(self) -> Placement | tuple[Placement, ...]:
+        """Which expert each slot holds now. A stack of layers has one for each layer."""
+        return placing.current(self)
+
+    def set_placement(
+        self,
+        placement: Placement | Sequence[Placement],
+        *,
+        source: "MoE | nnx.State | None" = None,
+        optimizer: nnx.Optimizer | None = None,
+        model: nnx.Module | None = None,
+    ) -> None:
+        """Moves experts between ranks, with their scales and biases. Call it outside `jit`.
+
+        A layer that was made with `num_slots=` needs no new compilation. If the move fails,
+        nothing has changed.
+
+        Args:
+          placement: Where the experts are to live. A stack of layers takes one for each layer.
+          source: Supplies the experts that no live rank has: the same layer as `load_moe` gives
+            it, or a state from `jmoe.by_expert`, which may be on the host.
+          optimizer: An optimizer whose state moves along.
+          model: What that optimizer was made for, if not this layer alone.
+        """
+        if isinstance(source, MoE):
+            source = placing.by_expert(source, nnx.state(source))
+        placing.move(self, placement, source, optimizer, self if model is None else model)
+
+    def mark_dead(self, rank: int) -> None:
+        """Stops using a rank's experts. Nothing moves, and `set_placement` can bring it back.
+
+        Their replicas take over. Slots whose expert has none are counted in `stats.lost`.
+        """
+        placing.mark_dead(self, rank)
+
     def _parts(self) -> list[Experts]:
         return [self.experts] if self.shared is None else [self.experts, self.shared]
 
@@ -207,6 +255,7 @@ class MoE(nnx.Module):
             experts=read_weights(self.experts),
             shared=None if self.shared is None else read_weights(self.shared),
             shared_gate=value_of(self.shared_gate),
+            slot_experts=value_of(self.slot_experts),
         )
 
     def _options(self, batch: block.Batch) -> Options:
@@ -221,10 +270,16 @@ class MoE(nnx.Module):
         for part in self._parts():
             check_weights(read_weights(part), config.hidden_size, config.activation, recipe)
         dtype = compute_dtype(self.dtype, batch.x, *matrices(parameters.experts).values())
-        mesh = sharding.target_mesh(
-            self.parallel.mesh if self.parallel else None, (batch, parameters)
-        )
-        return Options(config.activation, recipe, self.backend, self.parallel, dtype, mesh)
+        mesh = sharding.target_mesh(self.parallel, (batch, parameters))
+        options = Options(config.activation, recipe, self.backend, self.parallel, dtype, mesh)
+        check_spread(options, parameters.experts)
+        expected = config.num_experts if self.slot_experts is None else self.slot_experts.shape[0]
+        if (found := options.num_slots(parameters.experts.up)) != expected:
+            raise ValueError(
+                f"the weights hold {found} experts, and the layer has {expected} slots; restore a "
+                "state with jmoe.by_slot, and give your own shard_map the specs that they have"
+            )
+        return options
 
     def _under_recipe(
         self, recipe: RecipeLike, *, quantize: bool
@@ -232,6 +287,11 @@ class MoE(nnx.Module):
         """The recipe and weights that `_set_weights` should be given to change to a recipe."""
         new, old = as_recipe(recipe), as_recipe(self.recipe)
         weights = [change_recipe(read_weights(part), old, new) for part in self._parts()]
+        if self.parallel:
+            width = self.config.intermediate_size // size_of(
+                self.parallel, self.parallel.tensor_axis
+            )
+            check_blocks(self.parallel, weights[0], new, width)
         if quantize:
             weights = [quantize_weights(arrays, new) for arrays in weights]
         return None if recipe is None else new, weights

@@ -13,7 +13,9 @@ from jax.typing import DTypeLike
 
 from jmoe.activations import is_gated
 from jmoe.config import MoEConfig, num_choices
+from jmoe.parallel.expert_parallel import ExpertParallel
 from jmoe.quant.array import QuantizedArray
+from jmoe.weight_sharding import spec_for
 from jmoe.weights import STATIC_SCALES, ExpertWeights
 
 
@@ -23,6 +25,10 @@ class SelectionBias(nnx.Variable):
 
 class FrozenWeight(nnx.Variable):
     """Codes, their scales, or a static scale. It is no `nnx.Param`, so it gets no gradient."""
+
+
+class SlotTable(nnx.Variable):
+    """The expert in each slot. It is an array, so that a new placement needs no compilation."""
 
 
 class Codes(nnx.Module):
@@ -56,21 +62,25 @@ class Maker:
     Attributes:
       kernel_init, rngs, dtype: What new matrices are drawn with.
       mesh: The mesh to place them on, if any.
-      axis: The mesh axis to shard their first axis over, or `None` to replicate them.
+      spec: How to shard them over it.
     """
 
     kernel_init: nnx.Initializer
     rngs: nnx.Rngs
     dtype: DTypeLike
     mesh: Mesh | None
-    axis: str | None = None
+    spec: PartitionSpec = dataclasses.field(default_factory=PartitionSpec)
 
-    def matrices(self, count: int, out_size: int, in_size: int) -> jax.Array:
-        """`[count, out, in]`. The initializer sees `[in, out]`, as it does in `nnx.Linear`."""
+    def matrices(self, out_size: int, in_size: int, experts: tuple[int, ...] = (0,)) -> jax.Array:
+        """`[out, in]` for each expert. The initializer sees `[in, out]`, as in `nnx.Linear`."""
         shape = (in_size, out_size)
         return self._make(
-            _draw_matrices, self.rngs.params(), self.kernel_init, count, shape, self.dtype
+            _draw_matrices, self.rngs.params(), self.kernel_init, experts, shape, self.dtype
         )
+
+    def integers(self, values: tuple[int, ...]) -> jax.Array:
+        """An int32 array."""
+        return self._make(_integers, None, values)
 
     def zeros(self, *shape: int, dtype: DTypeLike | None = None) -> jax.Array:
         """Zeros, by default in the dtype of the parameters."""
@@ -79,7 +89,7 @@ class Maker:
     def _make(self, function: Callable[..., jax.Array], key: Any, *static: Any) -> jax.Array:
         if self.mesh is None:
             return _create(key, function, static, None)
-        placement = NamedSharding(self.mesh, PartitionSpec(self.axis))
+        placement = NamedSharding(self.mesh, self.spec)
         # An eager call takes its devices from out_shardings, which an enclosing trace ignores.
         return jax.jit(_create, static_argnums=(1, 2, 3), out_shardings=placement)(
             key, function, static, placement
@@ -94,13 +104,17 @@ def _create(
     if placement is None:
         return array
     explicit = placement.mesh.explicit_axes
-    if explicit and set(placement.spec) <= {None, *explicit}:
+    if explicit and set(jax.tree.leaves(tuple(placement.spec))) <= set(explicit):
         return jax.sharding.reshard(array, placement)
     return jax.lax.with_sharding_constraint(array, placement)
 
 
 def _draw_matrices(
-    key: jax.Array, init: nnx.Initializer, count: int, shape: tuple[int, int], dtype: DTypeLike
+    key: jax.Array,
+    init: nnx.Initializer,
+    experts: tuple[int, ...],
+    shape: tuple[int, int],
+    dtype: DTypeLike,
 ) -> jax.Array:
     def draw(key: jax.Array) -> jax.Array:
         # In float32: bfloat16 has too few values to sample a distribution from.
@@ -112,11 +126,15 @@ def _draw_matrices(
             )
         return matrix.T.astype(dtype)
 
-    return jax.vmap(draw)(jax.random.split(key, count))
+    return jax.vmap(draw)(jax.random.split(key, max(experts) + 1)[jnp.array(experts)])
 
 
 def _zeros(_: None, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     return jnp.zeros(shape, dtype)
+
+
+def _integers(_: None, values: tuple[int, ...]) -> jax.Array:
+    return jnp.array(values, jnp.int32)
 
 
 def fork_routing_stream(rngs: nnx.Rngs) -> nnx.RngStream:
@@ -134,7 +152,7 @@ class Router(nnx.Module):
 
     def __init__(self, config: MoEConfig, make: Maker) -> None:
         size = num_choices(config)
-        self.weight = nnx.Param(make.matrices(1, size, config.hidden_size)[0])
+        self.weight = nnx.Param(make.matrices(size, config.hidden_size)[0])
         self.bias = nnx.Param(make.zeros(size)) if config.router_bias else None
         self.selection_bias = (
             SelectionBias(make.zeros(size, dtype=jnp.float32)) if config.selection_bias else None
@@ -142,16 +160,27 @@ class Router(nnx.Module):
 
 
 class Experts(nnx.Module):
-    """One variable, or `None`, for each field of `ExpertWeights`."""
+    """One variable, or `None`, for each field of `ExpertWeights`. Its rows hold `experts`."""
 
-    def __init__(self, config: MoEConfig, count: int, width: int, make: Maker) -> None:
+    def __init__(
+        self,
+        config: MoEConfig,
+        width: int,
+        make: Maker,
+        experts: tuple[int, ...] = (0,),
+        parallel: ExpertParallel | None = None,
+    ) -> None:
+        def maker(name: str) -> Maker:
+            return dataclasses.replace(make, spec=spec_for(parallel, name)) if parallel else make
+
         hidden = config.hidden_size
         shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
         if not is_gated(config.activation):
             del shapes["gate"]
-        arrays = {name: make.matrices(count, *shape) for name, shape in shapes.items()}
+        arrays = {name: maker(name).matrices(*shape, experts) for name, shape in shapes.items()}
         if config.expert_bias:
-            arrays |= {f"{name}_bias": make.zeros(count, out) for name, (out, _) in shapes.items()}
+            for name, (out_size, _) in shapes.items():
+                arrays[f"{name}_bias"] = maker(f"{name}_bias").zeros(len(experts), out_size)
         write_weights(self, ExpertWeights(**arrays))
 
 

@@ -14,7 +14,7 @@ from jmoe.reference.experts import fused_moe
 from jmoe.reference.linear import matmul
 from jmoe.routing import protocol
 from jmoe.routing.protocol import Routing
-from jmoe.weights import compute_dtype, matrices
+from jmoe.weights import ExpertWeights, compute_dtype, matrices
 
 
 def moe(
@@ -31,6 +31,8 @@ def moe(
     config's routing method is part of the block's definition, and is called as it is.
     """
     config, parameters = layer.config, layer._parameters()
+    if parameters.slot_experts is not None:
+        parameters = parameters._replace(experts=_each_once(config, parameters))
     dtype = compute_dtype(layer.dtype, x, *matrices(parameters.experts).values())
     experts = functools.partial(
         fused_moe, activation=config.activation, recipe=layer.recipe, dtype=dtype
@@ -44,6 +46,20 @@ def moe(
     if parameters.shared is not None:
         y += experts(tokens, shared, parameters.shared)
     return y.reshape(x.shape)
+
+
+def _each_once(config: MoEConfig, parameters: Parameters) -> ExpertWeights:
+    """Each expert from its first slot, with a gradient that reaches all of its slots."""
+    table = jnp.asarray(parameters.slot_experts)
+    first = jnp.argmax(jnp.arange(config.num_experts)[:, None] == table, axis=1)
+
+    def take(w: jax.Array) -> jax.Array:
+        fixed = jax.lax.stop_gradient(jnp.asarray(w))
+        if w.dtype.itemsize == 1:
+            return fixed[first]
+        return fixed[first] + jax.ops.segment_sum(w - fixed, table, config.num_experts)
+
+    return jax.tree.map(take, parameters.experts)
 
 
 @functools.partial(jax.jit, static_argnums=0)

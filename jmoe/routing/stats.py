@@ -28,6 +28,8 @@ class MoEStats:
         `x`, averaged over the sequences that have a real token.
       z_loss: The mean of `logsumexp(logits) ** 2`.
       dropped: int32, the number of slots that found their expert full.
+      lost: int32, the number of slots whose expert has no copy on a live rank. The output lacks
+        their terms.
     """
 
     expert_ids: jax.Array
@@ -36,6 +38,7 @@ class MoEStats:
     sequence_balance_loss: jax.Array
     z_loss: jax.Array
     dropped: jax.Array
+    lost: jax.Array
 
 
 def summarize(logits: jax.Array, routing: Routing, real: jax.Array, dropped: jax.Array) -> MoEStats:
@@ -68,6 +71,7 @@ def summarize(logits: jax.Array, routing: Routing, real: jax.Array, dropped: jax
         sequence_balance_loss=_mean(_balance(load, mass, tokens).sum(), (tokens > 0).sum()),
         z_loss=_mean(sum_sequences(log_partition**2).sum(), tokens.sum()),
         dropped=dropped,
+        lost=jnp.zeros_like(dropped),
     )
 
 

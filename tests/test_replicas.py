@@ -1,0 +1,265 @@
+"""A layer under placements: replicas, moves, checkpoints and dead ranks."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from helpers import (
+    CONFIG,
+    DISPATCHES,
+    assert_close,
+    gradient_step,
+    make_layer,
+    normal,
+    on_mesh,
+    routings,
+)
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.sharding import AxisType
+
+import jmoe
+from jmoe import moving
+from jmoe.parallel import Placement, slots
+
+X = normal(256, 48)
+ZIPF = routings((256,), 8)["zipf"]
+OPTIONS = {"expert_bias": True}
+
+
+def placement(*table, num_ranks=4):
+    return Placement(table, num_experts=8, num_ranks=num_ranks)
+
+
+SHUFFLED = placement(7, 0, 3, 1, 0, 6, 2, 5, 0, 4, 1, 7)
+CROWDED = placement(5, 5, 5, 0, 1, 2, 3, 4, 6, 7, 5, 0)
+SURVIVORS = placement(0, 1, 2, -1, -1, -1, 3, 4, 5, 6, 7, 0)
+
+
+def placed_layer(dispatch="low_latency", recipe=None, shape=(4,), **keywords):
+    parallel = on_mesh(shape, dispatch=dispatch, num_slots=12, **keywords)
+    layer = make_layer(parallel=parallel, recipe=recipe, **OPTIONS)
+    alone = make_layer(recipe=recipe, **OPTIONS)
+    nnx.update(layer, jmoe.by_slot(layer, nnx.state(alone)))
+    return layer, alone
+
+
+def results(layer):
+    (gradients, dx), (y, stats) = gradient_step(layer, X, ZIPF)
+    return jax.device_get((y, stats, dx, jmoe.by_expert(layer, gradients)))
+
+
+def saved(layer):
+    return jax.device_get(jmoe.by_expert(layer, nnx.state(layer)))
+
+
+def poison(layer, rank):
+    for _, variable in nnx.to_flat_state(nnx.state(layer.experts)):
+        values = np.array(variable.get_value())
+        values[3 * rank : 3 * rank + 3] = np.nan
+        variable.set_value(jax.device_put(values, variable.get_value().sharding))
+
+
+def cases():
+    usual = {("low_latency", None), ("replicated", "fp8_block"), ("all_gather", "fp8_tensor")}
+    for dispatch in DISPATCHES[:-1]:
+        for recipe in (None, "fp8_block", "fp8_tensor"):
+            marks = [] if (dispatch, recipe) in usual else [pytest.mark.exhaustive]
+            yield pytest.param(dispatch, recipe, marks=marks)
+
+
+@pytest.mark.parametrize(("dispatch", "recipe"), list(cases()))
+def test_any_placement_gives_the_same_results_from_one_compilation(dispatch, recipe):
+    layer, alone = placed_layer(dispatch, recipe)
+    if recipe:
+        layer.quantize()
+        alone.quantize()
+    expected = results(alone)
+    assert_close(results(layer), expected)
+    compilations = gradient_step._cache_size()
+    for each in (SHUFFLED, CROWDED, SURVIVORS, SHUFFLED):
+        layer.set_placement(each)
+        assert layer.placement == each
+        assert_close(results(layer), expected)
+    assert gradient_step._cache_size() == compilations
+
+
+def test_a_new_layer_draws_what_one_device_draws():
+    parallel = on_mesh((4,), num_slots=8)
+    layer, alone = (make_layer(num_experts=6, parallel=p) for p in (parallel, None))
+    assert layer.placement.slot_experts.tolist() == [0, 1, 1, 2, 3, 4, 4, 5]
+    chex.assert_trees_all_equal(saved(layer), saved(alone))
+    jmoe.testing.assert_matches_reference(layer, X[:9])
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 999))
+def test_tokens_split_evenly_over_replicas(seed):
+    rng = np.random.default_rng(seed)
+    table, ids = rng.integers(-1, 5, 12), rng.integers(-1, 5, (30, 2))
+    found = np.asarray(jax.jit(slots.place)(ids, table, seed % 4))
+    is_served = (ids >= 0) & np.isin(ids, table)
+    np.testing.assert_array_equal(found >= 0, is_served)
+    np.testing.assert_array_equal(table[found[is_served]], ids[is_served])
+    load = np.bincount(found[is_served], minlength=12)
+    assert all(np.ptp(load[table == expert]) <= 1 for expert in table)
+
+
+@functools.cache
+def four_ranks():
+    return on_mesh((4,))
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 999))
+def test_a_move_keeps_every_bit(seed):
+    rng = np.random.default_rng(seed)
+    old = rng.permutation(np.r_[np.arange(8), rng.integers(-1, 8, 4)]).astype(np.int32)
+    new = rng.integers(0, 8, 12, np.int32)
+    words = rng.integers(0, 2**16, (9, 5, 64), np.uint16)  # With NaNs and subnormals.
+    arrays = [("up", words[old].view(jnp.bfloat16))]
+    (moved,) = moving.rearranged(four_ranks(), arrays, old, new)
+    np.testing.assert_array_equal(np.asarray(moved).view(np.uint16), words[new])
+
+
+class Model(nnx.Module):
+    def __init__(self, parallel):
+        self.layers = nnx.List(
+            [jmoe.MoE(CONFIG, parallel=parallel, rngs=nnx.Rngs(i)) for i in (0, 1)]
+        )
+
+
+@nnx.jit
+def train_step(model, optimizer):
+    def loss(model):
+        return sum(jnp.sin(layer(X, **ZIPF)[0]).sum() for layer in model.layers)
+
+    optimizer.update(model, nnx.grad(loss)(model))
+
+
+def start_training(parallel):
+    model = Model(parallel)
+    return model, nnx.Optimizer(model, optax.adam(1e-2, eps=1e-2), wrt=nnx.Param)
+
+
+def test_training_across_a_move_and_a_checkpoint(tmp_path):
+    def states(model, optimizer):
+        return {
+            name: jmoe.by_expert(model, nnx.state(x))
+            for name, x in (("model", model), ("optimizer", optimizer))
+        }
+
+    parallel = on_mesh((2, 4, 1), AxisType.Explicit, num_slots=12, fsdp=True, dispatch="all_gather")
+    alone = start_training(None)
+    with jax.set_mesh(parallel.mesh):
+        model, optimizer = start_training(parallel)
+        for each in (SHUFFLED, CROWDED):
+            train_step(model, optimizer)
+            model.layers[1].set_placement(each, optimizer=optimizer, model=model)
+        train_step(model, optimizer)
+    for _ in range(3):
+        train_step(*alone)
+    assert_close(states(model, optimizer), states(*alone))
+    up = np.asarray(model.layers[1].experts.up[...])
+    chex.assert_trees_all_equal(*up[CROWDED.slot_experts == 5])
+    with pytest.raises(ValueError, match="pass model="):
+        model.layers[1].set_placement(SHUFFLED, optimizer=optimizer)
+
+    other = start_training(on_mesh((2,), num_slots=10))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "step", states(model, optimizer))
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "step", states(*other))
+    for each, name in zip(other, ("model", "optimizer"), strict=True):
+        nnx.update(each, jmoe.by_slot(other[0], restored[name]))
+    assert other[0].layers[0].experts.up.shape[0] == 10
+    chex.assert_trees_all_equal(*jax.device_get([states(*other), states(model, optimizer)]))
+
+
+def test_a_dead_rank_is_survived_counted_and_brought_back():
+    layer, alone = placed_layer()
+    layer.set_placement(placement(0, 1, 2, 0, 3, 7, 3, 4, 5, 6, 7, 1))
+    expected = results(alone)
+    poison(layer, 1)
+    layer.mark_dead(1)
+    assert_close(results(layer), expected)
+
+    poison(layer, 2)
+    layer.mark_dead(2)
+    assert layer.placement.missing == (3, 4, 5)
+    _, (y, stats) = gradient_step(layer, X, ZIPF)
+    is_lost = np.isin(ZIPF["expert_ids"], (3, 4, 5))
+    assert stats.lost == is_lost.sum() > 0
+    assert_close(np.asarray(y)[~is_lost.any(axis=1)], expected[0][~is_lost.any(axis=1)])
+    with pytest.raises(ValueError, match=r"experts \[3, 4, 5\]; pass source="):
+        layer.set_placement(SURVIVORS)
+    with pytest.raises(ValueError, match="no live rank holds"):
+        saved(layer)
+
+    layer.set_placement(SURVIVORS, source=saved(alone))
+    assert_close(results(layer), expected)
+    layer.mark_dead(0)
+    layer.set_placement(SHUFFLED, source=alone)
+    assert_close(results(layer), expected)
+
+
+def test_a_dead_rank_s_static_scales_do_not_count():
+    layer, _ = placed_layer(recipe="fp8_tensor")
+    layer.set_placement(SURVIVORS)
+    layer.calibrate(X)
+    layer.quantize()
+    expected = layer(X)[0]
+    poison(layer, 1)
+    np.testing.assert_array_equal(layer(X)[0], expected)
+
+
+def test_a_stack_takes_a_placement_for_each_layer():
+    parallel = on_mesh((4,), AxisType.Explicit, num_slots=12)
+    with jax.set_mesh(parallel.mesh):
+        make = nnx.vmap(lambda key: jmoe.MoE(CONFIG, parallel=parallel, rngs=nnx.Rngs(key)))
+        stack = make(jax.random.split(jax.random.key(0)))
+    before = saved(stack)
+    stack.set_placement([SHUFFLED, CROWDED])
+    assert stack.placement == (SHUFFLED, CROWDED)
+    expected = before["experts"]["up"][1][CROWDED.slot_experts]
+    np.testing.assert_array_equal(np.asarray(stack.experts.up[...])[1], expected)
+    nnx.update(stack, jmoe.by_slot(stack, before))
+    chex.assert_trees_all_equal(saved(stack), before)
+
+
+@pytest.mark.parametrize(
+    ("act", "message"),
+    [
+        (lambda m: m.set_placement(placement(*[0] * 12)), r"omits experts \[1, 2"),
+        (lambda m: m.set_placement(placement(*range(8))), "num_slots=8, and this layer has"),
+        (lambda m: m.set_placement(placement(*range(8), *range(4), num_ranks=2)), "num_ranks=2"),
+        (lambda m: m.set_placement(np.arange(12)), "must be a Placement"),
+        (lambda m: m.mark_dead(4), "ranks 0 to 3"),
+        (lambda m: nnx.jit(lambda m: m.set_placement(SHUFFLED))(m), "outside jit"),
+        (lambda m: jmoe.by_slot(m, nnx.state(m)), "by slot already"),
+        (lambda m: jmoe.by_expert(m, saved(m)), r"should start with \[12\]"),
+        (lambda m: make_layer().set_placement(SHUFFLED), "does not divide its experts"),
+    ],
+)
+def test_refusals_change_nothing(act, message):
+    layer, _ = placed_layer()
+    before = jax.device_get(nnx.state(layer))
+    with pytest.raises((TypeError, ValueError), match=message):
+        act(layer)
+    chex.assert_trees_all_equal(jax.device_get(nnx.state(layer)), before)
+
+
+def test_a_failed_move_leaves_the_old_placement_working():
+    layer, alone = placed_layer()
+    layer.mark_dead(1)
+    before = jax.device_get(nnx.state(layer))
+    alone.experts.up.set_value(alone.experts.up[...].astype(jnp.bfloat16))
+    with pytest.raises(ValueError, match=r"source has no experts\.up of float32 \[8, 20, 48\]"):
+        layer.set_placement(SURVIVORS, source=alone)
+    chex.assert_trees_all_equal(jax.device_get(nnx.state(layer)), before)
