@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from aot import abstract_layer
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
@@ -51,27 +52,15 @@ def collectives(compiled: Compiled) -> list[Collective]:
     return found
 
 
-def abstract_layer(config: jmoe.MoEConfig, parallel: ExpertParallel, recipe: Any) -> jmoe.MoE:
-    """A bfloat16 layer of shapes and shardings. The mesh's axes must be Auto."""
-    from jmoe.weight_sharding import spec_for
-
-    layer = nnx.eval_shape(
-        lambda: jmoe.MoE(config, recipe=recipe, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-    )
-    layer.parallel = parallel
-    for path, variable in nnx.to_flat_state(nnx.state(layer)):
-        spec = spec_for(parallel, path[1]) if path[0] == "experts" else PartitionSpec()
-        variable.set_value(variable.get_value().update(sharding=NamedSharding(parallel.mesh, spec)))
-    return layer
-
-
 def lowered_forward(
     config: jmoe.MoEConfig, parallel: ExpertParallel, tokens_per_rank: int, recipe: Any
 ) -> Lowered:
     by_token = NamedSharding(parallel.mesh, PartitionSpec("expert"))
     shape = (tokens_per_rank * parallel.mesh.size, config.hidden_size)
     x = jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=by_token)
-    return jax.jit(lambda layer, x: layer(x)[0]).lower(abstract_layer(config, parallel, recipe), x)
+    return jax.jit(lambda layer, x: layer(x)[0]).lower(
+        abstract_layer(config, parallel, recipe=recipe, param_dtype=jnp.bfloat16), x
+    )
 
 
 def footprint(compiled: Compiled) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """The weights of a set of experts."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jmoe.activations import Activation, is_gated
-from jmoe.checks import check_array, check_float_dtype, check_floats
+from jmoe.checks import check_array, check_float_dtype, check_floats, known_values
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.operands import Stored
 from jmoe.quant.recipes import Recipe
@@ -74,9 +75,16 @@ def check_matrix(name: str, w: Stored, shape: tuple[int | str, ...], recipe: Rec
 
 
 def check_weights(
-    weights: ExpertWeights, hidden_size: int, activation: Activation, recipe: Recipe
+    weights: ExpertWeights,
+    hidden_size: int,
+    activation: Activation,
+    recipe: Recipe,
+    slot_experts: jax.Array | None = None,
 ) -> None:
-    """Requires weights that fit each other, the tokens, the activation and the recipe."""
+    """Requires weights that fit each other, the tokens, the activation and the recipe.
+
+    A slot that `slot_experts` marks as dead may hold any values.
+    """
     if not isinstance(weights, ExpertWeights):
         raise TypeError(
             f"weights must be a jmoe.ExpertWeights(gate=, up=, down=), not {type(weights).__name__}"
@@ -100,7 +108,16 @@ def check_weights(
         if (value := getattr(weights, name)) is not None:
             check_floats(f"weights.{name}", value, shape)
             if name in STATIC_SCALES:
-                check_static_scale(f"weights.{name}", value, recipe.activations)
+                check_static_scale(
+                    f"weights.{name}", _live(value, slot_experts), recipe.activations
+                )
+
+
+def _live(scales: Any, slot_experts: jax.Array | None) -> Any:
+    table = None if slot_experts is None else known_values(slot_experts)
+    if table is None or (values := known_values(scales)) is None or table.shape != values.shape:
+        return scales
+    return values[table >= 0]
 
 
 @standard_promotion()

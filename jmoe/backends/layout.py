@@ -9,6 +9,9 @@ from jax import lax
 
 Tree = TypeVar("Tree")
 
+# Up to here, counting needs little memory. A large sort takes the TPU compiler 15 seconds.
+_FEW_EXPERTS = 32
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -73,22 +76,34 @@ def sort_by_expert(
 
     ids = expert_ids.reshape(-1)
     ids = jnp.where((ids >= 0) & (ids < num_experts), ids, num_experts)
-    sizes = jnp.zeros(num_experts, jnp.int32).at[ids].add(1, mode="drop")
-    padding = -sizes % alignment
-    shifts = jnp.cumsum(padding) - padding
-
-    positions = jnp.arange(num_slots, dtype=jnp.int32)
-    sorted_ids, slots = lax.sort((ids, jnp.zeros_like(ids) + positions), num_keys=1)
-    rows = jnp.where(sorted_ids < num_experts, positions + take(shifts, sorted_ids), num_rows)
+    sizes, order = _count_off(ids, num_experts)
+    padded = sizes + -sizes % alignment
+    starts = jnp.cumsum(padded) - padded
+    rows = jnp.where(ids < num_experts, take(starts, ids) + order, num_rows)
+    slots = jnp.full(num_rows, num_slots, jnp.int32)
+    slots = slots.at[rows].set(jnp.arange(num_slots, dtype=jnp.int32), mode="drop")
     return Layout(
-        rows=jnp.zeros_like(ids).at[slots].set(rows).reshape(expert_ids.shape),
-        slots=jnp.full(num_rows, num_slots, jnp.int32).at[rows].set(slots, mode="drop"),
-        experts=jnp.full(num_rows, num_experts, jnp.int32).at[rows].set(sorted_ids, mode="drop"),
-        starts=jnp.cumsum(sizes) - sizes + shifts,
+        rows=rows.reshape(expert_ids.shape),
+        slots=slots,
+        experts=ids.at[slots].get(mode="fill", fill_value=num_experts),
+        starts=starts,
         sizes=sizes,
         alignment=alignment,
         expected_size=expected_size,
     )
+
+
+def _count_off(ids: jax.Array, num_experts: int) -> tuple[jax.Array, jax.Array]:
+    """Each expert's number of slots, and how many earlier slots share each slot's expert."""
+    if num_experts <= _FEW_EXPERTS:
+        is_own = jnp.arange(num_experts)[:, None] == ids
+        counts = jnp.cumsum(is_own, axis=1, dtype=jnp.int32)
+        return counts[:, -1], jnp.sum(counts - 1, axis=0, where=is_own, dtype=jnp.int32)
+    sizes = jnp.zeros(num_experts, jnp.int32).at[ids].add(1, mode="drop")
+    positions = jnp.zeros_like(ids) + jnp.arange(len(ids), dtype=jnp.int32)
+    sorted_ids, slots = lax.sort((ids, positions), num_keys=1)
+    order = positions - take(jnp.cumsum(sizes) - sizes, sorted_ids)
+    return sizes, jnp.zeros_like(ids).at[slots].set(order)
 
 
 def realigned(layout: Layout, multiple: int) -> tuple[Layout, jax.Array | None]:

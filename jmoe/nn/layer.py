@@ -267,8 +267,12 @@ class MoE(nnx.Module):
                 "or nnx.vmap, or take one out with jax.tree.map(lambda w: w[0], stack)"
             )
         block.check_batch(config, batch)
-        for part in self._parts():
-            check_weights(read_weights(part), config.hidden_size, config.activation, recipe)
+        for weights, table in (
+            (parameters.experts, parameters.slot_experts),
+            (parameters.shared, None),
+        ):
+            if weights is not None:
+                check_weights(weights, config.hidden_size, config.activation, recipe, table)
         dtype = compute_dtype(self.dtype, batch.x, *matrices(parameters.experts).values())
         mesh = sharding.target_mesh(self.parallel, (batch, parameters))
         options = Options(config.activation, recipe, self.backend, self.parallel, dtype, mesh)
