@@ -1,7 +1,9 @@
 """Expert parallelism: where experts live, and how rows travel to them and back."""
 
+from jmoe.parallel.balancer import Balancer
 from jmoe.parallel.expert_parallel import ExpertParallel
 from jmoe.parallel.placement import Placement
+from jmoe.parallel.planner import plan_placement
 from jmoe.parallel.protocol import Dispatcher, Traffic
 
-__all__ = ["Dispatcher", "ExpertParallel", "Placement", "Traffic"]
+__all__ = ["Balancer", "Dispatcher", "ExpertParallel", "Placement", "Traffic", "plan_placement"]
