@@ -5,5 +5,14 @@ from jmoe.parallel.expert_parallel import ExpertParallel
 from jmoe.parallel.placement import Placement
 from jmoe.parallel.planner import plan_placement
 from jmoe.parallel.protocol import Dispatcher, Traffic
+from jmoe.parallel.recovery import Survivors
 
-__all__ = ["Balancer", "Dispatcher", "ExpertParallel", "Placement", "Traffic", "plan_placement"]
+__all__ = [
+    "Balancer",
+    "Dispatcher",
+    "ExpertParallel",
+    "Placement",
+    "Survivors",
+    "Traffic",
+    "plan_placement",
+]

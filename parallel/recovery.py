@@ -1,0 +1,179 @@
+"""Steps that outlive the death of a process.
+
+When a peer dies, a collective fails on some survivors and hangs on others. So a step runs in a
+thread that can be abandoned, and the caller's thread is its watchdog: it keeps meeting the other
+processes at `live_devices`, which is where JAX tells them all, alike, who has died.
+"""
+
+import atexit
+import functools
+import itertools
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import jax
+from jax._src import distributed
+from jax.experimental import multihost_utils
+
+Result = TypeVar("Result")
+
+_logger = logging.getLogger(__name__)
+# Seconds between meetings during a long step. A step that ends is noticed at once.
+_PATIENCE = 1.0
+_RUNNING, _LATE, _RAISED = "running", "late", "raised "
+# Every process goes to the same meetings in the same order, so a number names one for all.
+_meetings = itertools.count()
+
+
+class Survivors:
+    """Runs each step on the devices of the live processes, and again if one dies meanwhile.
+
+    Set `jax_enable_recoverability` before `jax.distributed.initialize`, whose
+    `heartbeat_timeout_seconds` is how long a death goes unnoticed. Every process must then make the
+    same calls in the same order, from one thread. Process 0 is the coordinator, and must live. A
+    process that has died cannot rejoin.
+
+    Args:
+      timeout: Seconds that a step may take, with its compilation, while all processes are alive.
+    """
+
+    def __init__(self, *, timeout: float = 600.0) -> None:
+        if not (isinstance(timeout, int | float) and timeout > 0):
+            raise ValueError(f"timeout={timeout!r} must be a number of seconds above zero")
+        is_recoverable = jax.config.jax_enable_recoverability  # type: ignore[attr-defined]
+        if not (is_recoverable and jax.distributed.is_initialized()):
+            raise RuntimeError(
+                "Survivors needs a recoverable job; call jax.config.update("
+                "'jax_enable_recoverability', True) and then jax.distributed.initialize"
+            )
+        self._timeout: float = timeout
+        self._devices: tuple[jax.Device, ...] = tuple(jax.devices())
+        # The coordinator's key-value store has no public name. Unlike a collective, it still works
+        # when a peer is dead.
+        self._store: Any = distributed.global_state.client
+        self._last_key: str | None = None
+
+    @property
+    def devices(self) -> tuple[jax.Device, ...]:
+        """The devices of the processes that were alive at the end of the last step."""
+        return self._devices
+
+    def run(self, step: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+        """Returns `step(devices, *args, **kwargs)`, once it has finished on every live process.
+
+        If a process dies, the attempt is dropped on all others, and `step` is called again with
+        fewer `devices`. So it must not change or donate its arguments, and must make its own mesh
+        and arrays. It runs in a new thread, which contexts such as `jax.set_mesh` do not reach.
+
+        Raises:
+          TimeoutError: On every process, if none has died and the step outlasts the timeout.
+          Exception: What the step raised, if no process has died. The others raise RuntimeError.
+        """
+        while True:
+            attempt = _Attempt(functools.partial(step, self._devices, *args, **kwargs))
+            attempt.start()
+            if self._watch(attempt):
+                return attempt.result
+
+    def exit(self, status: int = 0) -> NoReturn:
+        """Leaves the job and raises SystemExit. Every process calls it after its last step.
+
+        Process 0 waits to be last. If a dropped attempt still hangs, the process ends without
+        running its `atexit` handlers, so close your files first.
+        """
+        if jax.process_index() == 0:
+            # The others abort if the coordinator goes first. Leaving looks to it like dying.
+            while any(device.process_index for device in self._devices):
+                self._devices = _live(self._devices)
+        jax.distributed.shutdown()
+        if any(isinstance(thread, _Attempt) for thread in threading.enumerate()):
+            # It wakes when a peer exits, and aborts the process if Python is shutting down then.
+            atexit.register(_exit_now, status)
+        sys.exit(status)
+
+    def _watch(self, attempt: "_Attempt") -> bool:
+        """Whether the attempt finished everywhere. False means that a process died."""
+        deadline = time.monotonic() + self._timeout
+        while True:
+            attempt.join(min(_PATIENCE, self._timeout))
+            if attempt.is_alive():
+                status = _LATE if time.monotonic() > deadline else _RUNNING
+            else:
+                status = "" if attempt.error is None else f"{_RAISED}{attempt.error!r:.500}"
+            if (statuses := self._meet(status)) is None:
+                return False
+            if not statuses:
+                return True
+            self._raise_failures(attempt, statuses)
+
+    def _meet(self, status: str) -> dict[int, str] | None:
+        """The status of each process that has not succeeded, or `None` if one has died."""
+        folder = f"jmoe/survivors/{next(_meetings)}/"
+        key = f"{folder}{jax.process_index()}" if status else None
+        if key:
+            self._store.key_value_set(key, status)
+        before, self._devices = self._devices, _live(self._devices)
+        if self._last_key:  # Whoever came to this meeting has read the last one's statuses.
+            self._store.key_value_delete(self._last_key)
+        self._last_key = key
+
+        if dead := {device.process_index for device in set(before) - set(self._devices)}:
+            _logger.warning(
+                "lost process %s; repeating the step on %d devices",
+                ", ".join(map(str, sorted(dead))),
+                len(self._devices),
+            )
+            return None
+        return {int(k.rsplit("/")[-1]): v for k, v in self._store.key_value_dir_get(folder)}
+
+    def _raise_failures(self, attempt: "_Attempt", statuses: dict[int, str]) -> None:
+        for process, status in sorted(statuses.items()):
+            if status.startswith(_RAISED):
+                raise attempt.error or RuntimeError(f"the step of process {process} {status}")
+        if _LATE in statuses.values():
+            raise TimeoutError(
+                f"no process has died, but the step is still running on {sorted(statuses)} after "
+                f"{self._timeout} s; pass a longer timeout, or check that all processes run the "
+                "same collectives"
+            )
+
+
+class _Attempt(threading.Thread):
+    """One call in a daemon thread, since nothing can interrupt a collective that hangs."""
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        super().__init__(name="jmoe step", daemon=True)
+        self.call = call
+        self.result: Any = None
+        self.error: BaseException | None = None
+
+    def run(self) -> None:
+        try:
+            self.result = jax.block_until_ready(self.call())
+        except BaseException as error:
+            self.error = error
+
+
+def _exit_now(status: int) -> NoReturn:
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
+
+
+def _live(devices: tuple[jax.Device, ...]) -> tuple[jax.Device, ...]:
+    """Waits until each process of `devices` has either called this too or died."""
+    failed = set()
+    try:
+        with multihost_utils.live_devices(list(devices)) as live:
+            pass
+    except multihost_utils.ProcessFailureError as error:
+        failed = error.failed_devices
+    remaining = set(live) - failed
+    return tuple(device for device in devices if device in remaining)
