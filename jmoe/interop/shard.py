@@ -2,72 +2,111 @@
 
 import json
 import math
+import mmap
+import weakref
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 _DTYPES: dict[str, Any] = {
-    "F64": np.float64,
-    "F32": np.float32,
-    "F16": np.float16,
+    "BOOL": np.bool_,
+    "C64": np.complex64,
     "BF16": ml_dtypes.bfloat16,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F8_E5M2": ml_dtypes.float8_e5m2,
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
-    "I64": np.int64,
-    "I32": np.int32,
-    "I8": np.int8,
-    "U8": np.uint8,
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 _LENGTH_BYTES = 8
 _LONGEST_HEADER = 100_000_000  # The format's own limit.
 
 
+class _Entry(NamedTuple):
+    begin: int
+    end: int
+    code: str
+    shape: tuple[int, ...]
+
+
 class Shard:
-    """The tensors of a file. Opening it reads the header alone."""
+    """The tensors of a file. Opening it reads and checks the header alone."""
 
     def __init__(self, path: Path) -> None:
-        self._path, size = path, path.stat().st_size
+        self.path, size = path, path.stat().st_size
         with path.open("rb") as file:
             start = file.read(_LENGTH_BYTES)
             if start == b"version ":
                 raise ValueError(f"{path} is a Git LFS pointer; run `git lfs pull` in its folder")
             length = int.from_bytes(start, "little")
-            if length > min(size - _LENGTH_BYTES, _LONGEST_HEADER):
+            if length > size - _LENGTH_BYTES:
                 raise self._damaged(f"its header claims {length} of its {size} bytes")
+            if length > _LONGEST_HEADER:
+                raise self._damaged(f"its header of {length} bytes is over the limit of 100 MB")
             try:
-                self._entries = dict(json.loads(file.read(length)))
-            except (ValueError, TypeError):
+                header = dict(json.loads(file.read(length)))
+            except (ValueError, TypeError, RecursionError):
                 raise self._damaged("its header is no JSON object") from None
-        self._entries.pop("__metadata__", None)
-        self._data = np.asarray(np.memmap(path, np.uint8, "r"))[_LENGTH_BYTES + length :]
+        self.metadata = header.pop("__metadata__", None)
+        if not isinstance(self.metadata, dict | None):
+            raise self._damaged("its metadata is no JSON object")
+        self._entries = {name: self._parse(name, entry) for name, entry in header.items()}
+        self._start = _LENGTH_BYTES + length
+        self._check_spans(size - self._start)
+        self._mapping: Callable[[], mmap.mmap | None] = lambda: None
 
     @property
     def names(self) -> list[str]:
         return list(self._entries)
 
+    def nbytes(self, name: str) -> int:
+        """The size of a tensor."""
+        return self._entries[name].end - self._entries[name].begin
+
     def read(self, name: str) -> np.ndarray:
         """A read-only view of a tensor."""
+        if (entry := self._entries.get(name)) is None:
+            raise self._damaged(f"it lacks {name!r}, which the index places in it")
+        if entry.code not in _DTYPES:
+            raise ValueError(
+                f"{name!r} in {self.path} has dtype {entry.code}, which jmoe cannot read; "
+                "save it as bytes, with dtype U8"
+            )
+        # Only the views keep the mapping alive, so pages that were read stop counting as memory.
+        if (mapping := self._mapping()) is None:
+            with self.path.open("rb") as file:
+                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._mapping = weakref.ref(mapping)
+        data = np.frombuffer(mapping, np.uint8, entry.end - entry.begin, self._start + entry.begin)
+        return data.view(_DTYPES[entry.code]).reshape(entry.shape)
+
+    def _parse(self, name: str, entry: Any) -> _Entry:
         try:
-            entry = self._entries[name]
             code, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+            dtype = _DTYPES.get(code)
         except (KeyError, TypeError, ValueError):
             raise self._damaged(f"it has no usable entry for {name!r}") from None
-        if not isinstance(code, str) or code not in _DTYPES:
-            raise ValueError(f"{name!r} in {self._path} has dtype {code}, which jmoe cannot read")
-        dtype = np.dtype(_DTYPES[code])
         is_sound = all(type(n) is int and n >= 0 for n in (*shape, begin, end))
-        if not is_sound or end - begin != math.prod(shape) * dtype.itemsize:
+        if not is_sound or (dtype and end - begin != math.prod(shape) * np.dtype(dtype).itemsize):
             raise self._damaged(
                 f"{name!r} of shape {list(shape)} cannot span bytes {begin} to {end}"
             )
-        if end > len(self._data):
-            raise self._damaged(f"it ends before {name!r} does")
-        return self._data[begin:end].view(dtype).reshape(shape)
+        return _Entry(begin, end, code, shape)
+
+    def _check_spans(self, size: int) -> None:
+        """The format requires that each tensor starts where the one before it ends."""
+        position = 0
+        for name, entry in sorted(self._entries.items(), key=lambda item: item[1][:2]):
+            if entry.begin != position:
+                raise self._damaged(f"{name!r} starts at byte {entry.begin}, not {position}")
+            if (position := entry.end) > size:
+                raise self._damaged(f"it ends before {name!r} does")
 
     def _damaged(self, cause: str) -> ValueError:
         return ValueError(
-            f"{self._path} is not a whole safetensors file: {cause}; download or save it again"
+            f"{self.path} is not a whole safetensors file: {cause}; download or save it again"
         )

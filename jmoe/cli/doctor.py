@@ -1,10 +1,8 @@
-"""The `jmoe` command."""
+"""`jmoe doctor`: which backends run on this machine, and whether they are right."""
 
-import argparse
 import collections
 import importlib.metadata
 import platform
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -22,21 +20,8 @@ _CONFIG = MoEConfig(hidden_size=1024, intermediate_size=256, num_experts=4, rout
 _TOKENS = 300
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs the command, and returns its exit status."""
-    parser = argparse.ArgumentParser(prog="jmoe", description="The MoE layer for JAX.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser(
-        "doctor",
-        help="check each backend on this machine",
-        description="Prints versions and devices, and for each backend why it cannot run here or "
-        "its error against the reference. Exits with 1 if one that should run fails.",
-    )
-    parser.parse_args(arguments)
-    return _doctor()
-
-
-def _doctor() -> int:
+def doctor() -> int:
+    """Prints what each backend does here, and returns 1 if one that should run fails."""
     versions = (f"{name} {_version(name)}" for name in ("jmoe", "jax", "jaxlib", "flax"))
     print(f"Python {platform.python_version()}, {', '.join(versions)}")
     kinds = collections.Counter(device.device_kind for device in jax.local_devices())

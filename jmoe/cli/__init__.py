@@ -1,0 +1,101 @@
+"""The `jmoe` command."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jmoe.cli.describe import describe
+from jmoe.cli.doctor import doctor
+from jmoe.cli.parity import parity
+from jmoe.interop import quantize_checkpoint
+from jmoe.interop.targets import TARGETS
+
+__all__: list[str] = []
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command. The status is 0 for success, 1 for a failed check and 2 for bad input."""
+    options = vars(_parser().parse_args(arguments))
+    command, run = options.pop("command"), options.pop("run")
+    try:
+        return run(**options) or 0
+    except (ImportError, OSError, TypeError, ValueError) as error:
+        print(f"jmoe {command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="jmoe", description="The MoE layer for JAX.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add(name: str, run: Callable[..., Any], summary: str, details: str) -> Any:
+        command = commands.add_parser(name, help=summary, description=details)
+        command.set_defaults(run=run)
+        if run is not doctor:
+            command.add_argument("source", help="a folder, or a Hugging Face model id")
+            command.add_argument("--revision", help="for a model id, the branch, tag or commit")
+        return command
+
+    add(
+        "doctor",
+        doctor,
+        "check each backend on this machine",
+        "Prints versions and devices, and for each backend why it cannot run here or its error "
+        "against the reference. Exits with 1 if one that should run fails.",
+    )
+    inspect = add(
+        "inspect",
+        describe,
+        "describe and check a checkpoint's MoE layers",
+        "Prints what each MoE block computes, how it is stored, and what it can be exported as.",
+    )
+    inspect.add_argument("--layers", type=int, nargs="+", metavar="N", help="default: all")
+    _add_quantize_options(
+        add(
+            "quantize",
+            quantize_checkpoint,
+            "write a copy of a checkpoint with quantized experts",
+            "Quantizes one shard at a time. The result appears whole or not at all.",
+        )
+    )
+    _add_parity_options(
+        add(
+            "parity",
+            parity,
+            "compare each MoE layer with transformers on real text",
+            "Reports the tokens that choose other experts apart from the error of the arithmetic, "
+            "and exits with 1 if either is past its bound. It needs torch and transformers.",
+        )
+    )
+    return parser
+
+
+def _add_quantize_options(command: argparse.ArgumentParser) -> None:
+    formats = sorted({format for spellings in TARGETS.values() for format in spellings})
+    command.add_argument("out", help="the folder to write")
+    command.add_argument("--format", required=True, choices=formats)
+    command.add_argument(
+        "--target", default="transformers", choices=TARGETS, help="default: %(default)s"
+    )
+    command.add_argument("--dense", action="store_true", help="attention and dense MLPs too")
+    command.add_argument(
+        "--exclude",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module to leave as floats: a name, a glob, or a regex after re: (repeatable)",
+    )
+    command.add_argument("--overwrite", action="store_true", help="replace a checkpoint at out")
+    command.add_argument("--quiet", dest="progress", action="store_false", help="no progress bar")
+
+
+def _add_parity_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--layers", type=int, nargs="+", metavar="N", help="default: all")
+    command.add_argument("--text", metavar="FILE", help="default: a page of Python's manual")
+    command.add_argument("--tokens", type=int, default=256, help="at most; default: %(default)s")
+    command.add_argument(
+        "--dtype", default="float32", choices=("float32", "bfloat16"), help="default: %(default)s"
+    )
