@@ -112,7 +112,7 @@ def _output(program: _Program, others: dict[str, Any], arrays: list[jax.Array]) 
         program.config, recipe=program.recipe, backend=program.backend, dtype=x.dtype
     )
     weights = {path: slot.window(tensors[slot.name]) for path, slot in program.slots}
-    fill_layer(layer, weights, nnx.Rngs(others.get("seed", 0)))
+    fill_layer(layer, weights, nnx.Rngs(jax.random.key(others.get("seed", 0))))
     layer.set_view(deterministic=not program.training)
     mask = jnp.arange(len(x)) < others["count"]
     return layer(x, mask=mask, token_ids=others.get("token_ids"))[0]

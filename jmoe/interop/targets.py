@@ -107,7 +107,7 @@ _SGLANG = _TRANSFORMERS | {
     for name in ("fp8_block", "fp8_block_ue8m0")
 }
 _GROUP, _FLOAT = {"strategy": "group", "group_size": 128}, "float-quantized"
-_MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+_MX = _GROUP | {"group_size": 32, "scale_dtype": "torch.uint8", "zp_dtype": "torch.uint8"}
 _NV = {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
 _INT4, _TOKEN = _GROUP | {"num_bits": 4, "type": "int"}, {"strategy": "token"}
 
@@ -131,6 +131,9 @@ TARGETS: dict[str, dict[str, Spelling]] = {
         "w4a16": _compressed(_packed_words, "pack-quantized", _INT4),
     },
 }
+
+# Engines load these families through code of their own, with other names for scales.
+_ONLY_TRANSFORMERS = ("deepseek_v4",)
 
 
 def choose_spelling(format: str, target: str, model_type: str | None) -> tuple[Format, Spelling]:
@@ -160,5 +163,6 @@ def known_exports(model_type: str | None) -> dict[str, list[str]]:
     known = {
         target: [format for format, spelling in spellings.items() if spelling.only_for == wanted]
         for target, spellings in TARGETS.items()
+        if target == "transformers" or model_type not in _ONLY_TRANSFORMERS
     }
     return {target: formats for target, formats in known.items() if formats}

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 from flax import nnx
 from torch_helpers import torch, transformers
 
@@ -69,6 +70,12 @@ SETTINGS = {
     | {"layers_block_type": ["full_attention", "moe"], "moe_shared_expert_intermediate_size": 40},
     "lfm2_moe": _FINE | _FULL | {"num_dense_layers": 1, "routed_scaling_factor": 2.5},
 }
+
+
+def each_family(*quick, among=SETTINGS):
+    """Runs a test on a few families, and on all with --exhaustive."""
+    marked = [pytest.param(f, marks=() if f in quick else pytest.mark.exhaustive) for f in among]
+    return pytest.mark.parametrize("family", marked)
 
 
 def make_model(family, **settings):

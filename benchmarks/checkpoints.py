@@ -1,0 +1,91 @@
+"""The peak memory of loading a layer, and how quantizing a checkpoint scales. Linux only.
+
+Each figure comes from a fresh process, on random bfloat16 checkpoints in a temporary folder.
+"""
+
+import json
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
+
+import jmoe
+
+H, WIDTH, E, REPEATS = 2048, 768, 32, 3  # Qwen3-30B-A3B's experts, and a quarter as many.
+
+
+def write_model(folder: Path, num_layers: int, *, fused: bool = False) -> None:
+    """One shard for each layer."""
+    rng, files = np.random.default_rng(0), {}
+    shapes = {"gate.weight": (E, H)}
+    if fused:
+        shapes |= {"experts.gate_up_proj": (E, 2 * WIDTH, H), "experts.down_proj": (E, H, WIDTH)}
+    for e in range(0 if fused else E):
+        for name, shape in (("gate", (WIDTH, H)), ("up", (WIDTH, H)), ("down", (H, WIDTH))):
+            shapes[f"experts.{e}.{name}_proj.weight"] = shape
+    block = {n: rng.random(s, np.float32).astype(ml_dtypes.bfloat16) for n, s in shapes.items()}
+    folder.mkdir()
+    for layer in range(num_layers):
+        tensors = {f"model.layers.{layer}.mlp.{name}": w for name, w in block.items()}
+        save_file(tensors, folder / f"{layer}.safetensors")
+        files |= dict.fromkeys(tensors, f"{layer}.safetensors")
+    config = {"model_type": "qwen3_moe", "hidden_size": H, "moe_intermediate_size": WIDTH}
+    config |= {"num_experts": E, "num_experts_per_tok": 8, "num_hidden_layers": num_layers}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+
+
+def memory(field: str) -> int:
+    """`VmRSS` or its peak `VmHWM` in bytes. Both count the mapped pages of files."""
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def work(task: str, source: str, out: str) -> None:
+    """Runs in the fresh process. Starting JAX's backend counts as part of the task."""
+    imports, start, size = memory("VmRSS"), time.perf_counter(), 0
+    if task == "load":
+        size = sum(w.nbytes for w in jax.tree.leaves(jmoe.interop.load_moe(source, 0)))
+    else:
+        jmoe.interop.quantize_checkpoint(
+            source, out, format="fp8_block", overwrite=True, progress=False
+        )
+    print(json.dumps([memory("VmHWM") - imports, time.perf_counter() - start, size]))
+
+
+def measure(task: str, source: object, out: object = "") -> list[float]:
+    """The medians of the peak bytes above the imports, the seconds and the layer's bytes."""
+    command = [sys.executable, __file__, task, str(source), str(out)]
+    runs = [json.loads(subprocess.check_output(command)) for _ in range(REPEATS)]
+    return [statistics.median(column) for column in zip(*runs, strict=True)]
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        root = Path(name)
+        write_model(root / "2", 2)
+        write_model(root / "20", 20)
+        write_model(root / "fused", 1, fused=True)
+        print("| Layers | Source | Seconds | Peak above the imports |\n|---|---|---|---|")
+        for layers in ("20", "2"):
+            size = sum(path.stat().st_size for path in (root / layers).iterdir())
+            peak, seconds, _ = measure("quantize", root / layers, root / "fp8")
+            print(f"| {layers} | {size / 1e6:.0f} MB | {seconds:.1f} | {peak / 1e6:.0f} MB |")
+
+        print("\n| Stored as | Layer | Peak above the imports | Ratio |\n|---|---|---|---|")
+        sources = {"A tensor for each expert": root / "2", "Fused": root / "fused"}
+        sources |= {"Block FP8": root / "fp8"} | {source: source for source in sys.argv[1:]}
+        for label, source in sources.items():
+            peak, _, size = measure("load", source)
+            print(f"| {label} | {size / 1e6:.0f} MB | {peak / 1e6:.0f} MB | {peak / size:.2f} |")
+
+
+if __name__ == "__main__":
+    work(*sys.argv[1:]) if sys.argv[1:2] in (["load"], ["quantize"]) else main()

@@ -1,0 +1,61 @@
+"""Granite with all its MoE blocks in jmoe: its greedy tokens, and its loss under each recipe."""
+
+import inspect
+import textwrap
+import time
+from pydoc_data.topics import topics
+
+import granite_inputs
+import torch
+import transformers
+
+import jmoe
+from jmoe.quant.recipes import RECIPES
+
+PROMPT, NEW_TOKENS = "A mixture-of-experts layer works by", 32
+
+
+def load() -> tuple[transformers.PreTrainedModel, torch.Tensor]:
+    """The float32 model, and the prompt's token ids."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(granite_inputs.MODEL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(granite_inputs.MODEL, dtype="float32")
+    return model, tokenizer(PROMPT, return_tensors="pt").input_ids
+
+
+def generate(model: transformers.PreTrainedModel, prompt: torch.Tensor) -> list[int]:
+    """The greedy continuation."""
+    tokens = model.generate(
+        prompt, do_sample=False, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS
+    )
+    return tokens[0, prompt.shape[1] :].tolist()
+
+
+@torch.no_grad()
+def main() -> None:
+    model, prompt = load()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(granite_inputs.MODEL)
+    texts = topics["objects"], inspect.getsource(textwrap)
+    token_ids = torch.tensor([tokenizer(t).input_ids[: granite_inputs.TOKENS] for t in texts])
+    exact = model(token_ids, labels=token_ids)
+    continuations = []
+    for name in ("transformers", "jmoe"):
+        start = time.perf_counter()
+        continuations.append(generate(model, prompt))
+        print(f"{name}: {time.perf_counter() - start:.0f} s for {continuations[-1]}", flush=True)
+        jmoe.interop.patch_model(model)
+    print(f"The same {NEW_TOKENS} tokens: {continuations[0] == continuations[1]}")
+
+    print("| Recipe | Loss | KL divergence | Same top token |\n|---|---|---|---|")
+    print(f"| transformers | {exact.loss:.4f} | | |")
+    expected = exact.logits.log_softmax(-1)
+    for recipe in (None, *RECIPES):
+        result = jmoe.interop.patch_model(model, recipe=recipe)(token_ids, labels=token_ids)
+        divergence = (expected.exp() * (expected - result.logits.log_softmax(-1))).sum(-1).mean()
+        same = (result.logits.argmax(-1) == expected.argmax(-1)).float().mean()
+        print(
+            f"| `{recipe}` | {result.loss:.4f} | {abs(divergence):.4f} | {same:.1%} |", flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()
