@@ -45,7 +45,7 @@ test-tpu: .venv-tpu/ready
 	$(TPU_PYTHON) $(PYTEST) --no-skips $(TPU_COMPILES)
 
 test-exhaustive: environments
-	XLA_FLAGS= .venv/bin/python $(PYTEST) --dma eager
+	XLA_FLAGS= .venv/bin/python $(PYTEST) --exhaustive --dma eager
 	XLA_FLAGS= .venv-newest/bin/python $(PYTEST) --ignore tests/oracles
 
 test-compilers: .venv-hopper/ready .venv-tpu/ready

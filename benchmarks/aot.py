@@ -1,6 +1,5 @@
 """Compiling for devices that are not there."""
 
-import dataclasses
 import functools
 import os
 from collections.abc import Callable, Sequence
@@ -10,15 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Compiled
-from problems import SHAPES, sorted_layer
+from problems import sorted_layer
 
 import jmoe
-from jmoe.parallel.expert_parallel import ExpertParallel, token_axes
+from jmoe.parallel import ExpertParallel
 from jmoe.weight_sharding import spec_for
 
 _TOPOLOGIES = {
@@ -67,7 +65,7 @@ def gpus() -> list[jax.Device]:
 
 @functools.cache
 def tpus(generation: str) -> list[jax.Device]:
-    """Four or eight devices, or a pod of 256. This loads libtpu, which can query a cloud metadata server."""
+    """A topology's devices. This loads libtpu, which can query a cloud metadata server."""
     has_routes = len(Path("/proc/net/route").read_text().splitlines()) > 1
     if has_routes or os.environ.get("TPU_SKIP_MDS_QUERY") != "1":
         raise RuntimeError("libtpu must run without a network; use the Makefile's TPU targets")
@@ -122,41 +120,6 @@ def abstract_layer(config: jmoe.MoEConfig, parallel: ExpertParallel, **keywords:
         spec = spec_for(parallel, path[1]) if path[0] == "experts" else PartitionSpec()
         variable.set_value(variable.get_value().update(sharding=NamedSharding(parallel.mesh, spec)))
     return layer
-
-
-def compile_wide_step(
-    parallel: ExpertParallel, tokens_per_device: int, **compiler_options: Any
-) -> Compiled:
-    """A whole DeepSeek-V3 layer's step: FP8 products, float32 master weights, and Adam."""
-    config = dataclasses.replace(
-        SHAPES["deepseek"], shared_intermediate_size=2048, selection_bias=True
-    )
-    layer = abstract_layer(config, parallel, recipe="fp8_block", dtype=jnp.bfloat16)
-    graph, parameters, rest = nnx.split(layer, nnx.Param, ...)
-    by_token = NamedSharding(parallel.mesh, PartitionSpec(token_axes(parallel)))
-    shape = (tokens_per_device * parallel.mesh.size, config.hidden_size)
-    x = jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=by_token)
-
-    def loss(parameters: Any, x: jax.Array, rest: Any) -> jax.Array:
-        y, stats = nnx.merge(graph, parameters, rest)(x)
-        return jnp.mean(y.astype(jnp.float32) ** 2) + 1e-3 * stats.balance_loss
-
-    def step(parameters: Any, moments: Any, x: jax.Array, rest: Any) -> Any:
-        gradients, dx = jax.grad(loss, (0, 1))(parameters, x, rest)
-        state = optax.ScaleByAdamState(jnp.ones((), jnp.int32), *moments)
-        updates, state = optax.scale_by_adam().update(gradients, state)
-        return jax.tree.map(lambda p, u: p - 1e-4 * u, parameters, updates), state[1:], dx
-
-    with jax.sharding.use_abstract_mesh(parallel.mesh.abstract_mesh):
-        lowered = jax.jit(step, donate_argnums=(0, 1)).lower(parameters, (parameters,) * 2, x, rest)
-        return lowered.compile(compiler_options)
-
-
-def total_gib(compiled: Compiled) -> float:
-    """A device's arguments, results and temporaries."""
-    sizes = compiled.memory_analysis()
-    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return (held + sizes.temp_size_in_bytes) / 2**30
 
 
 def compile_peer(

@@ -73,18 +73,11 @@ def _parallel(dispatch: str) -> ExpertParallel:
     return ExpertParallel(jax.sharding.Mesh(jax.devices(), ("expert",)), dispatch=dispatch)
 
 
-def compiled_sizes(dispatches: tuple[str, ...], tokens_per_rank: int) -> list[tuple[int, int]]:
-    config = SHAPES["deepseek"]
-    programs = (
-        lowered_forward(config, _parallel(d), tokens_per_rank, "fp8_block") for d in dispatches
-    )
-    return [footprint(program.compile()) for program in programs]
-
-
-def _report_sizes() -> None:
+def _report_sizes(dispatches: list[str]) -> None:
     print("| Dispatch | Buffers, MiB | Temporaries, MiB |\n|---|---|---|")
-    dispatches = DISPATCHES[:3]  # A CPU has no ragged collective to measure.
-    for name, sizes in zip(dispatches, compiled_sizes(dispatches, 4096), strict=True):
+    for name in dispatches:
+        lowered = lowered_forward(SHAPES["deepseek"], _parallel(name), 4096, "fp8_block")
+        sizes = footprint(lowered.compile())
         print(f"| `{name}` | {' | '.join(f'{size / 2**20:.0f}' for size in sizes)} |")
 
 
@@ -134,13 +127,15 @@ def _report_runs(config: jmoe.MoEConfig, tokens_per_rank: int, repeats: int) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int)
+    # A CPU has no ragged collective to measure.
+    parser.add_argument("--dispatch", default=",".join(DISPATCHES[:3]), help="for --ranks")
     parser.add_argument("--tokens", type=int, nargs="+", default=[8, 1024], help="on each rank")
     parser.add_argument("--repeats", type=int, default=7)
     options = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", options.ranks or 8)
     print(f"jax {jax.__version__}, {jax.device_count()} x {jax.devices()[0].device_kind}")
     if options.ranks:
-        return _report_sizes()
+        return _report_sizes(options.dispatch.split(","))
     config = dataclasses.replace(SHAPES["granite"], routing=jmoe.routing.TopK(2))
     print("| Tokens a rank | Dispatch | Even, ms | Zipf, ms | Sent, MiB | Temporaries, MiB |")
     print("|---|---|---|---|---|---|")

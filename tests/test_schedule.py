@@ -1,5 +1,9 @@
 """The static choices of a parallel call, the bounds on a round, and what is on the wire."""
 
+import subprocess
+import sys
+
+import dispatch
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -108,3 +112,11 @@ def test_fp8_halves_the_payload_at_deepseek_s_width():
     fp8, bfloat16 = payload("fp8_block"), payload(None)
     assert (fp8.dtype, bfloat16.dtype) == ("u8", "u16")
     assert fp8.size <= 0.53 * bfloat16.size
+
+
+def test_all_to_all_needs_a_quarter_of_all_gather_s_room_on_64_ranks(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
+    command = [sys.executable, dispatch.__file__, "--ranks=64", "--dispatch=all_gather,all_to_all"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    gathered, sent = (np.array(line.split("|")[2:4], float) for line in lines[-2:])
+    assert np.all((sent > 0) & (sent <= gathered / 4))

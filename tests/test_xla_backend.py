@@ -75,6 +75,18 @@ def test_work_follows_the_rows_routed(ids, alignment):
     assert not np.any(layout.starts % alignment)
 
 
+@pytest.mark.parametrize("num_experts", [32, 33])  # Counted, and sorted.
+def test_rows_are_in_the_order_of_a_stable_sort(num_experts):
+    ids = np.random.default_rng(0).integers(-1, num_experts + 1, (50, 3), np.int32)
+    layout = jax.jit(lambda ids: sort_by_expert(ids, num_experts, alignment=1, expected_size=4))(
+        ids
+    )
+    order = np.argsort(ids.ravel(), kind="stable")
+    order = order[np.isin(ids.ravel()[order], np.arange(num_experts))]
+    np.testing.assert_array_equal(layout.slots[: len(order)], order)
+    np.testing.assert_array_equal(layout.sizes, np.bincount(ids.ravel()[order], None, num_experts))
+
+
 def abstract_qwen3(recipe=None, quantize=False):
     def make():
         layer = jmoe.MoE(QWEN3, recipe=recipe, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
