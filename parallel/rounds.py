@@ -21,6 +21,7 @@ class Round(NamedTuple):
     waiting: jax.Array
 
 
+@jax.named_scope("dispatch")
 def next_round(dispatcher: Dispatcher, ids: jax.Array) -> Round:
     """Admits as many of `ids [T, k]` as fit. A token's slots on one rank go together."""
     ranks = jnp.arange(dispatcher.traffic.num_ranks)[:, None, None]
@@ -63,15 +64,17 @@ def further_rounds(
 
 
 class _Transfer(NamedTuple):
+    scope: str
     in_flight: Any
     finish: Callable[[Any], Any]
 
     def wait(self, beside: Any = None) -> tuple[Any, Any]:
         """Finishes only once `beside` is computed, so that the compiler can overlap the two."""
-        if beside is None:
-            return self.finish(self.in_flight), None
-        in_flight, beside = lax.optimization_barrier((self.in_flight, beside))
-        return self.finish(in_flight), beside
+        in_flight = self.in_flight
+        if beside is not None:
+            in_flight, beside = lax.optimization_barrier((in_flight, beside))
+        with jax.named_scope(self.scope):
+            return self.finish(in_flight), beside
 
 
 def there_and_back(
@@ -99,7 +102,9 @@ def there_and_back(
     def dispatch(route: Any, rows: Any) -> _Transfer:
         payload, unpack = pack(rows)
         in_flight = dispatcher.start_dispatch(route, payload)
-        return _Transfer(in_flight, lambda x: unpack(dispatcher.finish_dispatch(route, x)))
+        return _Transfer(
+            "dispatch", in_flight, lambda x: unpack(dispatcher.finish_dispatch(route, x))
+        )
 
     @jax.named_scope("combine")
     def combine(route: Any, rows: Any) -> _Transfer:
@@ -109,7 +114,9 @@ def there_and_back(
             return widen(unpack(payload))
 
         in_flight = dispatcher.start_combine(route, payload, decode)
-        return _Transfer(in_flight, lambda x: dispatcher.finish_combine(route, x, decode))
+        return _Transfer(
+            "combine", in_flight, lambda x: dispatcher.finish_combine(route, x, decode)
+        )
 
     outgoing = [dispatch(*batch) for batch in batches]
     arrived, beside = outgoing[0].wait(beside)
