@@ -1,7 +1,7 @@
 """jmoe: the Mixture-of-Experts layer for JAX.
 
 The public API is what `__all__` lists here and in `jmoe.routing`, `jmoe.quant`, `jmoe.parallel`,
-`jmoe.interop`, `jmoe.reference` and `jmoe.testing`. All other names may change.
+`jmoe.interop`, `jmoe.plot`, `jmoe.reference` and `jmoe.testing`. All other names may change.
 """
 
 import importlib
@@ -47,7 +47,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # jmoe.testing needs chex, which is optional, so it is imported on first use.
-    if name == "testing":
-        return importlib.import_module("jmoe.testing")
+    # These need matplotlib and chex, which are optional, so they are imported on first use.
+    if name in ("plot", "testing"):
+        return importlib.import_module(f"jmoe.{name}")
     raise AttributeError(f"module 'jmoe' has no attribute {name!r}")
