@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jmoe.checks import check_choice, check_positive
+from jmoe.display import brief_repr
 
 # A callable takes (gate, up) if experts are gated, and (up) if not.
 Activation = str | Callable[..., jax.Array]
@@ -47,6 +48,8 @@ class GLU:
     clamp: Literal["before", "after"] = "before"
     alpha: float = 1.0
     up_offset: float = 0.0
+
+    __repr__ = brief_repr
 
     def __post_init__(self) -> None:
         check_choice("function", self.function, _FUNCTIONS)

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from jmoe.activations import Activation, as_function
 from jmoe.checks import check_count, check_flags, check_positive
+from jmoe.display import brief_repr
 from jmoe.routing.protocol import RoutingMethod, check_takes
 from jmoe.routing.steps import BuiltIn
 
@@ -46,6 +47,8 @@ class MoEConfig:
     num_zero_experts: int = 0
     capacity_factor: float | None = None
     input_jitter: float = 0.0
+
+    __repr__ = brief_repr
 
     def __post_init__(self) -> None:
         for name in ("hidden_size", "intermediate_size", "num_experts"):

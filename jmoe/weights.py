@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jmoe.activations import Activation, is_gated
 from jmoe.checks import check_array, check_float_dtype, check_floats, known_values
+from jmoe.display import brief_repr
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.operands import Stored
 from jmoe.quant.recipes import Recipe
@@ -47,6 +48,8 @@ class ExpertWeights:
     down_bias: jax.Array | None = None
     input_scale: jax.Array | None = None
     hidden_scale: jax.Array | None = None
+
+    __repr__ = brief_repr
 
 
 def matrices(weights: ExpertWeights) -> dict[str, Stored]:

@@ -93,6 +93,11 @@ class Balancer:
             return plan
         return plan if load.any() and self._pays_off(placement, plan) else None
 
+    def __repr__(self) -> str:
+        names = ("decay", "min_gain", "move_cost", "num_groups", "num_nodes")
+        settings = [f"{name}={getattr(self, '_' + name)}" for name in names]
+        return f"Balancer({', '.join(settings)})"
+
     def _pays_off(self, old: Placement, new: Placement) -> bool:
         before = old.rank_load(self._total)
         saved = before.max() - new.rank_load(self._total).max()

@@ -77,6 +77,14 @@ class ExpertParallel:
                 f"{self.expert_axis!r}; pass num_slots={_round_up(self.num_slots or 0, ranks)}"
             )
 
+    def __repr__(self) -> str:
+        chosen = [
+            f"{field.name}={value!r}"
+            for field in dataclasses.fields(self)[1:]
+            if (value := getattr(self, field.name)) != field.default
+        ]
+        return f"ExpertParallel({', '.join([f'mesh={dict(self.mesh.shape)}', *chosen])})"
+
 
 def _check_axes(parallel: ExpertParallel) -> None:
     if not isinstance(mesh := parallel.mesh, Mesh):

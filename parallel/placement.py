@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 _FORMAT, _VERSION = "jmoe.placement", 1
 _FIELDS = ("num_experts", "num_ranks", "slot_experts")
+_RANKS_AT_EACH_END = 16  # Of a printed table.
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -113,6 +114,24 @@ class Placement:
             edgeitems=8,
         )
         return f"Placement({table}, num_experts={self.num_experts}, num_ranks={self.num_ranks})"
+
+    def __str__(self) -> str:
+        digits, rank_digits = len(str(self.num_experts - 1)), len(str(self.num_ranks - 1))
+        lines = [
+            f"  rank {rank:>{rank_digits}}: "
+            + ("dead" if row[0] < 0 else " ".join(f"{expert:>{digits}}" for expert in row))
+            for rank, row in enumerate(by_rank(self))
+        ]
+        if len(lines) > 2 * _RANKS_AT_EACH_END:
+            lines[_RANKS_AT_EACH_END:-_RANKS_AT_EACH_END] = ["  ..."]
+        if self.missing:
+            lines.append(f"  missing: {' '.join(map(str, self.missing))}")
+        sizes = f"{self.num_experts} experts in {self.num_slots} slots on {self.num_ranks} ranks"
+        return "\n".join([f"Placement of {sizes}", *lines])
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """What a notebook shows."""
+        printer.text(str(self))
 
 
 def by_rank(placement: Placement) -> np.ndarray:

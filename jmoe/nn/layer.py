@@ -1,6 +1,7 @@
 """The Mixture-of-Experts layer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jmoe.checks import check_array, check_count, check_float_dtype, check_posit
 from jmoe.config import MoEConfig
 from jmoe.explain import explain
 from jmoe.nn import placing
+from jmoe.nn.display import condense
 from jmoe.nn.parts import (
     Experts,
     Maker,
@@ -243,6 +245,9 @@ class MoE(nnx.Module):
         Their replicas take over. Slots whose expert has none are counted in `stats.lost`.
         """
         placing.mark_dead(self, rank)
+
+    def __nnx_repr__(self) -> Iterator[Any]:
+        return condense(super().__nnx_repr__(), self)
 
     def _parts(self) -> list[Experts]:
         return [self.experts] if self.shared is None else [self.experts, self.shared]

@@ -3,6 +3,7 @@
 import dataclasses
 
 from jmoe.checks import check_choice
+from jmoe.display import brief_repr
 from jmoe.quant import formats
 from jmoe.quant.array import check_format
 from jmoe.quant.elements import ELEMENTS
@@ -26,6 +27,8 @@ class Recipe:
     weights: Format | None = None
     activations: Format | None = None
     gradients: Format | None = None
+
+    __repr__ = brief_repr
 
     def __post_init__(self) -> None:
         for name, format in _parts(self).items():

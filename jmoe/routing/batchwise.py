@@ -14,7 +14,7 @@ from jmoe.routing.protocol import Routing
 from jmoe.tracing import standard_promotion
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Sinkhorn(steps.BuiltIn):
     """Top-k routing that, in training, first evens the batch out by Sinkhorn iterations.
 
@@ -71,7 +71,7 @@ class Sinkhorn(steps.BuiltIn):
         return steps.weigh(steps.LOG_SCORES[self.score](logits), ids, normalize=self.normalize)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class ExpertChoice(steps.BuiltIn):
     """Each expert picks the tokens with the highest softmax for it, which is also the weight.
 

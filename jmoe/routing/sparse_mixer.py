@@ -12,7 +12,7 @@ from jmoe.routing.protocol import Routing
 from jmoe.tracing import standard_promotion
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class SparseMixer(steps.BuiltIn):
     """Picks one expert in each of k rounds, among those whose logits are close to the best left.
 

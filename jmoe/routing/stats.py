@@ -6,6 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from jmoe.display import brief_repr
 from jmoe.routing.protocol import Routing
 
 _LARGEST_LOG_PARTITION = 1e15  # Its square, summed over any batch, stays within float32.
@@ -39,6 +40,8 @@ class MoEStats:
     z_loss: jax.Array
     dropped: jax.Array
     lost: jax.Array
+
+    __repr__ = brief_repr
 
 
 def summarize(logits: jax.Array, routing: Routing, real: jax.Array, dropped: jax.Array) -> MoEStats:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jmoe.checks import check_array, check_expert_ids, check_floats, check_integers
+from jmoe.display import brief_repr
 from jmoe.routing.protocol import Routing
 
 _LARGEST_LOGIT = 1e38  # The difference of two such logits is still finite.
@@ -15,6 +16,8 @@ _EXCLUDED = -3e38
 
 class BuiltIn:
     """A method that can tell, before any call, whether it suits a number of experts."""
+
+    __repr__ = brief_repr
 
     def _check(self, num_experts: int) -> None:
         k = getattr(self, "k", 0)

@@ -13,7 +13,7 @@ from jmoe.routing.protocol import Routing
 from jmoe.tracing import standard_promotion
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class TopK(steps.BuiltIn):
     """Sends each token to the k experts with the highest scores. Ties go to the lower id.
 

@@ -1,0 +1,65 @@
+"""How a layer prints: the choices that were made for it, then one line for each array."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx import reprlib
+
+from jmoe.display import array_type
+from jmoe.nn.parts import Codes, Experts, Router
+from jmoe.weights import ExpertWeights
+
+# A transformation leaves the attributes sorted by name, so they print in this order.
+_ORDER = (
+    *("config", "recipe", "backend", "parallel", "dtype", "deterministic"),
+    *("router", "experts", "shared", "shared_gate", "slot_experts", "rngs"),
+)
+_PARTS = {
+    Router: ("weight", "bias", "selection_bias"),
+    Experts: tuple(field.name for field in dataclasses.fields(ExpertWeights)),
+}
+_DEFAULTS = {"backend": "auto", "deterministic": False}
+
+
+def condense(items: Iterator[Any], layer: nnx.Module) -> Iterator[Any]:
+    """Shortens what Flax's `__nnx_repr__` yields for a layer: a heading, then its attributes."""
+    yield next(items)
+    # Lazily, so that Flax still notices a cycle through an attribute that a subclass has added.
+    for index, item in enumerate(items):
+        if index == 0:
+            yield from (line for name in _ORDER for line in _lines(name, getattr(layer, name)))
+        if item.key not in _ORDER:
+            yield item
+
+
+def _lines(name: str, value: Any) -> Iterator[reprlib.Attr]:
+    if value is None or (name in _DEFAULTS and value == _DEFAULTS[name]):
+        return
+    if type(value) in _PARTS:
+        for part in _PARTS[type(value)]:
+            yield from _lines(f"{name}.{part}", getattr(value, part))
+    elif isinstance(value, nnx.Variable | Codes):
+        yield reprlib.Attr(name, _describe(value), use_raw_value=True)
+    elif name == "recipe":
+        yield reprlib.Attr(name, str(value))
+    elif name == "dtype":
+        yield reprlib.Attr(name, jnp.dtype(value).name, use_raw_value=True)
+    elif name == "rngs":
+        yield reprlib.Attr(name, "RngStream(...)", use_raw_value=True)
+    else:
+        yield reprlib.Attr(name, value)
+
+
+def _describe(held: nnx.Variable | Codes) -> str:
+    array = (held.values if isinstance(held, Codes) else held).get_value()
+    # A mapped layer can hold anything, such as shardings or axis numbers.
+    if not (hasattr(array, "shape") and hasattr(array, "dtype")):
+        return repr(array)
+    text = array_type(array)
+    if isinstance(held, Codes):
+        text = f"codes{[*array.shape[:-1], held.num_columns]} in {held.format}"
+    spec = getattr(getattr(array, "sharding", None), "spec", None) or ()
+    return f"{text} over {spec}" if any(spec) else text
