@@ -1,6 +1,7 @@
 """The wheel, and what importing the package does."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,8 +11,14 @@ from pathlib import Path
 import pytest
 from test_docs import code_blocks
 
+import jmoe
+
 ROOT = Path(__file__).parents[1]
 FOLDERS = {"jmoe": "jmoe", "parallel": "jmoe/parallel", "pallas_kernels": "jmoe/pallas_kernels"}
+HEAVY = (
+    r"(torch|transformers|matplotlib|chex|huggingface_hub|libtpu|nvidia|jax_plugins|jax_cuda\w+"
+    r"|jax\.experimental\.(pallas|mosaic))\b"
+)
 
 
 def python(*arguments, **options):
@@ -42,6 +49,12 @@ def test_wheel_holds_every_source_file_and_nothing_else(wheel):
     assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
 
 
+def test_wheel_carries_the_licence(wheel):
+    info = f"jmoe-{jmoe.__version__}.dist-info"
+    assert wheel.read(f"{info}/licenses/LICENSE") == (ROOT / "LICENSE").read_bytes()
+    assert "License-Expression: Apache-2.0" in wheel.read(f"{info}/METADATA").decode().splitlines()
+
+
 def test_readme_example_runs_from_the_wheel_beside_a_users_parallel_py(wheel, tmp_path):
     site, work = tmp_path / "site", tmp_path / "work"
     wheel.extractall(site)
@@ -53,8 +66,15 @@ def test_readme_example_runs_from_the_wheel_beside_a_users_parallel_py(wheel, tm
 
 
 def test_import_is_light():
+    # A finder sees every attempt, so this holds whether or not the packages are installed.
     script = """
-import sys, jmoe, jax._src.xla_bridge as bridge
-print(bridge.backends_are_initialized(), {"torch", "chex", "huggingface_hub"} & set(sys.modules))
+import sys, types, jax, flax.nnx, jax._src.xla_bridge as bridge
+asked = []
+sys.meta_path.insert(0, types.SimpleNamespace(find_spec=lambda name, *_: asked.append(name)))
+import jmoe
+print(bridge.backends_are_initialized(), *asked, *sys.modules)
 """
-    assert python("-c", script).strip() == "False set()"
+    initialized, *modules = python("-c", script).split()
+    assert initialized == "False"
+    assert "jmoe.nn.layer" in modules
+    assert not [name for name in modules if re.match(HEAVY, name)]
