@@ -52,7 +52,9 @@ def _parser() -> argparse.ArgumentParser:
         "describe and check a checkpoint's MoE layers",
         "Prints what each MoE block computes, how it is stored, and what it can be exported as.",
     )
-    inspect.add_argument("--layers", type=int, nargs="+", metavar="N", help="default: all")
+    inspect.add_argument(
+        "--layers", type=int, nargs="+", metavar="N", help="default: all; of a model id, the first"
+    )
     _add_quantize_options(
         add(
             "quantize",

@@ -18,6 +18,9 @@ def describe(source: str, revision: str | None, layers: list[int] | None) -> Non
     checkpoint = Checkpoint(source, revision)
     model_type, found = model_type_of(checkpoint.settings), all_moe_layers(checkpoint)
     print(f"{source}: {model_type}, with MoE in layers {_ranges(found) or 'none'}", flush=True)
+    if not (layers or checkpoint.is_local) and len(found) > 1:
+        layers = found[:1]
+        print(f"Only layer {found[0]} is downloaded and checked; name others with --layers.")
     groups: dict[str, list[int]] = {}
     for layer in layers or found:
         groups.setdefault(_description(Block(checkpoint, layer)), []).append(layer)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 
 def is_torch(array: Any) -> bool:
@@ -35,6 +36,17 @@ def as_torch(array: jax.Array | np.ndarray, device: Any) -> Any:
         return torch.from_dlpack(array.block_until_ready()).to(device)
     data = torch.from_numpy(np.array(array, order="C").reshape(-1).view(np.uint8))
     return data.view(getattr(torch, array.dtype.name)).reshape(array.shape).to(device)
+
+
+def gathered(array: Any, index: int | None = None) -> Any:
+    """An array or one row of it, unsharded along Explicit mesh axes, which forbid reshaping it."""
+    placement = getattr(array, "sharding", None)
+    if not (isinstance(placement, NamedSharding) and placement.mesh.explicit_axes):
+        return array if index is None else array[index]
+    everywhere = NamedSharding(placement.mesh, PartitionSpec())
+    if index is None:
+        return jax.device_put(array, everywhere)
+    return array.at[index].get(out_sharding=everywhere)
 
 
 def like(array: jax.Array | np.ndarray, original: Any) -> Any:

@@ -1,22 +1,25 @@
 """Building a layer from a block's arrays, and taking the arrays out of a layer again."""
 
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jmoe.checks import check_float_dtype
 from jmoe.config import MoEConfig
 from jmoe.interop.block import Block
+from jmoe.interop.layout import Piece
 from jmoe.nn.layer import MoE
 from jmoe.nn.parts import fork_routing_stream, read_weights, write_weights
-from jmoe.parallel import ExpertParallel
-from jmoe.quant.array import QuantizedArray
+from jmoe.nn.placing import by_expert
+from jmoe.parallel.expert_parallel import ExpertParallel, initial_slots, size_of
 from jmoe.quant.formats import takes_static_scale
 from jmoe.quant.recipes import Recipe, RecipeLike, as_recipe
+from jmoe.weight_sharding import check_blocks, fitted, spec_for
 from jmoe.weights import ExpertWeights, check_stored_format
 
 Arrays = dict[str, Any]  # By path in the layer's state, such as "experts.up".
@@ -43,24 +46,29 @@ def read_layer(
         block.config, recipe=recipe, backend=backend, parallel=parallel, dtype=dtype
     )
     sources = block.pieces | _static_scales(block, as_recipe(recipe))
+    if not dequantize:
+        _check_codes(block, as_recipe(recipe), parallel)
+    if parallel is not None and layer.slot_experts is not None:
+        sources["slot_experts"] = initial_slots(parallel, block.config.num_experts)
     arrays = {}
     for path, source in sources.items():
-        cast = None
-        if isinstance(source, QuantizedArray):
-            if not dequantize:
-                check_stored_format(repr(block.slots[path].names[0]), source, as_recipe(recipe))
-        elif path in block.slots and not source.exact:
-            cast = param_dtype
-        sharding = None
-        if parallel is not None:
-            axis = parallel.expert_axis if path.startswith("experts.") else None
-            sharding = NamedSharding(parallel.mesh, PartitionSpec(axis))
-        arrays[path] = jax.tree.map(lambda s: _place(s, cast, sharding, None), source)  # noqa: B023
+        is_parameter = isinstance(source, Piece) and not source.exact
+        place = functools.partial(_place, path, param_dtype if is_parameter else None, parallel)
+        arrays[path] = jax.tree.map(place, source)
     fill_layer(layer, arrays, nnx.Rngs(0) if rngs is None else rngs)
     if dequantize:
         layer.dequantize(np.float32 if param_dtype is None else param_dtype)
     layer.eval()
     return layer
+
+
+def _check_codes(block: Block, recipe: Recipe, parallel: ExpertParallel | None) -> None:
+    """Requires stored formats that the layer can run, before any of its weights is read."""
+    for path, piece in block.pieces.items():
+        check_stored_format(repr(block.slots[path].names[0]), piece, recipe)
+    if parallel is not None:
+        width = block.config.intermediate_size // size_of(parallel, parallel.tensor_axis)
+        check_blocks(parallel, weights_of(block.pieces, "experts"), recipe, width)
 
 
 def _static_scales(block: Block, recipe: Recipe) -> Arrays:
@@ -82,30 +90,34 @@ def _static_scales(block: Block, recipe: Recipe) -> Arrays:
 
 
 def _place(
-    source: Any, dtype: DTypeLike | None, sharding: Sharding | None, order: np.ndarray | None
+    path: str, dtype: DTypeLike | None, parallel: ExpertParallel | None, source: Any
 ) -> jax.Array:
     """Copies an array to its devices, each of which reads only its own part.
 
     Args:
-      source: An array or a `Piece`. It is read one index of its first axis at a time.
+      path: The path in the layer's state of the array, or of the matrix that it is a part of.
       dtype: What to cast it to, if anything.
-      sharding: Where it goes, or `None` for the default device.
-      order: The index in `source` of each row of the result, if they differ.
+      parallel: How the layer is spread, or `None` for the default device.
+      source: An array or a `Piece`. It is read one index of its first axis at a time.
     """
-    rows = np.arange(source.shape[0]) if order is None else order
+    part, _, name = path.partition(".")
+    rows, spec = np.arange(source.shape[0]), PartitionSpec()
+    if parallel is not None and part == "experts":
+        rows, spec = initial_slots(parallel, len(rows)), spec_for(parallel, name)
     shape = (len(rows), *source.shape[1:])
     dtype = jax.dtypes.canonicalize_dtype(source.dtype if dtype is None else dtype)
 
     def read(index: tuple[slice, ...] | None) -> np.ndarray:
         index = index or (slice(None),) * len(shape)
-        part = np.empty([len(range(n)[i]) for n, i in zip(shape, index, strict=True)], dtype)
+        shard = np.empty([len(range(n)[i]) for n, i in zip(shape, index, strict=True)], dtype)
         for position, row in enumerate(rows[index[0]]):
-            part[position] = source[row][index[1:]]
-        return part
+            shard[position] = source[row][index[1:]]
+        return shard
 
-    if sharding is None:
+    if parallel is None:
         # Waiting frees the host's copy before the next array is read.
         return jax.device_put(read(None)).block_until_ready()
+    sharding = NamedSharding(parallel.mesh, fitted(spec, shape, parallel.mesh))
     return jax.make_array_from_callback(shape, sharding, read).block_until_ready()
 
 
@@ -135,7 +147,10 @@ def weights_of(arrays: Arrays, part: str) -> ExpertWeights:
 
 
 def layer_arrays(layer: MoE) -> Arrays:
-    """The inverse of `fill_layer`."""
+    """A layer's weights, with each expert once and in order wherever its copies live."""
+    state = by_expert(layer, nnx.state(layer))
+    layer = nnx.clone(layer)
+    nnx.update(layer, state)
     variables = {f"router.{name}": getattr(layer.router, name) for name in _ROUTER}
     variables["shared_gate"] = layer.shared_gate
     arrays = {path: v.get_value() for path, v in variables.items() if v is not None}

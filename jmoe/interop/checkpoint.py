@@ -58,6 +58,11 @@ class Checkpoint:
         self.folder, self.config = config.parent, _read_json(config)
         self.settings = Settings(self.config)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether the source is a folder, so that reading it downloads nothing."""
+        return self._folder is not None
+
     @functools.cached_property
     def index(self) -> dict[str, Any] | None:
         """The content of the index, or `None` if all tensors are in one file."""

@@ -83,9 +83,10 @@ def find_codes(tensors: Tensors, slot: Slot) -> Found | None:
         values, scales = (dataclasses.replace(s, transposed=False) for s in (values, scales))
     dtype = common_dtype(tensors, values)
     if dtype.name not in spelling.elements:
+        first = next(i for i, name in enumerate(scales.names) if name in tensors.names)
         raise ValueError(
-            f"{values.names[0]!r} has dtype {dtype.name}, so nothing uses its scale "
-            f"{scales.names[0]!r}; remove the scale, or restore the codes that it belongs to"
+            f"{values.names[first]!r} has dtype {dtype.name}, so nothing uses its scale "
+            f"{scales.names[first]!r}; remove the scale, or restore the codes that it belongs to"
         )
     element = spelling.elements[dtype.name]
     format, scale_piece = _scales(tensors, scales, element)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmoe.checks import FLOAT_DTYPES
-from jmoe.interop.arrays import is_torch, like, torch_to_jax
+from jmoe.interop.arrays import gathered, is_torch, like, torch_to_jax
 from jmoe.interop.edits import check_finite, quantize_together
 from jmoe.interop.family import FAMILIES
 from jmoe.interop.layout import make_slot
@@ -89,10 +89,9 @@ class Converter:
     def _convert_in_block(self, name: str, tensor: Any, role: Role) -> Named:
         """Also gives the tensor its published name, and splits one that holds all experts."""
         part, _, array = role.paths[0].partition(".")
-        is_stacked = part == "experts" and role.expert is None
-        if is_stacked and self._family is None:
+        if not role.is_plain and self._family is None:
             raise ValueError(
-                f"{name!r} holds all experts, in an order that differs between families; "
+                f"{name!r} is fused or transposed, in an order that differs between families; "
                 "pass model_type=model.config.model_type"
             )
         published = self._family.namings[0] if self._family else role.naming
@@ -101,13 +100,13 @@ class Converter:
         wanted = array in MATRICES and not self._is_excluded(module)
         if array in MATRICES and not wanted:
             self.kept.add(module)
-        if is_stacked and self.spelling.only_for:
+        if role.is_stacked and self.spelling.only_for:
             yield from self._quantize({name: tensor.swapaxes(1, 2)}) if wanted else [(name, tensor)]
             return
 
         is_paired = array != "down" and f"{part}.gate" in published.tensors
         whole = [(role.paths[0], role.expert, tensor)]
-        for path, expert, matrix in _unstack(name, tensor, role) if is_stacked else whole:
+        for path, expert, matrix in whole if role.is_plain else _split(name, tensor, role):
             renamed = block + published.tensors[path].replace("{expert}", str(expert))
             if not wanted:
                 yield self._keep(renamed, matrix)
@@ -154,7 +153,7 @@ class Converter:
                 f"'{self._format}', which {self._target} misreads or refuses; choose a format "
                 "with smaller blocks, or exclude= the module"
             )
-        matrix = torch_to_jax(tensor) if is_torch(tensor) else jnp.asarray(tensor)
+        matrix = torch_to_jax(tensor) if is_torch(tensor) else jnp.asarray(gathered(tensor))
         check_finite(name, matrix)
         return matrix
 
@@ -181,19 +180,21 @@ def _compile(pattern: str) -> re.Pattern[str]:
         raise ValueError(f"exclude={pattern!r} is not a valid regex: {error}") from None
 
 
-def _unstack(name: str, tensor: Any, role: Role) -> Iterator[tuple[str, int | None, Any]]:
-    """Each expert's arrays in a tensor that holds all."""
-    shape, count = list(tensor.shape), len(role.paths)
+def _split(name: str, tensor: Any, role: Role) -> Iterator[tuple[str, int | None, Any]]:
+    """The path, the expert and the array of each part of a fused or transposed tensor."""
+    stack = tensor if role.is_stacked else tensor[None]
+    shape, count = list(stack.shape), len(role.paths)
     if role.paths[0] in role.naming.transposed:
         shape[-2:] = shape[:-3:-1]
     if len(shape) != (2 if role.paths[0].endswith("_bias") else 3) or shape[1] % count:
         raise ValueError(
-            f"{name!r} has shape {list(tensor.shape)}, which is not that of all experts' "
+            f"{name!r} has shape {list(tensor.shape)}, which is not that of "
             f"{' and '.join(role.paths)}; pass the whole tensor"
         )
     slots = [
         make_slot(role.naming, path, (1, shape[1] // count, *shape[2:])) for path in role.paths
     ]
-    for expert in range(shape[0]):
+    for index in range(shape[0]):
+        row = gathered(stack, index)
         for path, slot in zip(role.paths, slots, strict=True):
-            yield path, expert, slot.window(tensor[expert])[0]
+            yield path, index if role.is_stacked else role.expert, slot.window(row)[0]

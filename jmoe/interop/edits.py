@@ -39,8 +39,7 @@ def check_layer(block: Block, layer: MoE) -> None:
 def edited_tensors(block: Block, layer: MoE) -> dict[str, np.ndarray]:
     """Those of a block's tensors that must change, in their stored layout, dtype and format."""
     check_layer(block, layer)
-    arrays = layer_arrays(layer)
-    pairs = [(piece, _on_host(array)) for piece, array in _pairs(block, arrays)]
+    pairs = list(_pairs(block, jax.tree.map(_on_host, layer_arrays(layer))))
     edited: dict[str, np.ndarray] = {}
     for piece, array in pairs:
         for name, values in _by_tensor(piece, array):
@@ -105,13 +104,22 @@ def _in_stored_format(block: Block, matrices: Arrays) -> Arrays:
                     "checkpoint's format use quantize_checkpoint"
                 )
         elif format is not None:
-            check_finite(path, w)
             floats.setdefault(format, {})[path] = w
-    return {
-        path: q
-        for format, group in floats.items()
-        for path, q in zip(group, quantize_together(list(group.values()), format), strict=True)
-    }
+    quantized: Arrays = {}
+    for format, group in floats.items():
+        quantized |= _quantize_each_expert(group, format)
+    return quantized
+
+
+def _quantize_each_expert(matrices: Arrays, format: Format) -> Arrays:
+    """One at a time, since a layer that was spread over a mesh may not fit on one device."""
+    experts = []
+    for together in zip(*matrices.values(), strict=True):
+        for path, w in zip(matrices, together, strict=True):
+            check_finite(path, w)
+        experts.append(jax.device_get(quantize_together(list(together), format)))
+    stacked = jax.tree.map(lambda *parts: np.stack(parts), *experts)
+    return dict(zip(matrices, stacked, strict=True))
 
 
 def _static_scale_pairs(block: Block, paths: list[str], scale: Any) -> list[tuple[Piece, Any]]:
@@ -121,7 +129,7 @@ def _static_scale_pairs(block: Block, paths: list[str], scale: Any) -> list[tupl
             "to hold the result; drop the scales with jmoe.apply_recipe(layer, None)"
         )
     pieces = [block.input_scales[path] for path in paths]
-    if np.array_equal(np.max([piece.whole() for piece in pieces], axis=0), _on_host(scale)):
+    if np.array_equal(np.max([piece.whole() for piece in pieces], axis=0), scale):
         return []
     return [(piece, scale) for piece in pieces]
 

@@ -28,6 +28,17 @@ class Role(NamedTuple):
     paths: tuple[str, ...]
     expert: int | None
 
+    @property
+    def is_stacked(self) -> bool:
+        """Whether it holds all routed experts."""
+        return self.paths[0].startswith("experts.") and self.expert is None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a single array, laid out as in the layer."""
+        is_transposed = self.paths[0] in self.naming.transposed
+        return not (self.is_stacked or is_transposed or len(self.paths) > 1)
+
 
 class Roles:
     """Reads the names of some families' tensors."""

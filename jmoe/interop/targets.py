@@ -9,7 +9,7 @@ import numpy as np
 
 from jmoe.checks import check_choice
 from jmoe.interop.codes import powers_of_two
-from jmoe.interop.family import FAMILIES
+from jmoe.interop.family import FAMILIES, Naming
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import Format
 from jmoe.quant.recipes import RECIPES
@@ -150,19 +150,25 @@ def choose_spelling(format: str, target: str, model_type: str | None) -> tuple[F
         + (
             f"Those that are known: {choices}"
             if known
-            else "Its experts are published in one tensor, whose scales loaders drop; keep the "
-            "floats, and quantize them on loading with recipe="
+            else "Its experts are published fused or transposed, and loaders drop such scales; "
+            "keep the floats, and quantize them on loading with recipe="
         )
     )
 
 
 def known_exports(model_type: str | None) -> dict[str, list[str]]:
     """The formats that each target loads for a family. `None` stands for one tensor an expert."""
-    name = FAMILIES[model_type].namings[0].tensors["experts.up"] if model_type else "{expert}"
-    wanted = None if "{expert}" in name else model_type
+    wanted = model_type if model_type and not _is_plain(FAMILIES[model_type].namings[0]) else None
     known = {
         target: [format for format, spelling in spellings.items() if spelling.only_for == wanted]
         for target, spellings in TARGETS.items()
         if target == "transformers" or model_type not in _ONLY_TRANSFORMERS
     }
     return {target: formats for target, formats in known.items() if formats}
+
+
+def _is_plain(naming: Naming) -> bool:
+    """Whether each matrix is a tensor of its own, `[out, in]`."""
+    names = list(naming.tensors.values())
+    is_fused = len(set(names)) < len(names) or "{expert}" not in naming.tensors["experts.up"]
+    return not (is_fused or naming.transposed)
