@@ -1,14 +1,16 @@
 """Whole transformers models whose MoE blocks run in jmoe, and `jmoe parity`."""
 
 import copy
+import json
 
 import numpy as np
 import pytest
-from helpers import assert_close
+from helpers import assert_close, on_mesh
 from tiny_models import VOCABULARY, blocks_of, each_family, make_model
 from torch_helpers import torch, transformers
 
 from jmoe import cli, interop
+from jmoe.parallel import Placement
 from jmoe.testing import relative_error
 
 TOKENS = torch.tensor(np.random.default_rng(0).integers(3, VOCABULARY, (2, 7)))
@@ -85,6 +87,18 @@ def test_from_torch_copies_and_to_torch_checks_before_it_writes():
     assert torch.equal(down, before)
 
 
+def test_a_layer_with_replicas_goes_to_torch_in_expert_order():
+    model = make_model("qwen3_moe")
+    layer = interop.from_torch(model, 1, parallel=on_mesh((2,), num_slots=10))
+    layer.set_placement(Placement([7, 3, 5, 0, 2, 6, 1, 7, 4, 3], num_experts=8, num_ranks=2))
+    block = blocks_of(model)[1]
+    before = copy.deepcopy(block.state_dict())
+    for tensor in block.state_dict().values():
+        tensor.zero_()
+    interop.to_torch(layer, model, 1)
+    torch.testing.assert_close(block.state_dict(), before, rtol=0, atol=0)
+
+
 def test_bad_models():
     model = make_model("qwen3_moe")
     with pytest.raises(TypeError, match="whole transformers model, not a Qwen3MoeSparseMoeBlock"):
@@ -98,13 +112,31 @@ def test_bad_models():
         interop.from_torch(make_model("nemotron_h", moe_latent_size=8), 1)
 
 
-def save_with_tokenizer(family, folder, monkeypatch):
-    make_model(family).save_pretrained(folder)
+def save_with_tokenizer(family, folder, monkeypatch, **settings):
+    make_model(family, **settings).save_pretrained(folder)
 
     def tokenize(text, **_):
         return transformers.BatchEncoding({"input_ids": [ord(c) % VOCABULARY for c in text]})
 
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_, **__: tokenize)
+
+
+def test_parity_runs_none_of_a_models_own_code(tmp_path, monkeypatch):
+    save_with_tokenizer("qwen3_moe", tmp_path, monkeypatch)
+    (tmp_path / "own.py").write_text("raise AssertionError('this ran')\n")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["auto_map"] = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert cli.main(["parity", str(tmp_path), "--tokens", "64"]) == 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("options", [[], ["--dtype", "bfloat16"]])
+def test_parity_of_an_export(options, tmp_path, monkeypatch):
+    save_with_tokenizer("qwen3_moe", tmp_path / "floats", monkeypatch, moe_intermediate_size=64)
+    out = str(tmp_path / "out")
+    assert cli.main(["quantize", str(tmp_path / "floats"), out, "--format", "mxfp8"]) == 0
+    assert cli.main(["parity", out, *options]) == 0
 
 
 @each_family("qwen3_moe", "llama4_text")
