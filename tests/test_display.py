@@ -101,6 +101,14 @@ def test_a_layer_prints_whatever_its_leaves_are():
     assert "experts.up=0" in body(jax.tree.map(lambda _: 0, layer))
 
 
+def test_an_abstract_layer_says_why_it_has_no_placement():
+    layer = abstract_layer(parallel=on_mesh((4,), num_slots=12))
+    with pytest.raises(TypeError, match=r"outside nnx\.eval_shape"):
+        jmoe.by_expert(layer, nnx.state(layer))
+    with pytest.raises(TypeError, match="this layer is abstract"):
+        str(layer.placement)
+
+
 def test_stats_print_their_figures_and_not_every_id():
     stats = jmoe.MoEStats(
         expert_ids=jnp.asarray(np.zeros((4, 32, 2), np.int32)),

@@ -142,7 +142,7 @@ def fork_routing_stream(rngs: nnx.Rngs) -> nnx.RngStream:
     if "routing" not in rngs and "default" not in rngs:
         raise ValueError(
             "this layer draws noise in training, and rngs has no stream for it; "
-            "pass nnx.Rngs(seed) or nnx.Rngs(params=..., routing=...)"
+            "pass nnx.Rngs(seed) or nnx.Rngs(params=..., routing=...), or in Linen a 'routing' key"
         )
     return rngs["routing"].fork()
 

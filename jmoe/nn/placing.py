@@ -150,6 +150,11 @@ def _table(layer: Layer) -> np.ndarray:
         return np.broadcast_to(np.arange(count, dtype=np.int32), (*_stack_shape(layer), count))
     if isinstance(table := layer.slot_experts.get_value(), jax.core.Tracer):
         raise TypeError("a placement is read and changed on the host; do that outside jit")
+    if isinstance(table, jax.ShapeDtypeStruct):
+        raise TypeError(
+            "this layer is abstract, so it has no placement; "
+            "build a layer that has num_slots= outside nnx.eval_shape"
+        )
     return np.asarray(table)
 
 
