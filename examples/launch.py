@@ -105,7 +105,8 @@ def main() -> None:
     statuses = launch(**vars(options))
     if any(statuses):
         print(f"exit status of each process: {statuses}", file=sys.stderr)
-    sys.exit(bool(statuses[0]) if options.keep_going else any(statuses))
+    allowed = {0, -signal.SIGKILL} if options.keep_going else {0}
+    sys.exit(statuses[0] != 0 or not allowed.issuperset(statuses))
 
 
 if __name__ == "__main__":

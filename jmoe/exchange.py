@@ -16,7 +16,14 @@ from jax import lax
 from jmoe import experts
 from jmoe.experts import Mlp, Saved
 from jmoe.parallel.protocol import Dispatcher
-from jmoe.parallel.rounds import Round, further_rounds, local_ids, next_round, there_and_back
+from jmoe.parallel.rounds import (
+    Round,
+    count_waiting,
+    further_rounds,
+    local_ids,
+    next_round,
+    there_and_back,
+)
 from jmoe.parallel.schedule import Schedule
 from jmoe.products import primal_values
 from jmoe.quant.array import QuantizedArray
@@ -127,6 +134,8 @@ def _forward_trip(
 
     def compute(_: int, arrived: Tokens) -> tuple[Stored, Saved]:
         y, saved = experts.forward(mlp, _arrange(mlp, dispatcher, arrived, held), save=save)
+        if (limit := dispatcher.pair_limit) is not None:  # A user's dispatcher may break its word.
+            y = jnp.where(saved.layout.sizes.sum() > limit, jnp.nan, y)
         return encode_rows(y, format) if format else y.astype(mlp.products.dtype), saved
 
     return there_and_back(dispatcher, batches, compute, _widen, beside)
@@ -164,7 +173,7 @@ def _backward_trip(
 
 
 def _add(a: Any, b: Any) -> Any:
-    return jax.tree.map(jnp.add, a, b)
+    return jax.tree.map(lambda total, part: total + part.astype(total.dtype), a, b)
 
 
 @jax.named_scope("overflow")
@@ -179,7 +188,15 @@ def _add_overflow_gradients(
         route, tokens = _departing(round, waiting)
         return _add(total, _backward_trip(mlp, dispatcher, [(route, (tokens, dy))], recompute))
 
-    return further_rounds(dispatcher, mlp.products.axes, waiting.ids, add, gradients)[0]
+    def add_all(first: Any) -> Any:
+        total = further_rounds(dispatcher, axes, waiting.ids, add, _widen(first))[0]
+        return jax.tree.map(lambda wide, x: wide.astype(x.dtype), total, first)
+
+    axes = mlp.products.axes
+    if all(x.dtype == jnp.float32 for x in jax.tree.leaves(gradients)):
+        return add_all(gradients)
+    # Rounds add up in float32. A step without any need not pay for the conversions.
+    return lax.cond(count_waiting(waiting.ids, axes) > 0, add_all, lambda x: x, gradients)
 
 
 @standard_promotion()

@@ -36,7 +36,7 @@ def rearranged(parallel: ExpertParallel, named: Named, old: Any, new: Any) -> li
 
 
 def each_once(parallel: ExpertParallel, named: Named, table: Any, count: int) -> list[jax.Array]:
-    """The arrays with one row for each of `count` experts, sharded if that divides."""
+    """The arrays with one row for each of `count` experts."""
     return rearranged(parallel, named, table, _in_order(table, count))
 
 
@@ -61,12 +61,29 @@ def into_slots(parallel: ExpertParallel, named: Named, table: np.ndarray) -> lis
     return [place(name, x) for name, x in named]
 
 
+@functools.partial(jax.jit, donate_argnums=2)
 def select(rows: np.ndarray, chosen: jax.Array, others: jax.Array) -> jax.Array:
-    """`chosen` in the slots where `rows` is true."""
-    where = rows.reshape(*rows.shape, *[1] * (chosen.ndim - rows.ndim))
-    return jax.lax.select(
-        put(np.broadcast_to(where, chosen.shape), chosen.sharding), chosen, others
-    )
+    """`chosen` in the slots where `rows` is true. It takes the memory of `others`."""
+    return jnp.where(rows.reshape(*rows.shape, *[1] * (chosen.ndim - rows.ndim)), chosen, others)
+
+
+def check_hosts_agree(parallel: ExpertParallel, table: np.ndarray) -> None:
+    """Requires the same table on every host. It sets how many collectives a step runs."""
+    mesh = parallel.mesh
+    if not mesh.is_multi_process:
+        return
+    by_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    tables = put(np.broadcast_to(table, (mesh.size, *table.shape)), by_device)
+    if _rows_differ(tables):
+        raise ValueError(
+            "the hosts were given different placements; plan from stats.expert_load, which is the "
+            "same on all, and make the same call on each"
+        )
+
+
+@jax.jit
+def _rows_differ(x: jax.Array) -> jax.Array:
+    return jnp.any(x.min(axis=0) != x.max(axis=0))
 
 
 def _in_order(table: Any, count: int) -> np.ndarray:
@@ -74,7 +91,13 @@ def _in_order(table: Any, count: int) -> np.ndarray:
 
 
 def _spec(parallel: ExpertParallel, name: str, shape: tuple[int, ...], axis: int) -> PartitionSpec:
-    return fitted(PartitionSpec(*[None] * axis, *spec_for(parallel, name)), shape, parallel.mesh)
+    spec = [*[None] * axis, *spec_for(parallel, name)]
+    if shape[axis] % (ranks := num_ranks(parallel)):  # Or every device would hold all experts.
+        spec += [None] * (len(shape) - len(spec))
+        free = [i for i in range(axis + 1, len(shape)) if not spec[i] and shape[i] % ranks == 0]
+        if free:
+            spec[free[0]] = parallel.expert_axis
+    return fitted(PartitionSpec(*spec), shape, parallel.mesh)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -1,7 +1,6 @@
 """The routed experts and the shared one, on one device or under `shard_map`."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +10,7 @@ from jax.sharding import PartitionSpec
 
 from jmoe import sharding
 from jmoe.activations import as_function
+from jmoe.chunks import in_chunks, padded
 from jmoe.exchange import Exchange, Held, Tokens, run_experts
 from jmoe.experts import Mlp
 from jmoe.parallel import slots
@@ -110,7 +110,7 @@ def apply_experts(
         return _on_device(call, *sharding.varying_alike((rows, experts)))
     if options.mesh.manual_axes:
         return lax.psum(_on_device(call, rows, experts), summed_axes(parallel))
-    return _on_mesh(parallel, call, _padded(rows, options.token_shards), experts)[: len(x)]
+    return _on_mesh(parallel, call, padded(rows, options.token_shards), experts)[: len(x)]
 
 
 def _plan_call(options: Options, routed: Work, shared: Work | None) -> _Call:
@@ -127,10 +127,6 @@ def _plan_call(options: Options, routed: Work, shared: Work | None) -> _Call:
         return call
     plan = plan_shared(options, matrices(shared.weights).values(), plan.schedule.chunk_tokens)
     return call._replace(shared=exchange(plan, shared.routing))
-
-
-def _padded(rows: _Rows, multiple: int) -> _Rows:
-    return jax.tree.map(lambda a: jnp.pad(a, ((0, -len(a) % multiple), (0, 0))), rows)
 
 
 def _on_mesh(parallel: ExpertParallel, call: _Call, rows: _Rows, experts: _Experts) -> jax.Array:
@@ -181,14 +177,14 @@ def _on_device(call: _Call, rows: _Rows, experts: _Experts) -> jax.Array:
         everything = rows, held, experts
         rows, held, experts = sharding.varying_alike(everything, *all_axes(parallel))
 
-    def run(rows: _Rows) -> jax.Array:
+    def run(rows: _Rows, held: Held, shared_weights: ExpertWeights | None) -> jax.Array:
         def tokens(ids: jax.Array, weights: jax.Array) -> Tokens:
             return Tokens(rows.x, ids - 1, weights)
 
         shared = None
-        if call.shared and rows.shared and experts.shared:
+        if call.shared and rows.shared and shared_weights:
             with jax.named_scope("shared_expert"):
-                shared, _ = run_experts(call.shared, tokens(*rows.shared), Held(experts.shared))
+                shared, _ = run_experts(call.shared, tokens(*rows.shared), Held(shared_weights))
         beside = shared if call.routed.schedule.overlap.shared_expert.on else None
         with jax.named_scope("experts"):
             y, beside = run_experts(call.routed, tokens(*rows.routed), held, beside)
@@ -196,15 +192,7 @@ def _on_device(call: _Call, rows: _Rows, experts: _Experts) -> jax.Array:
         return y if shared is None else y + (shared if beside is None else beside)
 
     schedule = call.routed.schedule
-    return _in_chunks(run, rows, schedule.num_chunks, schedule.chunk_tokens)
-
-
-def _in_chunks(run: Callable[[_Rows], jax.Array], rows: _Rows, count: int, size: int) -> jax.Array:
-    num_tokens, rows = len(rows.x), _padded(rows, count * size)
-    if count == 1:
-        return run(rows)[:num_tokens]
-    chunks = jax.tree.map(lambda a: a.reshape(count, size, -1), rows)
-    return lax.map(jax.checkpoint(run), chunks).reshape(count * size, -1)[:num_tokens]
+    return in_chunks(run, rows, (held, experts.shared), schedule.num_chunks, schedule.chunk_tokens)
 
 
 def _own_work(parallel: ExpertParallel, rows: _Rows, experts: _Experts) -> tuple[_Rows, Held]:
@@ -226,10 +214,21 @@ def _own_work(parallel: ExpertParallel, rows: _Rows, experts: _Experts) -> tuple
     if parallel.tensor_axis is not None and weights.down_bias is not None:
         bias = jnp.where(lax.axis_index(parallel.tensor_axis) == 0, weights.down_bias, 0)
         weights = dataclasses.replace(weights, down_bias=bias)
-    if rows.shared is not None and (axes := summed_axes(parallel)):
-        is_own = jnp.arange(len(ids))[:, None] % size_of(parallel, *axes) == _index(axes)
+    if rows.shared is not None and summed_axes(parallel):
+        is_own = _own_tokens(parallel, len(ids), experts.slot_experts)[:, None]
         rows = rows._replace(shared=(jnp.where(is_own, rows.shared[0], 0), rows.shared[1]))
     return rows, Held(weights, owners)
+
+
+def _own_tokens(parallel: ExpertParallel, count: int, table: jax.Array | None) -> jax.Array:
+    """Deals tokens out among the live devices that hold the same ones."""
+    axes = summed_axes(parallel)
+    is_live = jnp.ones(size := size_of(parallel, *axes), bool)
+    if table is not None and axes[0] == parallel.expert_axis:
+        by_rank = table.reshape(size_of(parallel, axes[0]), -1)[:, 0] >= 0
+        is_live = jnp.repeat(by_rank, size // len(by_rank))
+    turn = jnp.where(is_live, jnp.cumsum(is_live) - 1, -1)[_index(axes)]
+    return jnp.arange(count) % is_live.sum() == turn
 
 
 def _index(axes: tuple[str, ...]) -> jax.Array | int:

@@ -78,7 +78,8 @@ class Balancer:
         if load.size != placement.num_experts:
             raise ValueError(
                 f"the placement has {placement.num_experts} experts, but the loads had "
-                f"{load.size}; give each layer a Balancer of its own"
+                f"{load.size}; give each layer a Balancer of its own, and leave zero experts out "
+                "with load[:num_experts]"
             )
         plan = plan_placement(
             load,

@@ -62,7 +62,8 @@ class Packing(NamedTuple):
         is_nth = _before(wanted, 0)[..., None] == jnp.arange(min(k, num_ranks))
         rows = jnp.min(jnp.where(is_nth, places[..., None], size), axis=0)
         tokens = jnp.full(size, num_tokens, jnp.int32)
-        return cls(tokens.at[rows].set(jnp.arange(num_tokens)[:, None], mode="drop"), rows)
+        indices = jnp.arange(num_tokens, dtype=jnp.int32)[:, None]
+        return cls(tokens.at[rows].set(indices, mode="drop"), rows)
 
     def fill(self, payload: jax.Array) -> jax.Array:
         """The send buffer."""

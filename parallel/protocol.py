@@ -63,7 +63,8 @@ class Dispatcher(abc.ABC):
     def admit(self, pairs: jax.Array) -> jax.Array:
         """Which copies go in this round, as bool `[R, T]`. Called only under a `pair_limit`.
 
-        The others are offered again in further rounds. If no rank admits any, they give NaN.
+        The others are offered again in further rounds. If no rank admits any, they give NaN, as do
+        the tokens of a rank that gets more than the limit.
 
         Args:
           pairs: int32 `[R, T]`, how many of a waiting token's experts are on a rank.

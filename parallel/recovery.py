@@ -28,6 +28,8 @@ _PATIENCE = 1.0
 _RUNNING, _LATE, _RAISED = "running", "late", "raised "
 # Every process goes to the same meetings in the same order, so a number names one for all.
 _meetings = itertools.count()
+# Set once `run` has raised with a step still running somewhere, whose collectives are then open.
+_out_of_step = threading.Event()
 
 
 class Survivors:
@@ -73,7 +75,13 @@ class Survivors:
         Raises:
           TimeoutError: On every process, if none has died and the step outlasts the timeout.
           Exception: What the step raised, if no process has died. The others raise RuntimeError.
+          RuntimeError: If an earlier call raised while its step was still running somewhere.
         """
+        if _out_of_step.is_set():
+            raise RuntimeError(
+                "an earlier step was left running, and a new one could pair up with its "
+                "collectives; call survivors.exit(1), and start the job again"
+            )
         while True:
             attempt = _Attempt(functools.partial(step, self._devices, *args, **kwargs))
             attempt.start()
@@ -132,10 +140,13 @@ class Survivors:
         return {int(k.rsplit("/")[-1]): v for k, v in self._store.key_value_dir_get(folder)}
 
     def _raise_failures(self, attempt: "_Attempt", statuses: dict[int, str]) -> None:
-        for process, status in sorted(statuses.items()):
-            if status.startswith(_RAISED):
-                raise attempt.error or RuntimeError(f"the step of process {process} {status}")
-        if _LATE in statuses.values():
+        raised = [item for item in sorted(statuses.items()) if item[1].startswith(_RAISED)]
+        is_late = _LATE in statuses.values()
+        if (raised or is_late) and len(raised) < len(statuses):
+            _out_of_step.set()
+        if raised:
+            raise attempt.error or RuntimeError("the step of process {} {}".format(*raised[0]))
+        if is_late:
             raise TimeoutError(
                 f"no process has died, but the step is still running on {sorted(statuses)} after "
                 f"{self._timeout} s; pass a longer timeout, or check that all processes run the "

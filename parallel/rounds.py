@@ -35,6 +35,11 @@ def next_round(dispatcher: Dispatcher, ids: jax.Array) -> Round:
     return Round(dispatcher.route(wanted), jnp.where(goes, ids, -1), jnp.where(goes, -1, ids))
 
 
+def count_waiting(ids: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+    """The slots that wait on any device. Devices that disagreed on it would hang."""
+    return lax.psum(jnp.sum(ids >= 0, dtype=jnp.int32), axes)
+
+
 def further_rounds(
     dispatcher: Dispatcher,
     axes: tuple[str, ...],
@@ -42,13 +47,7 @@ def further_rounds(
     add: Callable[[Round, Total], Total],
     total: Total,
 ) -> tuple[Total, jax.Array]:
-    """Runs rounds while any slot on any device waits. Returns the total, and what never went.
-
-    The count is summed over all `axes`, because devices that disagreed on it would hang.
-    """
-
-    def count(ids: jax.Array) -> jax.Array:
-        return lax.psum(jnp.sum(ids >= 0, dtype=jnp.int32), axes)
+    """Runs rounds while any slot on any device waits. Returns the total, and what never went."""
 
     def is_progressing(state: tuple[Any, ...]) -> jax.Array:
         *_, left, left_before = state
@@ -57,9 +56,9 @@ def further_rounds(
     def run(state: tuple[Any, ...]) -> tuple[Any, ...]:
         total, waiting, left, _ = state
         round = next_round(dispatcher, waiting)
-        return add(round, total), round.waiting, count(round.waiting), left
+        return add(round, total), round.waiting, count_waiting(round.waiting, axes), left
 
-    left = count(waiting)
+    left = count_waiting(waiting, axes)
     return lax.while_loop(is_progressing, run, (total, waiting, left, left + 1))[:2]
 
 

@@ -8,10 +8,12 @@ import time
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from launch import add_host_options, join
 
-from jmoe.parallel import Survivors
+from jmoe.moving import check_hosts_agree
+from jmoe.parallel import ExpertParallel, Survivors
 
 parser = argparse.ArgumentParser()
 add_host_options(parser)
@@ -37,17 +39,26 @@ def hang():
 assert survivors.run(step, {1: lambda: time.sleep(2.5)}) == 3
 assert calls == [3]
 
-# All raise, and so stay in step with each other.
+# All raise, and can go on, since no step was left running.
 with pytest.raises(ZeroDivisionError if me == 1 else RuntimeError, match="by zero"):
     survivors.run(step, {1: lambda: 1 / 0})
-with pytest.raises(TimeoutError, match=r"still running on \[.*2\]"):
-    Survivors(timeout=0.5).run(step, {2: hang})
+
+# Different tables would give the next step's collectives different counts.
+parallel = ExpertParallel(jax.make_mesh((3,), ("expert",)))
+check_hosts_agree(parallel, np.arange(6))
+with pytest.raises(ValueError, match="different placements"):
+    check_hosts_agree(parallel, np.roll(np.arange(6), me // 2))
 
 # Process 0 finishes its first attempt and process 1 never does. Both must repeat it.
 calls.clear()
 assert survivors.run(step, actions={1: hang, 2: lambda: os.kill(os.getpid(), signal.SIGKILL)}) == 2
 assert calls == [3, 2]
 assert [device.process_index for device in survivors.devices] == [0, 1]
+
+with pytest.raises(TimeoutError, match=r"still running on \[.*1\]"):
+    Survivors(timeout=0.5).run(lambda _: me == 1 and hang())
+with pytest.raises(RuntimeError, match="left running"):
+    survivors.run(step, {})
 
 time.sleep(me)  # The coordinator is ready to go first, and must not.
 survivors.exit(40 + me)

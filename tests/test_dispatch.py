@@ -18,6 +18,7 @@ from helpers import (
     random_routing,
     random_weights,
     routings,
+    scalar_experts,
     with_gradients,
 )
 from jax import lax
@@ -158,6 +159,29 @@ def test_a_dispatcher_that_never_admits_a_token_gives_nan_and_no_hang():
 
     y = jmoe.fused_moe(*ARGUMENTS[:3], parallel=on_mesh((4,), dispatch=Stubborn))
     assert np.flatnonzero(np.isnan(y).any(axis=1)).tolist() == [3, 67, 131, 195]
+
+
+def test_a_dispatcher_that_breaks_its_limit_gives_nan():
+    overfull = type("Overfull", (Ring,), {"pair_limit": 64})
+    assert np.isnan(jmoe.fused_moe(*ARGUMENTS[:3], parallel=on_mesh((4,), dispatch=overfull))).all()
+
+
+class Trickle(Ring):
+    """One token a rank and round."""
+
+    pair_limit = 2
+
+    def admit(self, pairs):
+        return (pairs > 0) & (jnp.cumsum(pairs, 1) == 1)
+
+
+@pytest.mark.parametrize("keywords", [{"max_tokens": 1}, {"dispatch": Trickle}])
+def test_chunks_and_rounds_add_bfloat16_gradients_in_float32(keywords):
+    x = np.ones((640, 1), jnp.bfloat16)  # In bfloat16, 256 + 1 is 256.
+    routing = jmoe.Routing(np.zeros((640, 1), np.int32), np.ones((640, 1), np.float32))
+    weights = jax.tree.map(lambda w: w.astype(jnp.bfloat16), scalar_experts(1, 1))
+    run = with_gradients(jmoe.fused_moe, activation="relu", parallel=on_mesh((2,), **keywords))
+    assert jax.jit(run)(x, routing, weights, x)["up"][0] == 640
 
 
 @pytest.mark.parametrize(

@@ -28,8 +28,8 @@ import jmoe
 from jmoe import moving
 from jmoe.parallel import Placement, slots
 
-X = normal(256, 48)
-ZIPF = routings((256,), 8)["zipf"]
+X = normal(512, 48)  # Enough for bounded buffers, and so for further rounds.
+ZIPF = routings((512,), 8)["zipf"]
 OPTIONS = {"expert_bias": True}
 
 
@@ -67,7 +67,7 @@ def poison(layer, rank):
 
 
 def cases():
-    usual = {("low_latency", None), ("replicated", "fp8_block"), ("all_gather", "fp8_tensor")}
+    usual = {("all_to_all", None), ("replicated", "fp8_block"), ("all_gather", "fp8_tensor")}
     for dispatch in DISPATCHES[:-1]:
         for recipe in (None, "fp8_block", "fp8_tensor"):
             marks = [] if (dispatch, recipe) in usual else [pytest.mark.exhaustive]
@@ -96,6 +96,9 @@ def test_a_new_layer_draws_what_one_device_draws():
     assert layer.placement.slot_experts.tolist() == [0, 1, 1, 2, 3, 4, 4, 5]
     chex.assert_trees_all_equal(saved(layer), saved(alone))
     jmoe.testing.assert_matches_reference(layer, X[:9])
+    up = jmoe.by_expert(layer, nnx.state(layer))["experts"]["up"].get_value()
+    assert up.sharding.shard_shape(up.shape) == (6, 5, 48)
+    assert alone.placement is None
 
 
 @settings(max_examples=40)
@@ -182,6 +185,37 @@ def test_training_across_a_move_and_a_checkpoint(tmp_path):
     chex.assert_trees_all_equal(*jax.device_get([states(*other), states(model, optimizer)]))
 
 
+def test_a_copy_by_expert_does_not_follow_the_layer():
+    layer = make_layer(parallel=on_mesh((4,)))
+    copy, expected = jmoe.by_expert(layer, nnx.state(layer)), saved(layer)
+    layer.set_placement(placement(7, 0, 3, 1, 2, 6, 5, 4))
+    chex.assert_trees_all_equal(jax.device_get(copy), expected)
+
+
+def test_optax_states_and_averages_move_along():
+    layer, _ = placed_layer()
+    average = jax.device_get(nnx.state(layer, nnx.Param))
+    masked = optax.masked(optax.trace(0.9), lambda p: jax.tree.map(lambda x: x.ndim == 3, p))
+    _, state = jax.jit(lambda p: masked.update(p, masked.init(p)))(average)
+    layer.set_placement(SHUFFLED, optimizer=[state, average])
+    for moved in (state.inner_state.trace, average):
+        np.testing.assert_array_equal(moved["experts"]["up"][...], layer.experts.up[...])
+    restored = jmoe.by_slot(layer, jax.device_get(jmoe.by_expert(layer, state)))
+    chex.assert_trees_all_equal(*jax.device_get([restored, state]))
+
+
+def test_a_dead_rank_computes_no_shared_expert():
+    parallel = on_mesh((4,), dispatch="replicated", num_slots=12)
+    layer = make_layer(parallel=parallel, shared_intermediate_size=8)
+    layer.set_placement(SURVIVORS)
+    expected, up = layer(X)[0], layer.shared.up.get_value()
+    copies = [each.data * (np.nan if i == 1 else 1) for i, each in enumerate(up.addressable_shards)]
+    layer.shared.up.set_value(
+        jax.make_array_from_single_device_arrays(up.shape, up.sharding, copies)
+    )
+    np.testing.assert_array_equal(layer(X)[0], expected)
+
+
 def test_a_dead_rank_is_survived_counted_and_brought_back():
     layer, alone = placed_layer()
     layer.set_placement(placement(0, 1, 2, 0, 3, 7, 3, 4, 5, 6, 7, 1))
@@ -244,6 +278,10 @@ def test_a_stack_takes_a_placement_for_each_layer():
         (lambda m: nnx.jit(lambda m: m.set_placement(SHUFFLED))(m), "outside jit"),
         (lambda m: jmoe.by_slot(m, nnx.state(m)), "by slot already"),
         (lambda m: jmoe.by_expert(m, saved(m)), r"should start with \[12\]"),
+        (lambda m: jmoe.by_expert(m, {}), "expected an nnx.State"),
+        (lambda m: jmoe.by_expert(m, nnx.state(nnx.List([m]))), "0.experts.down, which the MoE"),
+        (lambda m: jmoe.by_slot(nnx.List([m]), saved(m)), "experts.down, which the List lacks"),
+        (lambda m: m.set_placement(SHUFFLED, optimizer=optax.sgd(1)), "must be an nnx.Optimizer"),
         (lambda m: make_layer().set_placement(SHUFFLED), "does not divide its experts"),
     ],
 )
@@ -262,4 +300,6 @@ def test_a_failed_move_leaves_the_old_placement_working():
     alone.experts.up.set_value(alone.experts.up[...].astype(jnp.bfloat16))
     with pytest.raises(ValueError, match=r"source has no experts\.up of float32 \[8, 20, 48\]"):
         layer.set_placement(SURVIVORS, source=alone)
+    with pytest.raises(ValueError, match="source is a state by slot"):
+        layer.set_placement(SURVIVORS, source=before)
     chex.assert_trees_all_equal(jax.device_get(nnx.state(layer)), before)

@@ -211,8 +211,8 @@ class MoE(nnx.Module):
         self._set_weights(self.recipe, weights)
 
     @property
-    def placement(self) -> Placement | tuple[Placement, ...]:
-        """Which expert each slot holds now. A stack of layers has one for each layer."""
+    def placement(self) -> Placement | tuple[Placement, ...] | None:
+        """Which expert each slot holds now: one for each layer of a stack, `None` without ranks."""
         return placing.current(self)
 
     def set_placement(
@@ -220,19 +220,21 @@ class MoE(nnx.Module):
         placement: Placement | Sequence[Placement],
         *,
         source: "MoE | nnx.State | None" = None,
-        optimizer: nnx.Optimizer | None = None,
+        optimizer: Any = None,
         model: nnx.Module | None = None,
     ) -> None:
         """Moves experts between ranks, with their scales and biases. Call it outside `jit`.
 
         A layer that was made with `num_slots=` needs no new compilation. If the move fails,
-        nothing has changed.
+        nothing has changed. From now on, save the layer through `jmoe.by_expert`.
 
         Args:
           placement: Where the experts are to live. A stack of layers takes one for each layer.
           source: Supplies the experts that no live rank has: the same layer as `load_moe` gives
             it, or a state from `jmoe.by_expert`, which may be on the host.
-          optimizer: An optimizer whose state moves along.
+          optimizer: What must move along in training, or replicas drift apart: an `nnx.Optimizer`,
+            an Optax state, a state such as a moving average, or any pytree of those. It is changed
+            in place.
           model: What that optimizer was made for, if not this layer alone.
         """
         if isinstance(source, MoE):
@@ -286,7 +288,7 @@ class MoE(nnx.Module):
         if (found := options.num_slots(parameters.experts.up)) != expected:
             raise ValueError(
                 f"the weights hold {found} experts, and the layer has {expected} slots; restore a "
-                "state with jmoe.by_slot, and give your own shard_map the specs that they have"
+                "state with jmoe.by_slot, and in your own shard_map split them over the ranks"
             )
         return options
 

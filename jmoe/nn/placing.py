@@ -1,10 +1,10 @@
-"""Which arrays of a model have a row for each slot, and changing what those slots hold."""
+"""Changing what a layer's slots hold, and converting states between slots and experts."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -13,73 +13,97 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jmoe import moving
 from jmoe.checks import check_count
-from jmoe.nn.parts import Experts, SlotTable
+from jmoe.nn.entries import (
+    Entries,
+    Layer,
+    Path,
+    assign,
+    companions,
+    entries_by_layer,
+    flatten,
+    is_state,
+    named,
+    slot_rows,
+)
+from jmoe.nn.parts import SlotTable
 from jmoe.parallel.expert_parallel import ExpertParallel, num_ranks, slot_axis
 from jmoe.parallel.placement import Placement
 
-Path = tuple[Any, ...]
-Layer = Any  # A `jmoe.MoE`, whose module imports this one.
+Tree = TypeVar("Tree")
 
 
-class _Entry(NamedTuple):
-    """A variable of a state, which belongs to a variable of a layer."""
-
-    variable: nnx.Variable
-    within: Path  # The path of the layer's variable, from the layer.
-
-
-def by_expert(model: nnx.Module, state: nnx.State) -> nnx.State:
-    """A state with each expert once and in order, as a layer on one device has it.
+def by_expert(model: nnx.Module, state: Tree) -> Tree:
+    """A new state with each expert once and in order, as a layer on one device has it.
 
     It is what to save: it restores onto any mesh and placement, through `by_slot`. It also works
     under `jit`, where a norm of the gradients should count each expert once.
 
     Args:
       model: A layer, or any module that holds layers.
-      state: The model's state or a part of it, its gradients, or the state of its optimizer.
+      state: An `nnx.State` of that model's variables, its gradients or its `nnx.Optimizer`, or any
+        pytree of such states, as Optax makes.
     """
-    flat = _flat(state)
-    for layer, entries in _entries(model, flat):
-        if layer.slot_experts is None:
-            continue
-        table, count = layer.slot_experts.get_value(), layer.config.num_experts
-        if not isinstance(table, jax.core.Tracer):
-            _check_none_missing(layer, "restore them with set_placement(..., source=) first")
-        rows = _slot_rows(layer, entries, table.shape[-1])
-        arrays = moving.each_once(layer.parallel, _named(rows), table, count)
-        flat |= _replaced(rows, arrays)
-        for path, entry in entries.items():
-            if entry.within == ("slot_experts",):
-                del flat[path]
-    return nnx.from_flat_state(flat)
+    return _for_each_state(_by_expert, model, state)
 
 
-def by_slot(model: nnx.Module, state: nnx.State) -> nnx.State:
+def by_slot(model: nnx.Module, state: Tree) -> Tree:
     """Undoes `by_expert` for the mesh and placement that each layer has now.
 
     Pass the result to `nnx.update`. From NumPy arrays, each device reads only its own experts.
 
     Args:
       model: A layer, or any module that holds layers.
-      state: The state of the model or of its optimizer, with each expert once.
+      state: As for `by_expert`, with each expert once.
     """
-    flat = _flat(state)
-    for layer, entries in _entries(model, flat):
-        if any(entry.within == ("slot_experts",) for entry in entries.values()):
-            raise ValueError("this state is by slot already; save jmoe.by_expert(model, state)")
-        if (parallel := layer.parallel) is None:
-            continue
-        rows = _slot_rows(layer, entries, layer.config.num_experts)
-        flat |= _replaced(rows, moving.into_slots(parallel, _named(rows), _table(layer)))
-        others = {path: entry for path, entry in entries.items() if path not in rows}
-        everywhere = NamedSharding(parallel.mesh, PartitionSpec())
-        arrays = [moving.put(entry.variable.get_value(), everywhere) for entry in others.values()]
-        flat |= _replaced(others, arrays)
-    return nnx.from_flat_state(flat)
+    return _for_each_state(_by_slot, model, state)
 
 
-def current(layer: Layer) -> Placement | tuple[Placement, ...]:
-    """The layer's placement, or those of a stack."""
+def _for_each_state(convert: Callable[..., None], model: nnx.Module, tree: Any) -> Any:
+    def visit(state: Any) -> Any:
+        if not is_state(state):
+            return state
+        # New variables, since the given ones may be a live layer's, which go on changing.
+        flat = flatten(jax.tree.map(lambda x: x, state))
+        for layer, entries in entries_by_layer(model, flat):
+            convert(layer, entries, flat)
+        return nnx.from_flat_state(flat)
+
+    if not any(map(is_state, jax.tree.leaves(tree, is_state))):
+        raise TypeError(
+            f"expected an nnx.State, such as nnx.state(model), not {type(tree).__name__}"
+        )
+    return jax.tree.map(visit, tree, is_leaf=is_state)
+
+
+def _by_expert(layer: Layer, entries: Entries, flat: dict[Path, Any]) -> None:
+    if layer.slot_experts is None:
+        return
+    table, count = layer.slot_experts.get_value(), layer.config.num_experts
+    if not isinstance(table, jax.core.Tracer):
+        _check_none_missing(layer, "restore them with set_placement(..., source=) first")
+    rows = slot_rows(entries, (*_stack_shape(layer), table.shape[-1]))
+    assign(rows, moving.each_once(layer.parallel, named(rows), table, count))
+    for path, entry in entries.items():
+        if entry.within == ("slot_experts",):
+            del flat[path]
+
+
+def _by_slot(layer: Layer, entries: Entries, flat: dict[Path, Any]) -> None:
+    if any(entry.within == ("slot_experts",) for entry in entries.values()):
+        raise ValueError("this state is by slot already; save jmoe.by_expert(model, state)")
+    if (parallel := layer.parallel) is None:
+        return
+    rows = slot_rows(entries, (*_stack_shape(layer), layer.config.num_experts))
+    assign(rows, moving.into_slots(parallel, named(rows), _table(layer)))
+    others = {path: entry for path, entry in entries.items() if path not in rows}
+    put = functools.partial(moving.put, placement=NamedSharding(parallel.mesh, PartitionSpec()))
+    assign(others, [jax.tree.map(put, value) for _, value in named(others)])
+
+
+def current(layer: Layer) -> Placement | tuple[Placement, ...] | None:
+    """`MoE.placement`."""
+    if layer.parallel is None or slot_axis(layer.parallel) is None:
+        return None
     placements = _placements(layer, _table(layer))
     return placements if _stack_shape(layer) else placements[0]
 
@@ -88,7 +112,7 @@ def move(
     layer: Layer,
     placement: Placement | Sequence[Placement],
     source: nnx.State | None,
-    optimizer: nnx.Optimizer | None,
+    optimizer: Any,
     model: nnx.Module,
 ) -> None:
     """`MoE.set_placement`."""
@@ -99,24 +123,25 @@ def move(
         _check_none_missing(
             layer, "leave optimizer= out, and restore its saved state with jmoe.by_slot afterwards"
         )
-    own = _slot_rows(layer, _entries(layer, _flat(nnx.state(layer)))[0][1], old.shape[-1])
+    own = slot_rows(entries_by_layer(layer, flatten(nnx.state(layer)))[0][1], old.shape)
     rows = dict(own)
     if optimizer is not None:
-        rows |= _optimizer_rows(layer, optimizer, model)
-
-    arrays = moving.rearranged(parallel, _named(rows), old, new)
+        rows |= slot_rows(companions(model, layer, optimizer), old.shape)
     is_lost = (new >= 0) & ~np.any(new[..., None] == old[..., None, :], axis=-1)
-    if source is not None and is_lost.any():
-        spare = moving.into_slots(parallel, _supplied(layer, source, own), new)
-        arrays = list(map(functools.partial(moving.select, is_lost), spare, arrays))
+    spares = _supplied(layer, source, own) if source is not None and is_lost.any() else []
+    moving.check_hosts_agree(parallel, new)
+
+    arrays = moving.rearranged(parallel, named(rows), old, new)
+    for index, spare in enumerate(spares):
+        (filled,) = moving.into_slots(parallel, [spare], new)
+        arrays[index] = moving.select(is_lost, filled, arrays[index])
     arrays = [
-        jax.device_put(x, entry.variable.get_value().sharding)
-        for x, entry in zip(arrays, rows.values(), strict=True)
+        jax.device_put(x, before.sharding) if getattr(before, "committed", False) else x
+        for x, (_, before) in zip(arrays, named(rows), strict=True)
     ]
     jax.block_until_ready(arrays)
     _set_table(layer, new)
-    for entry, x in zip(rows.values(), arrays, strict=True):
-        entry.variable.set_value(x)
+    assign(rows, arrays)
 
 
 def mark_dead(layer: Layer, rank: int) -> None:
@@ -127,6 +152,7 @@ def mark_dead(layer: Layer, rank: int) -> None:
     table = _table(layer).copy()
     table.reshape(*table.shape[:-1], ranks, -1)[..., rank, :] = -1
     _placements(layer, table)  # Refuses the death of the last rank.
+    moving.check_hosts_agree(layer.parallel, table)
     _set_table(layer, table)
 
 
@@ -159,11 +185,12 @@ def _table(layer: Layer) -> np.ndarray:
 
 
 def _set_table(layer: Layer, table: np.ndarray) -> None:
+    everywhere = NamedSharding(layer.parallel.mesh, PartitionSpec())
     if layer.slot_experts is None:
-        everywhere = NamedSharding(layer.parallel.mesh, PartitionSpec())
         layer.slot_experts = SlotTable(moving.put(table, everywhere))
     else:
-        layer.slot_experts.set_value(moving.put(table, layer.slot_experts.get_value().sharding))
+        held = getattr(layer.slot_experts.get_value(), "sharding", everywhere)
+        layer.slot_experts.set_value(moving.put(table, held))
 
 
 def _placements(layer: Layer, table: np.ndarray) -> tuple[Placement, ...]:
@@ -198,63 +225,11 @@ def _checked_table(layer: Layer, placement: Placement | Sequence[Placement]) -> 
     return np.stack([each.slot_experts for each in given]).reshape(old.shape)
 
 
-def _flat(state: nnx.State) -> dict[Path, Any]:
-    if not isinstance(state, nnx.State):
-        raise TypeError(
-            f"expected an nnx.State, such as nnx.state(model), not {type(state).__name__}"
-        )
-    return dict(nnx.to_flat_state(state))
-
-
-def _entries(model: nnx.Module, flat: Mapping[Path, Any]) -> list[tuple[Layer, dict[Path, _Entry]]]:
-    """Each layer's variables in a state. A path there ends with the model's path of a variable."""
-    layers = {
-        path: node
-        for path, node in nnx.iter_graph(model)
-        if isinstance(getattr(node, "experts", None), Experts)
-    }
-    if not layers:
-        raise ValueError(f"{type(model).__name__} holds no jmoe.MoE; pass the model that does")
-    own = _flat(nnx.state(model)).keys() | {(*path, "slot_experts") for path in layers}
-    found: dict[Path, dict[Path, _Entry]] = {path: {} for path in layers}
-    for path, variable in flat.items():
-        end = next((path[i:] for i in range(len(path)) if path[i:] in own), ())
-        if owner := [end[:i] for i in range(len(end)) if end[:i] in layers]:
-            found[owner[-1]][path] = _Entry(variable, end[len(owner[-1]) :])
-    return [(layers[path], entries) for path, entries in found.items()]
-
-
-def _slot_rows(layer: Layer, entries: dict[Path, _Entry], count: int) -> dict[Path, _Entry]:
-    """The entries that have `count` rows of experts. An optimizer may also keep scalars."""
-    leading, rows = (*_stack_shape(layer), count), {}
-    for path, entry in entries.items():
-        shape = np.shape(entry.variable.get_value())
-        if entry.within[0] == "experts" and shape[: len(leading)] == leading:
-            rows[path] = entry
-        elif entry.within[0] == "experts" and np.prod(shape) > 1:
-            raise ValueError(
-                f"{'.'.join(map(str, path))} has shape {list(shape)}, which should start with "
-                f"{list(leading)}; pass a state of this model, with a row for each expert"
-            )
-    return rows
-
-
-def _optimizer_rows(
-    layer: Layer, optimizer: nnx.Optimizer, model: nnx.Module
-) -> dict[Path, _Entry]:
-    """The optimizer's entries for the layer's experts."""
-    parts = jax.tree.leaves(optimizer.opt_state, is_leaf=lambda x: isinstance(x, nnx.State))
-    mirrored = {path for part in parts if isinstance(part, nnx.State) for path in _flat(part)}
-    found = [rows for each, rows in _entries(model, _flat(nnx.state(optimizer))) if each is layer]
-    # Under the wrong model, the entries of other layers would pass for this one's.
-    if not found or not mirrored <= _flat(nnx.state(model)).keys():
-        raise ValueError("pass model=, the module that the optimizer was made for")
-    return _slot_rows(layer, found[0], _table(layer).shape[-1])
-
-
-def _supplied(layer: Layer, source: nnx.State, own: dict[Path, _Entry]) -> list[tuple[str, Any]]:
+def _supplied(layer: Layer, source: nnx.State, own: Entries) -> list[tuple[str, Any]]:
     """The source's arrays for the layer's own, checked against them."""
-    flat, stack, arrays = _flat(source), _stack_shape(layer), []
+    flat, stack, arrays = flatten(source), _stack_shape(layer), []
+    if ("slot_experts",) in flat:
+        raise ValueError("source is a state by slot; keep jmoe.by_expert(layer, state) instead")
     for path, entry in own.items():
         mine = entry.variable.get_value()
         shape = (*stack, layer.config.num_experts, *mine.shape[len(stack) + 1 :])
@@ -266,12 +241,3 @@ def _supplied(layer: Layer, source: nnx.State, own: dict[Path, _Entry]) -> list[
             )
         arrays.append((path[1], theirs))
     return arrays
-
-
-def _named(rows: dict[Path, _Entry]) -> list[tuple[str, Any]]:
-    return [(entry.within[1], entry.variable.get_value()) for entry in rows.values()]
-
-
-def _replaced(entries: dict[Path, _Entry], arrays: Sequence[Any]) -> dict[Path, nnx.Variable]:
-    pairs = zip(entries.items(), arrays, strict=True)
-    return {path: entry.variable.replace(x) for (path, entry), x in pairs}
