@@ -54,9 +54,11 @@ test-compilers: .venv-hopper/ready .venv-tpu/ready
 
 benchmark-hopper: .venv-hopper/ready
 	JAX_PLATFORMS=cpu .venv-hopper/bin/python benchmarks/hopper_static.py
+	JAX_PLATFORMS=cpu .venv-hopper/bin/python benchmarks/wide.py gpu
 
 benchmark-tpu: .venv-tpu/ready
 	$(TPU_PYTHON) benchmarks/tpu_static.py
+	$(TPU_PYTHON) benchmarks/wide.py tpu
 
 environments: .venv/ready .venv-newest/ready .venv-hopper/ready .venv-tpu/ready
 
@@ -68,7 +70,7 @@ define environment
 	@$(1) -c 'import sys; assert sys.version_info >= (3, $(2))' 2>/dev/null || \
 		{ echo "$(1) is not Python 3.$(2) or later; name one with PYTHON= or NEW_PYTHON="; exit 1; }
 	$(1) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet $(3)
+	$(@D)/bin/python -m pip install --quiet --no-compile $(3)
 	@touch $@
 endef
 INPUTS = pyproject.toml constraints.txt constraints-common.txt

@@ -94,6 +94,7 @@ def compile_layer(
     train: bool,
     recipe: Any = None,
     dtype: Any = jnp.bfloat16,
+    dispatch: str = "auto",
 ) -> Compiled:
     """Compiles both passes with master weights, or the forward one with frozen weights."""
 
@@ -107,7 +108,7 @@ def compile_layer(
         return jnp.sum(layer(x)[0].astype(jnp.float32) ** 2)
 
     layer = nnx.eval_shape(make_layer)
-    layer.parallel = jmoe.parallel.ExpertParallel(_mesh(devices)) if len(devices) > 1 else None
+    layer.parallel = ExpertParallel(_mesh(devices), dispatch=dispatch) if len(devices) > 1 else None
     x = jax.ShapeDtypeStruct((num_tokens, config.hidden_size), dtype)
     return compile_for(devices, jax.grad(loss, (0, 1)) if train else loss, layer, x)
 

@@ -59,3 +59,25 @@ def total_gib(compiled: Compiled) -> float:
     sizes = compiled.memory_analysis()
     held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return (held + sizes.temp_size_in_bytes) / 2**30
+
+
+def products_in_flight(program: str) -> list[int]:
+    """For each dispatch of a scheduled program, the kernels between its start and its end."""
+    entry = program[program.index("\nENTRY") :]
+    spans = (
+        entry[start.end() : entry.index(f"all-to-all-done({start[1]})")]
+        for start in re.finditer(r"(%\S+) = .* all-to-all-start\(.*/dispatch/", entry)
+    )
+    return [len(re.findall(r'_target="(?:tpu_custom_call|mosaic_gpu)', span)) for span in spans]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("machine", choices=("gpu", "tpu"))
+    compiled = (on_gpus if parser.parse_args().machine == "gpu" else on_tpus)("fp8_block")
+    print(f"jax {jax.__version__}: {total_gib(compiled):.1f} GiB on each device")
+    print(f"products during each dispatch: {products_in_flight(compiled.as_text())}")
+
+
+if __name__ == "__main__":
+    main()

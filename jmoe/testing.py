@@ -77,7 +77,7 @@ def assert_matches_reference(
     with jax.set_mesh(layer.parallel.mesh) if layer.parallel else contextlib.nullcontext():
         actual = jax.device_get(jax.jit(_with_gradients(ours))(cotangent, *arguments))
     with jax.set_mesh(None):
-        expected = _with_gradients(plain)(cotangent, *_on_default_device(arguments))
+        expected = jax.jit(_with_gradients(plain))(cotangent, *_on_default_device(arguments))
 
     chex.assert_trees_all_equal_shapes(actual, expected)
     chex.assert_tree_all_finite(actual)

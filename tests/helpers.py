@@ -27,6 +27,11 @@ BACKENDS = [
 DISPATCHES = ["all_to_all", "ragged", "low_latency", "all_gather", "replicated", "split_active"]
 
 
+def rare(*values, unless=False, **keywords):
+    """A case of a parametrized test that runs only under `--exhaustive`."""
+    return pytest.param(*values, marks=[] if unless else [pytest.mark.exhaustive], **keywords)
+
+
 def on_mesh(shape, axis_type=jax.sharding.AxisType.Auto, **keywords):
     """An `ExpertParallel` over (expert,) or over (data, expert, tensor)."""
     names = ("expert",) if len(shape) == 1 else ("data", "expert", "tensor")

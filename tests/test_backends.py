@@ -20,6 +20,7 @@ from helpers import (
     normal,
     random_routing,
     random_weights,
+    rare,
     with_gradients,
 )
 from jax.experimental import pallas as pl
@@ -100,7 +101,11 @@ def test_tall_tiles_and_long_rows(backend, recipe, monkeypatch):
 @each_backend
 @pytest.mark.parametrize(
     ("activation", "recipe", "weigh_inputs"),
-    [("gpt_oss", "fp8_block_ue8m0", False), ("relu2", None, True), ("geglu", "fp8_channel", False)],
+    [
+        ("gpt_oss", "fp8_block_ue8m0", False),
+        ("relu2", None, True),
+        rare("geglu", "fp8_channel", False),
+    ],
 )
 def test_biases_and_other_activations(backend, activation, recipe, weigh_inputs):
     options = {"activation": activation, "recipe": recipe, "weigh_inputs": weigh_inputs}
@@ -108,7 +113,7 @@ def test_biases_and_other_activations(backend, activation, recipe, weigh_inputs)
 
 
 @each_kernel
-@pytest.mark.parametrize("recipe", ["fp8_tensor", "mxfp4"])
+@pytest.mark.parametrize("recipe", [rare("fp8_tensor"), "mxfp4"])
 def test_other_recipes(backend, recipe):
     check_training(backend, (24, 136, 160), [[30, 0, 11]], recipe=recipe)
 
@@ -117,8 +122,12 @@ def test_other_recipes(backend, recipe):
 @pytest.mark.parametrize(
     "recipe",
     [
-        *(Recipe(weights, FP8_TILE) for weights in (FP8_BLOCK, FP8_CHANNEL, FP8_TILE)),
-        *map(Recipe, (FP8_BLOCK, FP8_CHANNEL, MXFP8, MXFP4)),
+        *(
+            rare(Recipe(w, FP8_TILE), unless=w != FP8_TILE)
+            for w in (FP8_BLOCK, FP8_CHANNEL, FP8_TILE)
+        ),
+        *(rare(Recipe(w), unless=w != FP8_CHANNEL) for w in (FP8_BLOCK, FP8_CHANNEL, MXFP8)),
+        rare(Recipe(MXFP4)),
     ],
     ids=str,
 )
@@ -181,7 +190,7 @@ def test_grouped_matmul(backend, recipe):
 @each_backend
 def test_layer_under_remat_on_two_devices(backend):
     parallel = jmoe.parallel.ExpertParallel(Mesh(jax.devices()[:2], ("expert",)))
-    options = {"dtype": BF16, "num_experts": 4, "recipe": "fp8_block"}
+    options = {"dtype": BF16, "num_experts": 4}
     x = normal(6, 48)
 
     def gradients(layer):

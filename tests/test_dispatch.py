@@ -17,6 +17,7 @@ from helpers import (
     on_mesh,
     random_routing,
     random_weights,
+    rare,
     routings,
     scalar_experts,
     with_gradients,
@@ -59,8 +60,7 @@ def meshes():
     usual = set(usual)
     for dispatch in DISPATCHES:
         for shape in [(2,), (4,), (8,), (2, 2, 2)]:
-            marks = [] if (dispatch, shape) in usual else [pytest.mark.exhaustive]
-            yield pytest.param(dispatch, shape, marks=marks, id=f"{dispatch}-{shape}")
+            yield rare(dispatch, shape, unless=(dispatch, shape) in usual, id=f"{dispatch}-{shape}")
 
 
 @pytest.mark.parametrize(("dispatch", "shape"), list(meshes()))
@@ -85,11 +85,10 @@ def test_data_axes_agree_on_the_rounds(dispatch):
 
 
 def fp8_cases():
-    usual = {("all_to_all", "fp8_block"), ("ragged", "fp8_tensor"), ("all_gather", "fp8_block")}
+    usual = {("all_to_all", "fp8_block"), ("ragged", "fp8_tensor")}
     for dispatch in DISPATCHES:
         for recipe in ("fp8_block", "fp8_tensor", "mxfp8"):
-            marks = [] if (dispatch, recipe) in usual else [pytest.mark.exhaustive]
-            yield pytest.param(dispatch, recipe, marks=marks)
+            yield rare(dispatch, recipe, unless=(dispatch, recipe) in usual)
 
 
 @functools.cache
@@ -109,9 +108,18 @@ def test_fp8_output_depends_on_neither_dispatcher_nor_other_tokens(dispatch, rec
         assert_close(outputs["masked rank"][real], outputs["zipf"][real], 1e-6)
 
 
+@pytest.mark.exhaustive
 def test_fp8_gradients_cross_the_wire():
     # A weight's gradient rounds blocks of rows, which further rounds cut elsewhere.
     check(on_mesh((4,), dispatch="all_to_all", headroom=1), 5e-2, recipe="fp8_block")
+
+
+def test_fp8_gradients_are_one_device_s_in_a_single_round():
+    spread, alone = (
+        jax.jit(with_gradients(jmoe.fused_moe, recipe="fp8_block", parallel=parallel))(*ARGUMENTS)
+        for parallel in (on_mesh((2,), dispatch="all_to_all"), None)
+    )
+    assert_close(spread, alone)
 
 
 def test_fp8_combine_rounds_each_rank_s_sum_once():
@@ -143,11 +151,12 @@ class Ring(Dispatcher):
 
 
 ARGUMENTS = normal(256, 16), random_routing(256, 8, 2), random_weights(8, 12, 16), normal(256, 16)
+plain = jax.jit(with_gradients(jmoe.reference.fused_moe))
 
 
 def test_a_user_s_dispatcher():
     actual = with_gradients(jmoe.fused_moe, parallel=on_mesh((4,), dispatch=Ring))
-    assert_close(jax.jit(actual)(*ARGUMENTS), with_gradients(jmoe.reference.fused_moe)(*ARGUMENTS))
+    assert_close(jax.jit(actual)(*ARGUMENTS), plain(*ARGUMENTS))
 
 
 def test_a_dispatcher_that_never_admits_a_token_gives_nan_and_no_hang():
@@ -189,11 +198,7 @@ def test_chunks_and_rounds_add_bfloat16_gradients_in_float32(keywords):
     [
         ("all_to_all", True),
         ("replicated", False),
-        *(
-            pytest.param(dispatch, check_vma, marks=pytest.mark.exhaustive)
-            for dispatch in DISPATCHES
-            for check_vma in (True, False)
-        ),
+        *(rare(dispatch, check_vma) for dispatch in DISPATCHES for check_vma in (True, False)),
     ],
 )
 def test_inside_the_user_s_shard_map(dispatch, check_vma):
@@ -210,7 +215,7 @@ def test_inside_the_user_s_shard_map(dispatch, check_vma):
     )
     x, routing, *rest = ARGUMENTS
     arguments = x, dataclasses.replace(routing, expert_ids=routing.expert_ids // 3), *rest
-    expected = with_gradients(jmoe.reference.fused_moe)(*arguments)
+    expected = plain(*arguments)
     assert_close(jax.jit(with_gradients(own))(*arguments), expected)
 
 

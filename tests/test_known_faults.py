@@ -18,6 +18,7 @@ from helpers import (
     on_mesh,
     random_routing,
     random_weights,
+    rare,
     scalar_experts,
     with_gradients,
 )
@@ -96,7 +97,7 @@ class TestRouting:
         nnx.update(loaded, serialization.msgpack_restore(stored))
         assert loaded(np.zeros((1, 48), jnp.bfloat16))[1].expert_ids.tolist() == [[3, 2]]
 
-    @pytest.mark.parametrize("recipe", [None, "fp8_tensor"])
+    @pytest.mark.parametrize("recipe", [rare(None), "fp8_tensor"])
     def test_padding_may_hold_anything(self, recipe):
         layer = make_layer(
             recipe=recipe, shared_intermediate_size=8, shared_gate=True, num_zero_experts=1

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import CONFIG, all_finite, assert_close, layer_gradients, make_layer, normal
+from helpers import CONFIG, all_finite, assert_close, layer_gradients, make_layer, normal, rare
 
 import jmoe
 from jmoe.routing import ExpertChoice, Hash, Sinkhorn, SparseMixer, TopK
@@ -35,7 +35,7 @@ EVERYTHING = {
         {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16},
         {"dtype": jnp.float16, "activation": "geglu"},
         {"activation": jmoe.GLU(limit=0.5, clamp="after"), **EVERYTHING},
-        {"activation": jmoe.GLU("gelu_tanh", limit=0.5), "dtype": jnp.bfloat16},
+        rare({"activation": jmoe.GLU("gelu_tanh", limit=0.5), "dtype": jnp.bfloat16}),
         {"activation": "gelu", "routing": ExpertChoice(3, capacity_factor=2)},
         {
             "activation": lambda gate, up: jnp.tanh(gate) * jnp.sin(up),

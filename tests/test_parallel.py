@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
-from helpers import CONFIG, assert_close, make_layer, normal
+from helpers import CONFIG, assert_close, make_layer, normal, rare
 from jax.sharding import AxisType
 
 import jmoe
@@ -157,7 +157,7 @@ def test_a_shard_map_over_too_few_axes_is_refused():
         jax.eval_shape(run, X)
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, rare(AxisType.Auto)])
 def test_weights_are_created_and_quantized_in_their_shards(axis_type):
     mesh = jax.make_mesh((2, 2, 2), ("data", "expert", "tensor"), axis_types=(axis_type,) * 3)
     parallel = ExpertParallel(mesh, data_axes="data", tensor_axis="tensor", fsdp=True)

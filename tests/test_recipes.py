@@ -18,6 +18,7 @@ from helpers import (
     normal,
     random_routing,
     random_weights,
+    rare,
     with_gradients,
 )
 
@@ -34,18 +35,18 @@ X = normal(40, 48)
 
 @functools.cache
 def unquantized():
-    return with_gradients(reference.fused_moe)(*ARGUMENTS)
+    return jax.jit(with_gradients(reference.fused_moe))(*ARGUMENTS)
 
 
 @pytest.mark.parametrize(
     ("recipe", "bound"),
     [
         ("fp8_block", 0.10),
-        ("fp8_block_ue8m0", 0.10),
+        rare("fp8_block_ue8m0", 0.10),
         ("fp8_channel", 0.10),
         ("mxfp8", 0.10),
         ("fp8_tensor", 0.15),
-        (E5M2_TILE, 0.15),
+        rare(E5M2_TILE, 0.15),
     ],
     ids=str,
 )
@@ -53,7 +54,8 @@ def test_fp8_training(recipe, bound):
     run = jax.jit(with_gradients(jmoe.fused_moe, recipe=recipe))
     actual = run(*ARGUMENTS)
     # Far tighter than one rounding, 2.6%, so leaving any operand unquantized would show.
-    assert_close(actual, with_gradients(reference.fused_moe, recipe=recipe)(*ARGUMENTS), 5e-3)
+    plain = jax.jit(with_gradients(reference.fused_moe, recipe=recipe))
+    assert_close(actual, plain(*ARGUMENTS), 5e-3)
     assert_close(actual, unquantized(), bound)
 
     small = run(*ARGUMENTS[:3], 1e-6 * ARGUMENTS[3])
@@ -62,7 +64,7 @@ def test_fp8_training(recipe, bound):
     )
 
 
-@pytest.mark.parametrize("recipe", ["mxfp4", "nvfp4", "w4a8", "w4a16"])
+@pytest.mark.parametrize("recipe", ["mxfp4", "nvfp4", rare("w4a8"), rare("w4a16")])
 def test_four_bit_recipes_are_straight_through(recipe):
     formats = jmoe.quant.recipes.as_recipe(recipe)
     x, routing, weights, cotangent = ARGUMENTS
@@ -92,7 +94,7 @@ def test_four_bit_recipes_are_straight_through(recipe):
 
 @pytest.mark.parametrize(
     "recipe",
-    ["fp8_channel", "nvfp4", Recipe(Format("e4m3", (32, 64)), Format("e4m3", (1, 48)))],
+    [rare("fp8_channel"), rare("nvfp4"), Recipe(Format("e4m3", (32, 64)), Format("e4m3", (1, 48)))],
     ids=str,
 )
 def test_bfloat16_with_biases_matches_the_reference(recipe):
@@ -104,7 +106,7 @@ def test_bfloat16_with_biases_matches_the_reference(recipe):
         ARGUMENTS[3].astype(jnp.bfloat16),
     )
     actual = jax.jit(with_gradients(jmoe.fused_moe, recipe=recipe))(*arguments)
-    expected = with_gradients(reference.fused_moe, recipe=recipe)(*arguments)
+    expected = jax.jit(with_gradients(reference.fused_moe, recipe=recipe))(*arguments)
     assert_within(actual, expected, tolerance(jnp.bfloat16, recipe))
 
 
@@ -114,10 +116,13 @@ def test_bfloat16_with_biases_matches_the_reference(recipe):
 def test_weight_only_use_of_each_format(name):
     x, routing, weights = X, random_routing(40, 4, 2), random_weights(4, 21, 48)
     codes = jax.tree.map(lambda w: quant.quantize(w, getattr(quant, name)), weights)
-    assert_close(jmoe.fused_moe(x, routing, codes), reference.fused_moe(x, routing, codes))
+    both = jax.jit(lambda *a: (jmoe.fused_moe(*a), reference.fused_moe(*a)))
+    assert_close(*both(x, routing, codes))
 
 
-@pytest.mark.parametrize("recipe", ["fp8_block", "mxfp8", "nvfp4", "w4a8", "fp8_tensor"])
+@pytest.mark.parametrize(
+    "recipe", ["fp8_block", rare("mxfp8"), "nvfp4", rare("w4a8"), "fp8_tensor"]
+)
 def test_a_bad_token_is_visible_and_spoils_no_other(recipe):
     routing, weights, x = random_routing(40, 4, 2), random_weights(4, 21, 48), X.copy()
     x[:2] = 0
@@ -167,7 +172,7 @@ def test_frozen_codes_refuse_a_gradient_and_another_format():
 
 
 @pytest.mark.parametrize(
-    ("recipe", "top", "bound"), [("fp8_tensor", 448, 0.08), ("nvfp4", 6 * 448, 0.3)]
+    ("recipe", "top", "bound"), [("fp8_tensor", 448, 0.08), rare("nvfp4", 6 * 448, 0.3)]
 )
 def test_calibration_fixes_scales_that_cover_every_batch(recipe, top, bound):
     layer, mask = make_layer(recipe=recipe, shared_intermediate_size=16), np.arange(40) > 0
@@ -176,7 +181,7 @@ def test_calibration_fixes_scales_that_cover_every_batch(recipe, top, bound):
         layer.calibrate(batch, mask=mask)
     np.testing.assert_allclose(layer.experts.input_scale[...], np.abs(X[1:]).max() / top, rtol=1e-6)
     y, _ = layer(X)
-    assert_close(y, reference.moe(layer, X), 2e-2)
+    assert_close(y, jax.jit(reference.moe)(layer, X), 2e-2)
     assert median_token_error(y, make_layer(shared_intermediate_size=16)(X)[0]) < bound
     # With static scales, a token no longer depends on its batch.
     np.testing.assert_array_equal(layer(np.where(mask[:, None], X, 50 * X))[0][1:], y[1:])

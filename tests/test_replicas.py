@@ -18,6 +18,7 @@ from helpers import (
     make_layer,
     normal,
     on_mesh,
+    rare,
     routings,
 )
 from hypothesis import given, settings
@@ -67,11 +68,10 @@ def poison(layer, rank):
 
 
 def cases():
-    usual = {("all_to_all", None), ("replicated", "fp8_block"), ("all_gather", "fp8_tensor")}
+    usual = {("all_to_all", None), ("replicated", "fp8_tensor")}
     for dispatch in DISPATCHES[:-1]:
         for recipe in (None, "fp8_block", "fp8_tensor"):
-            marks = [] if (dispatch, recipe) in usual else [pytest.mark.exhaustive]
-            yield pytest.param(dispatch, recipe, marks=marks)
+            yield rare(dispatch, recipe, unless=(dispatch, recipe) in usual)
 
 
 @pytest.mark.parametrize(("dispatch", "recipe"), list(cases()))

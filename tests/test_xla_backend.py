@@ -12,6 +12,7 @@ from helpers import (
     normal,
     random_routing,
     random_weights,
+    rare,
     with_gradients,
 )
 from hypothesis import given, settings
@@ -26,7 +27,7 @@ QWEN3 = jmoe.MoEConfig(
 )
 
 
-@pytest.mark.parametrize("recipe", [None, "fp8_block", "fp8_channel"])
+@pytest.mark.parametrize("recipe", [None, rare("fp8_block"), rare("fp8_channel")])
 def test_skewed_load_uses_every_tile_height(recipe):
     sizes = [600, 130, 70, 40, 9, 1] + [0] * 2
     ids = np.random.default_rng(0).permutation(np.repeat(np.arange(8), sizes)).reshape(-1, 1)
@@ -38,7 +39,7 @@ def test_skewed_load_uses_every_tile_height(recipe):
         normal(len(ids), 512, seed=1),
     )
     actual = jax.jit(with_gradients(jmoe.fused_moe, recipe=recipe))(*arguments)
-    expected = with_gradients(jmoe.reference.fused_moe, recipe=recipe)(*arguments)
+    expected = jax.jit(with_gradients(jmoe.reference.fused_moe, recipe=recipe))(*arguments)
     assert_close(actual, expected, 5e-3 if recipe else 1e-5)
 
 
@@ -104,7 +105,7 @@ def abstract_qwen3(recipe=None, quantize=False):
         (4096, None, False, 150),
         (1, "fp8_block", False, 40),
         (1, "fp8_block", True, 40),
-        (1, "mxfp4", True, 40),
+        rare(1, "mxfp4", True, 40),
     ],
 )
 def test_only_the_experts_in_use_are_widened(num_tokens, recipe, quantize, megabytes):

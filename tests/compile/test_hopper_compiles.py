@@ -5,6 +5,7 @@ import re
 
 import jax.numpy as jnp
 import pytest
+import wide
 from aot import compile_layer, gpus, temporary_mib
 from problems import SHAPES
 
@@ -97,3 +98,14 @@ QWEN3, GPT_OSS = SHAPES["qwen3"], SHAPES["gpt_oss"]
 )
 def test_variants(check, config, num_tokens, instructions, keywords):
     check(config, num_tokens, instructions, **keywords)
+
+
+@pytest.mark.exhaustive
+def test_ragged_dispatch_uses_the_real_collective():
+    compiled = compile_layer(gpus()[:4], SHAPES["tiny"], 512, train=True, dispatch="ragged")
+    assert "ragged-all-to-all" in compiled.as_text()
+
+
+@pytest.mark.exhaustive
+def test_deepseek_fits_eight_h100s():
+    assert wide.total_gib(wide.on_gpus("fp8_block")) < 79

@@ -6,6 +6,7 @@ import re
 
 import jax.numpy as jnp
 import pytest
+import wide
 from aot import compile_layer, temporary_mib, tpus
 from problems import SHAPES
 
@@ -79,3 +80,18 @@ def test_variants(generation, shape, num_chips, keywords):
 def test_activations(activation):
     config = dataclasses.replace(SHAPES["tiny"], activation=activation)
     assert "mlp" in kernels(compile_layer(tpus("v6e")[:1], config, 16, train=True))
+
+
+@pytest.mark.exhaustive
+def test_ragged_dispatch_uses_the_real_collective():
+    compiled = compile_layer(tpus("v6e")[:4], SHAPES["tiny"], 512, train=True, dispatch="ragged")
+    assert "ragged-all-to-all" in compiled.as_text()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(2400)
+def test_deepseek_on_256_chips_fits_and_overlaps():
+    compiled = wide.on_tpus("fp8_block")
+    assert wide.total_gib(compiled) < 31
+    counts = wide.products_in_flight(compiled.as_text())
+    assert min(sum(counts[:2]), sum(counts[2:])) > 0  # Two halves in each pass.
