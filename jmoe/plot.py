@@ -16,17 +16,17 @@ from jmoe.report import RecipeReport
 try:
     from matplotlib import pyplot, ticker
     from matplotlib.axes import Axes
-    from matplotlib.colors import LinearSegmentedColormap
+    from matplotlib.colors import ListedColormap
 except ImportError as error:
     raise ImportError("jmoe.plot needs matplotlib; run `pip install matplotlib`") from error
 
 __all__ = ["expert_load", "placement", "quantization_error", "token_routing"]
 
 # Blue and orange stay apart under the common kinds of colour blindness.
-_BLUE, _ORANGE, _GREY = "#2a6fb0", "#c8601a", "#555555"
+_BLUE, _ORANGE, _GREY, _PALE = "#2a6fb0", "#c8601a", "#555555", "#f2f2f2"
 _MOST_TICKS = 16
 # Past these, an expert's id no longer fits in its part of a bar.
-_MOST_LABELLED_RANKS, _THINNEST_LABELLED = 16, 0.045
+_MOST_LABELLED_RANKS, _THINNEST_LABELLED = 16, 0.04
 
 
 def expert_load(load: ArrayLike, *, ax: Axes | None = None) -> Axes:
@@ -39,6 +39,7 @@ def expert_load(load: ArrayLike, *, ax: Axes | None = None) -> Axes:
     load = as_load(load)
     ax = _axes(ax)
     ax.bar(np.arange(load.size), load, color=_BLUE)
+    _make_room_for_legend(ax, load.max())
     _mark_even(ax, load)
     _count_along(ax, "expert", load.size)
     ax.set_ylabel("tokens")
@@ -80,9 +81,8 @@ def token_routing(
     chosen[ids[positions, slots], positions] = 1
 
     ax = _axes(ax)
-    # A gradient, so that cells which share a pixel blend.
-    colours = LinearSegmentedColormap.from_list("chosen", ["#f2f2f2", _BLUE])
-    ax.imshow(chosen, cmap=colours, vmin=0, vmax=1, origin="lower", aspect="auto")
+    colours = ListedColormap([_PALE, _BLUE])
+    ax.imshow(chosen, colours, vmin=0, vmax=1, origin="lower", aspect="auto", interpolation="none")
     ax.set(xlabel="token", ylabel="expert")
     ax.yaxis.set_major_locator(_whole_numbers(num_experts))
     if tokens is None:
@@ -121,8 +121,9 @@ def placement(
         if kind.any():
             bottoms = (tops - heights)[kind]
             ax.bar(columns[kind], heights[kind], bottom=bottoms, color=colour, label=label, **style)
+    _make_room_for_legend(ax, tops.max())
     if placement.num_ranks <= _MOST_LABELLED_RANKS:
-        fits = heights > _THINNEST_LABELLED * tops.max()
+        fits = heights > _THINNEST_LABELLED * ax.get_ylim()[1]
         middles = tops - heights / 2
         for x, y, expert in zip(columns[fits], middles[fits], experts[fits], strict=True):
             ax.text(x, y, str(expert), ha="center", va="center", color="white", size="small")
@@ -164,7 +165,11 @@ def quantization_error(report: Mapping[str, RecipeReport], *, ax: Axes | None = 
         bars = ax.barh(positions + offset, 100 * np.array(errors), 0.4, color=colour, label=label)
         ax.bar_label(bars, fmt="%.1f", padding=2, size="small")
     ax.set_yticks(positions, list(report))
-    ax.set(xlabel="relative L2 error (%)", ylabel="recipe", ylim=(len(rows) - 0.4, -0.6))
+    ax.set(
+        xlabel="relative L2 error (%)",
+        ylabel="recipe",
+        ylim=(len(rows) - 0.4, -0.5 - len(rows) / 8),
+    )
     ax.margins(x=0.08)
     _legend(ax)
     return ax
@@ -195,17 +200,15 @@ def _count_along(ax: Axes, label: str, count: int) -> None:
 def _mark_even(ax: Axes, load: np.ndarray) -> None:
     busiest = f" (busiest: {load.max() / load.mean():.2f}x)" if load.any() else ""
     ax.axhline(load.mean(), color="black", linestyle="--", linewidth=1, label=f"even{busiest}")
-    ax.set_ylim(0, 1.05 * load.max() or 1)
+
+
+def _make_room_for_legend(ax: Axes, tallest: float) -> None:
+    # Not set_ylim, which would cut off the bars of other axes that share this one's scale.
+    ax.update_datalim([(0, 1.1 * tallest or 1)])
+    ax.autoscale_view(scalex=False)
 
 
 def _legend(ax: Axes) -> None:
-    """Above the axes, where it hides no bar, and below a title."""
     ax.legend(
-        loc="lower right",
-        bbox_to_anchor=(1, 1),
-        ncols=3,
-        frameon=False,
-        borderaxespad=0,
-        fontsize="small",
+        loc="upper right", ncols=3, frameon=False, fontsize="small", borderpad=0, columnspacing=1
     )
-    ax.set_title(ax.get_title(), y=1.08)

@@ -73,6 +73,16 @@ def test_expert_load(ax):
     assert legend(ax) == {"even (busiest: 2.00x)"}
 
 
+def test_axes_that_share_a_scale_keep_the_taller_bars_below_the_legend():
+    left, right = Figure().subplots(1, 2, sharey=True)
+    plot.placement(PLACEMENT, 10 * LOAD, ax=left)
+    plot.expert_load(LOAD, ax=right)
+    left.figure.draw_without_rendering()
+    assert left.get_ylim()[0] == 0
+    tallest = max(bar.get_window_extent().y1 for bar in left.patches)
+    assert tallest < left.get_legend().get_window_extent().y0
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_load_of_zeros_has_no_busiest(ax):
     assert legend(plot.expert_load([0, 0], ax=ax)) == {"even"}
