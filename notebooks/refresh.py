@@ -1,0 +1,33 @@
+"""Runs the notebooks that are its arguments, or all of them, and stores their outputs."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import nbclient
+import nbformat
+
+NOTEBOOKS = sorted(Path(__file__).parent.glob("*.ipynb"))
+
+
+def execute(notebook: nbformat.NotebookNode) -> None:
+    """Fills in a notebook's outputs, from a new kernel in an empty folder. An error raises."""
+    with tempfile.TemporaryDirectory() as folder:
+        nbclient.execute(notebook, cwd=folder, record_timing=False, coalesce_streams=True)
+    # Warnings and progress bars tell of the machine and its packages, not of the subject.
+    notebook.metadata.pop("widgets", None)
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs = [output for output in cell.outputs if not _is_noise(output)]
+
+
+def _is_noise(output: nbformat.NotebookNode) -> bool:
+    is_widget = any("jupyter.widget" in kind for kind in output.get("data", ()))
+    return is_widget or output.get("name") == "stderr"
+
+
+if __name__ == "__main__":
+    for path in sys.argv[1:] or NOTEBOOKS:
+        notebook = nbformat.read(path, as_version=4)
+        execute(notebook)
+        nbformat.write(notebook, path)
