@@ -1,6 +1,8 @@
 """Compiles a DeepSeek-V3 layer's training step for 8 H100s or 256 TPU chips. Nothing runs."""
 
+import argparse
 import dataclasses
+import re
 from typing import Any
 
 import jax
