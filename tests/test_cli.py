@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 
 import numpy as np
 import pytest
-from test_interop import BLOCK, BLOCK_FP8, CODES, TENSORS, UP, hub, read, write  # noqa: F401
+from test_interop import BLOCK, CODES, TENSORS, UP, hub, read, write  # noqa: F401
 
 from jmoe import cli
 
@@ -36,7 +36,7 @@ def test_inspect_groups_layers_and_lists_exports(run, tmp_path):
 
 
 def test_inspect_shows_formats(run, tmp_path):
-    _, out, _ = run("inspect", write(tmp_path, CODES, **BLOCK_FP8))
+    _, out, _ = run("inspect", write(tmp_path, CODES))
     first, second = out.split("Layers 2\n")
     assert "experts.up [4, 256, 128] e4m3 128x128" in first
     assert "e4m3" not in second

@@ -225,7 +225,7 @@ REFUSED = {
     "stacked family": (TENSORS, {"model_type": "granitemoe"}, {}, "no spelling of granitemoe"),
     "partial block": (NARROW, {"moe_intermediate_size": 192}, {}, "ends in a partial block"),
     "quantized": (CODES, BLOCK_FP8, {}, "is already quantized"),
-    "undeclared codes": (CODES, {}, {}, "never quantized again|none of their float matrices"),
+    "undeclared codes": (CODES, {}, {}, "none of their float matrices"),
     "missing tensor": (without(TENSORS, UP), {}, {}, f"no tensor '{UP}'"),
     "idle exclusion": (TENSORS, {}, {"exclude": "layers.1"}, "'layers.1' matches nothing"),
     "bad regex": (TENSORS, {}, {"exclude": "re:("}, "not a valid regex"),

@@ -22,11 +22,13 @@ def describe(source: str, revision: str | None, layers: list[int] | None) -> Non
         layers = found[:1]
         print(f"Only layer {found[0]} is downloaded and checked; name others with --layers.")
     groups: dict[str, list[int]] = {}
-    for layer in layers or found:
-        groups.setdefault(_description(Block(checkpoint, layer)), []).append(layer)
+    blocks = [Block(checkpoint, layer) for layer in layers or found]
+    for block in blocks:
+        groups.setdefault(_description(block), []).append(block.layer)
     for description, members in groups.items():
         print(f"\nLayers {_ranges(members)}\n{description}")
-    exports = {} if checkpoint.quantization else known_exports(model_type)
+    is_quantized = checkpoint.quantization or any(block.has_codes for block in blocks)
+    exports = {} if is_quantized else known_exports(model_type)
     print("\nExports" if exports else "\nExports: none")
     for target, formats in exports.items():
         print(f"  {target:<25}{', '.join(formats)}")

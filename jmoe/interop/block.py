@@ -11,6 +11,7 @@ from jmoe.interop.checkpoint import Tensors
 from jmoe.interop.codes import common_dtype, find_codes, missing
 from jmoe.interop.family import ROOTS, Naming, family_of
 from jmoe.interop.layout import Piece, Slot, array_shapes, make_slot
+from jmoe.quant.array import QuantizedArray
 from jmoe.routing import Hash
 from jmoe.weights import MATRICES
 
@@ -84,6 +85,11 @@ class Block:
             self._add_table(self.config.routing)
         if unknown := present - self.names:
             raise self._unknown(min(unknown))
+
+    @property
+    def has_codes(self) -> bool:
+        """Whether any of its matrices is quantized."""
+        return any(isinstance(piece, QuantizedArray) for piece in self.pieces.values())
 
     def _add(self, path: str, slot: Slot) -> None:
         is_matrix = path.rpartition(".")[2] in MATRICES

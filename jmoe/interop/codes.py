@@ -99,7 +99,8 @@ def find_codes(tensors: Tensors, slot: Slot) -> Found | None:
     input_scale = _scalars(tensors, slot, _INPUT_SCALES, ())
     names = {name for piece in (*parts, input_scale) if piece for name in piece.slot.names}
     names |= set(_named(slot, "{tensor}_shape").names)
-    return Found(QuantizedArray(*parts[:2], format, global_scale=parts[2]), input_scale, names)
+    matrix = QuantizedArray(parts[0], parts[1], format, global_scale=parts[2])
+    return Found(matrix, input_scale, names)
 
 
 def missing(tensors: Tensors, name: str, needed_by: str = "its config") -> ValueError:

@@ -50,7 +50,8 @@ def edited_tensors(block: Block, layer: MoE) -> dict[str, np.ndarray]:
     for piece, array in pairs:
         for name, values in _by_tensor(piece, array) if piece.exact else ():
             stored = piece.decode(piece.window(edited[name])) if name in edited else values
-            if not np.allclose(*np.float32([stored, values]), rtol=1e-6, atol=0, equal_nan=True):
+            found, wanted = stored.astype(np.float32), values.astype(np.float32)
+            if not np.allclose(found, wanted, rtol=1e-6, atol=0, equal_nan=True):
                 raise ValueError(
                     f"{name!r} is one scale for gate and up, but the layer has two; "
                     "call layer.dequantize() first"

@@ -72,7 +72,7 @@ def quantize_checkpoint(
       overwrite: Whether to replace a checkpoint that is already at `out`.
       progress: Whether to show a progress bar on standard error.
     """
-    from tqdm.auto import tqdm
+    from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
     checkpoint = Checkpoint(source, revision)
     converter = Converter(format, target, model_type_of(checkpoint.settings), dense, exclude)

@@ -13,7 +13,6 @@ from jmoe.interop.block import Block, decoder_moe_layers
 from jmoe.interop.edits import edited_tensors
 from jmoe.interop.settings import Settings
 from jmoe.nn.layer import MoE
-from jmoe.quant.array import QuantizedArray
 from jmoe.quant.recipes import RecipeLike, as_recipe
 
 Model = TypeVar("Model")
@@ -88,7 +87,7 @@ def patch_model(model: Model, *, recipe: RecipeLike = None, backend: str = "auto
         raise ValueError(f"this {tensors.source} has no MoE layer; pass a model that has")
     empty_layer(blocks[0].config, recipe=recipe, backend=backend)  # Checks the arguments.
     for block in blocks:
-        if any(isinstance(piece, QuantizedArray) for piece in block.pieces.values()):
+        if block.has_codes:
             raise ValueError(
                 f"{block.prefix[:-1]!r} holds codes; load the model dequantized, and pass recipe="
             )

@@ -44,7 +44,8 @@ class Roles:
     """Reads the names of some families' tensors."""
 
     def __init__(self, families: Iterable[Family]) -> None:
-        prefixes, self._tensors, self._expert_modules = set(), {}, set()
+        self._tensors: dict[re.Pattern[str], tuple[Naming, tuple[str, ...]]] = {}
+        prefixes, self._expert_modules = set(), set()
         for family in families:
             prefixes |= {family.layer_prefix, family.mtp_prefix or family.layer_prefix}
             for naming in family.namings:
