@@ -5,6 +5,7 @@ Each figure comes from a fresh process, on random bfloat16 checkpoints in a temp
 
 import json
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -50,20 +51,21 @@ def memory(field: str) -> int:
 
 def work(task: str, source: str, out: str) -> None:
     """Runs in the fresh process. Starting JAX's backend counts as part of the task."""
-    imports, start, size = memory("VmRSS"), time.perf_counter(), 0
+    imports, start, cpu, size = memory("VmRSS"), time.perf_counter(), time.process_time(), 0
     if task == "load":
         size = sum(w.nbytes for w in jax.tree.leaves(jmoe.interop.load_moe(source, 0)))
     else:
-        jmoe.interop.quantize_checkpoint(
-            source, out, format="fp8_block", overwrite=True, progress=False
-        )
-    print(json.dumps([memory("VmHWM") - imports, time.perf_counter() - start, size]))
+        jmoe.interop.quantize_checkpoint(source, out, format="fp8_block", progress=False)
+    seconds = time.perf_counter() - start, time.process_time() - cpu
+    print(json.dumps([memory("VmHWM") - imports, *seconds, size]))
 
 
-def measure(task: str, source: object, out: object = "") -> list[float]:
-    """The medians of the peak bytes above the imports, the seconds and the layer's bytes."""
-    command = [sys.executable, __file__, task, str(source), str(out)]
-    runs = [json.loads(subprocess.check_output(command)) for _ in range(REPEATS)]
+def measure(task: str, source: object, out: Path) -> list[float]:
+    """Medians: peak bytes above the imports, seconds, CPU seconds, and the layer's bytes."""
+    command, runs = [sys.executable, __file__, task, str(source), str(out)], []
+    for _ in range(REPEATS):
+        shutil.rmtree(out, ignore_errors=True)
+        runs.append(json.loads(subprocess.check_output(command)))
     return [statistics.median(column) for column in zip(*runs, strict=True)]
 
 
@@ -73,17 +75,19 @@ def main() -> None:
         write_model(root / "2", 2)
         write_model(root / "20", 20)
         write_model(root / "fused", 1, fused=True)
-        print("| Layers | Source | Seconds | Peak above the imports |\n|---|---|---|---|")
+        print("| Layers | Source | Seconds | CPU seconds | Peak above the imports |")
+        print("|---|---|---|---|---|")
         for layers in ("20", "2"):
             size = sum(path.stat().st_size for path in (root / layers).iterdir())
-            peak, seconds, _ = measure("quantize", root / layers, root / "fp8")
-            print(f"| {layers} | {size / 1e6:.0f} MB | {seconds:.1f} | {peak / 1e6:.0f} MB |")
+            peak, seconds, cpu, _ = measure("quantize", root / layers, root / "fp8")
+            times = f"{seconds:.1f} | {cpu:.1f}"
+            print(f"| {layers} | {size / 1e6:.0f} MB | {times} | {peak / 1e6:.0f} MB |")
 
         print("\n| Stored as | Layer | Peak above the imports | Ratio |\n|---|---|---|---|")
         sources = {"A tensor for each expert": root / "2", "Fused": root / "fused"}
         sources |= {"Block FP8": root / "fp8"} | {source: source for source in sys.argv[1:]}
         for label, source in sources.items():
-            peak, _, size = measure("load", source)
+            peak, *_, size = measure("load", source, root / "unused")
             print(f"| {label} | {size / 1e6:.0f} MB | {peak / 1e6:.0f} MB | {peak / size:.2f} |")
 
 

@@ -1,8 +1,11 @@
-"""Granite with all its MoE blocks in jmoe: its greedy tokens, and its loss under each recipe."""
+"""Granite with all its MoE blocks in jmoe: its greedy tokens, and its loss under each recipe.
+
+With names of recipes as arguments, it measures only the loss under those.
+"""
 
 import inspect
+import sys
 import textwrap
-import time
 from pydoc_data.topics import topics
 
 import granite_inputs
@@ -24,31 +27,32 @@ def load() -> tuple[transformers.PreTrainedModel, torch.Tensor]:
 
 def generate(model: transformers.PreTrainedModel, prompt: torch.Tensor) -> list[int]:
     """The greedy continuation."""
-    tokens = model.generate(
-        prompt, do_sample=False, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS
-    )
+    tokens = model.generate(prompt, do_sample=False, max_new_tokens=NEW_TOKENS)
     return tokens[0, prompt.shape[1] :].tolist()
 
 
+def compare_tokens(model: transformers.PreTrainedModel, prompt: torch.Tensor) -> None:
+    """Generates before and after patching."""
+    expected = generate(model, prompt)
+    found = generate(jmoe.interop.patch_model(model), prompt)
+    print(f"transformers: {expected}\njmoe:         {found}")
+    print(f"The same {NEW_TOKENS} tokens: {found == expected}", flush=True)
+
+
 @torch.no_grad()
-def main() -> None:
+def main(recipes: list[str]) -> None:
     model, prompt = load()
     tokenizer = transformers.AutoTokenizer.from_pretrained(granite_inputs.MODEL)
     texts = topics["objects"], inspect.getsource(textwrap)
     token_ids = torch.tensor([tokenizer(t).input_ids[: granite_inputs.TOKENS] for t in texts])
     exact = model(token_ids, labels=token_ids)
-    continuations = []
-    for name in ("transformers", "jmoe"):
-        start = time.perf_counter()
-        continuations.append(generate(model, prompt))
-        print(f"{name}: {time.perf_counter() - start:.0f} s for {continuations[-1]}", flush=True)
-        jmoe.interop.patch_model(model)
-    print(f"The same {NEW_TOKENS} tokens: {continuations[0] == continuations[1]}")
+    if not recipes:
+        compare_tokens(model, prompt)
 
     print("| Recipe | Loss | KL divergence | Same top token |\n|---|---|---|---|")
     print(f"| transformers | {exact.loss:.4f} | | |")
     expected = exact.logits.log_softmax(-1)
-    for recipe in (None, *RECIPES):
+    for recipe in recipes or (None, *RECIPES):
         result = jmoe.interop.patch_model(model, recipe=recipe)(token_ids, labels=token_ids)
         divergence = (expected.exp() * (expected - result.logits.log_softmax(-1))).sum(-1).mean()
         same = (result.logits.argmax(-1) == expected.argmax(-1)).float().mean()
@@ -58,4 +62,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -42,6 +42,16 @@ def test_patched_model_has_the_same_logits_and_gradients(family):
     assert_close(actual, expected, 1e-4)  # Rounding errors pass through the whole model.
 
 
+def test_generation_with_a_cache():
+    model = make_model("gpt_oss")
+    keywords = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
+    expected = model.generate(TOKENS, **keywords)
+    forbid_torch_experts(interop.patch_model(model))
+    found = model.generate(TOKENS, **keywords)
+    assert torch.equal(found.sequences, expected.sequences)
+    assert_close(torch.stack(found.logits).numpy(), torch.stack(expected.logits).numpy(), 1e-4)
+
+
 def test_training_in_torch_reaches_jmoe_and_a_copy_is_its_own():
     plain = make_model("gpt_oss")
     patched = interop.patch_model(copy.deepcopy(plain))
