@@ -4,6 +4,7 @@ Each function draws on `ax`, or on a new figure if that is `None`, and returns t
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,7 +25,7 @@ __all__ = ["expert_load", "placement", "quantization_error", "token_routing"]
 
 # Blue and orange stay apart under the common kinds of colour blindness.
 _BLUE, _ORANGE, _GREY, _PALE = "#2a6fb0", "#c8601a", "#555555", "#f2f2f2"
-_MOST_TICKS = 16
+_MOST_TICKS, _MOST_SNAPPED_BARS = 16, 64
 # Past these, an expert's id no longer fits in its part of a bar.
 _MOST_LABELLED_RANKS, _THINNEST_LABELLED = 16, 0.04
 
@@ -38,7 +39,8 @@ def expert_load(load: ArrayLike, *, ax: Axes | None = None) -> Axes:
     """
     load = as_load(load)
     ax = _axes(ax)
-    ax.bar(np.arange(load.size), load, color=_BLUE)
+    # Snapped to pixels, one of many narrow bars can vanish.
+    ax.bar(np.arange(load.size), load, color=_BLUE, snap=load.size <= _MOST_SNAPPED_BARS)
     _make_room_for_legend(ax, load.max())
     _mark_even(ax, load)
     _count_along(ax, "expert", load.size)
@@ -116,7 +118,7 @@ def placement(
     columns = np.broadcast_to(ranks[:, None], experts.shape)
 
     ax = _axes(ax)
-    style = {"edgecolor": "white", "linewidth": 0.8}
+    style: dict[str, Any] = {"edgecolor": "white", "linewidth": 0.8}
     for label, colour, kind in ("only copy", _BLUE, copies == 1), ("replica", _ORANGE, copies > 1):
         if kind.any():
             bottoms = (tops - heights)[kind]
@@ -127,7 +129,7 @@ def placement(
         middles = tops - heights / 2
         for x, y, expert in zip(columns[fits], middles[fits], experts[fits], strict=True):
             ax.text(x, y, str(expert), ha="center", va="center", color="white", size="small")
-    for rank in np.flatnonzero(~placement.alive):
+    for rank in np.flatnonzero(~placement.alive).tolist():
         ax.text(rank, 0, "  dead", ha="center", va="bottom", rotation=90, color=_GREY)
 
     if load is None:

@@ -17,7 +17,7 @@ _ORDER = (
     *("config", "recipe", "backend", "parallel", "dtype", "deterministic"),
     *("router", "experts", "shared", "shared_gate", "slot_experts", "rngs"),
 )
-_PARTS = {
+_PARTS: dict[type, tuple[str, ...]] = {
     Router: ("weight", "bias", "selection_bias"),
     Experts: tuple(field.name for field in dataclasses.fields(ExpertWeights)),
 }
