@@ -44,14 +44,18 @@ def build(folder: Path, k: int) -> Qwen3MoeSparseMoeBlock:
     return block.eval()
 
 
-def run(block: Qwen3MoeSparseMoeBlock, x: torch.Tensor) -> torch.Tensor:
-    y = block(x[None])[0]
+def run(block: Qwen3MoeSparseMoeBlock, x: torch.Tensor, train: bool) -> torch.Tensor:
+    """The output or, in training, the input's gradient. Those of the weights are computed too."""
+    with torch.set_grad_enabled(train):
+        x = x.detach().requires_grad_(train)
+        y = block(x[None])[0]
+        if train:
+            y = torch.autograd.grad(y.float().square().sum(), [x, *block.parameters()])[0]
     if DEVICE == "cuda":
         torch.cuda.synchronize()
     return y
 
 
-@torch.no_grad()
 def main() -> None:
     folder = Path(sys.argv[1])
     block = build(folder, k=int(sys.argv[2]))
@@ -62,11 +66,14 @@ def main() -> None:
         block.experts.config._experts_implementation = request["implementation"]
         batches = load(folder / "x.npy")
         if request["save"]:
-            np.save(folder / "y.npy", run(block, batches[0]).float().cpu().numpy())
+            batches = batches[:1]
         start = time.perf_counter()
         for x in batches:
-            run(block, x)
-        print(json.dumps((time.perf_counter() - start) / len(batches)), flush=True)
+            y = run(block, x, request["train"])
+        seconds = (time.perf_counter() - start) / len(batches)
+        if request["save"]:
+            np.save(folder / "y.npy", y.float().cpu().numpy())
+        print(json.dumps(seconds), flush=True)
 
 
 if __name__ == "__main__":

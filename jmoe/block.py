@@ -101,7 +101,7 @@ def route(config: MoEConfig, training: bool, parameters: Parameters, batch: Batc
     x = batch.x.reshape(-1, config.hidden_size)
     real = jnp.ones((len(x), 1), bool) if batch.mask is None else batch.mask.reshape(-1, 1) != 0
     usable = real & jnp.isfinite(x).all(axis=1, keepdims=True)
-    x = jnp.where(usable, x, 0)
+    x = _rows_or(usable, x, 0)
 
     jitter_key, method_key = (None, None) if batch.key is None else jax.random.split(batch.key)
     seen = x
@@ -113,7 +113,7 @@ def route(config: MoEConfig, training: bool, parameters: Parameters, batch: Batc
     usable &= ~jnp.isnan(logits).any(axis=1, keepdims=True)
     if parameters.selection_bias is not None:
         usable &= ~jnp.isnan(parameters.selection_bias).any()
-    logits = jnp.where(usable, bounded(logits), 0)
+    logits = _rows_or(usable, bounded(logits), 0)
 
     recorded = batch.expert_ids
     routing = protocol.call(
@@ -131,7 +131,7 @@ def route(config: MoEConfig, training: bool, parameters: Parameters, batch: Batc
     if config.capacity_factor is not None:
         dropped = over_capacity(ids, config.capacity_factor, num_choices(config))
         dropped &= ids < config.num_experts
-    stats = summarize(
+    stats = jax.checkpoint(summarize, prevent_cse=False)(
         logits,
         dataclasses.replace(routing, expert_ids=ids),
         usable.reshape(token_shape),
@@ -150,6 +150,12 @@ def shared_routing(parameters: Parameters, routed: Routed) -> Routing:
     if parameters.shared_gate is not None:
         weights = jax.nn.sigmoid(_project(routed.x, parameters.shared_gate))
     return Routing(jnp.where(routed.usable, 0, -1), weights)
+
+
+@functools.partial(jax.checkpoint, static_argnums=2, prevent_cse=False)
+def _rows_or(chosen: jax.Array, x: jax.Array, others: float) -> jax.Array:
+    """A plain `where` would keep a mask and zeros of the size of `x` for the backward pass."""
+    return jnp.where(chosen, x, others)
 
 
 def _project(x: jax.Array, w: jax.Array) -> jax.Array:
@@ -173,4 +179,4 @@ def _mix(config: MoEConfig, options: Options, parameters: Parameters, routed: Ro
     if config.num_zero_experts:
         weights = jnp.where(routing.expert_ids >= config.num_experts, routing.weights, 0)
         y += weights.sum(axis=1, keepdims=True, dtype=jnp.float32) * x
-    return jnp.where(routed.broken, jnp.nan, y).astype(options.dtype)
+    return _rows_or(~routed.broken, y, jnp.nan).astype(options.dtype)

@@ -14,7 +14,8 @@ Rows = TypeVar("Rows")
 
 def padded(rows: Rows, multiple: int) -> Rows:
     """Adds rows of zeros to a pytree of matrices."""
-    return jax.tree.map(lambda a: jnp.pad(a, ((0, -len(a) % multiple), (0, 0))), rows)
+    missing = -len(jax.tree.leaves(rows)[0]) % multiple
+    return jax.tree.map(lambda a: jnp.pad(a, ((0, missing), (0, 0))), rows) if missing else rows
 
 
 def in_chunks(
@@ -35,7 +36,7 @@ def in_chunks(
             w if stand_in is None else _credited_to(lax.stop_gradient(w), stand_in)
             for w, stand_in in zip(leaves, wide, strict=True)
         )
-        return run(chunk, *tree.unflatten(tied))
+        return run(chunk, *jax.tree.unflatten(tree, tied))
 
     chunks = jax.tree.map(lambda a: a.reshape(count, size, -1), rows)
     return lax.map(jax.checkpoint(run_chunk), chunks).reshape(count * size, -1)[:num_rows]

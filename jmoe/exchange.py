@@ -155,7 +155,10 @@ def _add_overflow(
 @standard_promotion()
 def _forward(exchange: Exchange, *arguments: Any) -> tuple[Any, _Residuals]:
     tokens, held, beside = primal_values(arguments)
-    return _run(exchange, first_order(tokens), held, beside, save=True)
+    guarded = first_order(tokens)
+    results, residuals = _run(exchange, guarded, held, beside, save=True)
+    # As the argument itself, x is kept once for the experts and the router together.
+    return results, jax.tree.map(lambda a: tokens.x if a is guarded.x else a, residuals)
 
 
 def _backward_trip(

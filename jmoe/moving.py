@@ -17,7 +17,7 @@ from jmoe import sharding
 from jmoe.parallel.expert_parallel import ExpertParallel, num_ranks
 from jmoe.parallel.slots import rearrange
 from jmoe.tracing import standard_promotion
-from jmoe.weight_sharding import fitted, spec_for
+from jmoe.weight_sharding import spec_for
 
 Named = Sequence[tuple[str, Any]]
 
@@ -97,7 +97,7 @@ def _spec(parallel: ExpertParallel, name: str, shape: tuple[int, ...], axis: int
         free = [i for i in range(axis + 1, len(shape)) if not spec[i] and shape[i] % ranks == 0]
         if free:
             spec[free[0]] = parallel.expert_axis
-    return fitted(PartitionSpec(*spec), shape, parallel.mesh)
+    return sharding.fitted(PartitionSpec(*spec), shape, parallel.mesh)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

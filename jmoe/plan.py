@@ -120,7 +120,8 @@ def make_plan(
         has_shared=has_shared,
         needs_all_rows=bool(format and is_per_tensor(format)) and not is_calibrated,
     )
-    tokens, replica_axes = schedule.chunk_tokens, ()
+    tokens = schedule.chunk_tokens
+    replica_axes: tuple[str, ...] = ()
     if schedule.dispatcher is not None:
         tokens = ranks * schedule.dispatcher.traffic.num_tokens
     if parallel:

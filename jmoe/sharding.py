@@ -1,5 +1,6 @@
 """Living with the caller's mesh: Explicit axes, Auto axes, or a `shard_map` of their own."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -70,6 +71,33 @@ def with_auto_axes(
             return automatic(*arguments)
 
     return wrapped
+
+
+def fitted(spec: PartitionSpec, shape: tuple[int, ...], mesh: Mesh | AbstractMesh) -> PartitionSpec:
+    """A matrix's spec for one of its parts. An axis of scales that does not divide stays whole."""
+
+    def divides(axes: Any, size: int) -> bool:
+        names = (axes,) if isinstance(axes, str) else axes or ()
+        return size % math.prod(mesh.shape[name] for name in names) == 0
+
+    return PartitionSpec(*(a if divides(a, n) else None for a, n in zip(spec, shape, strict=False)))
+
+
+def sharded_alike(function: Callable[[Any], Tree], x: Any) -> Tree:
+    """`function(x)`, with each result sharded as the first array of `x` is, where it divides."""
+    first = jax.tree.leaves(x)[0]
+    is_traced = isinstance(first, jax.core.Tracer)
+    placement = jax.typeof(first).sharding if is_traced else getattr(first, "sharding", None)
+    if not isinstance(placement, NamedSharding) or not any(placement.spec):
+        return function(x)
+    mesh, shapes = placement.mesh, jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), x)
+    specs = jax.tree.map(
+        lambda part: fitted(placement.spec, part.shape, mesh), jax.eval_shape(function, shapes)
+    )
+    result = with_auto_axes(function, mesh.abstract_mesh, specs)(x)
+    if any(isinstance(part, jax.core.Tracer) for part in jax.tree.leaves(result)):
+        return result
+    return jax.device_put(result, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
 
 
 def auto_mesh(mesh: Mesh) -> Mesh:

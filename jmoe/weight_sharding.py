@@ -5,12 +5,13 @@ import math
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jmoe.parallel.expert_parallel import ExpertParallel, size_of, slot_axis
 from jmoe.quant.formats import Format, has_global_scale
 from jmoe.quant.operands import format_of
 from jmoe.quant.recipes import Recipe
+from jmoe.sharding import fitted
 from jmoe.weights import ExpertWeights, matrices
 
 
@@ -29,16 +30,6 @@ def spec_for(parallel: ExpertParallel, name: str) -> PartitionSpec:
     while axes and axes[-1] is None:  # As jit writes a spec, so that its cache takes both as one.
         axes.pop()
     return PartitionSpec(*axes)
-
-
-def fitted(spec: PartitionSpec, shape: tuple[int, ...], mesh: Mesh | AbstractMesh) -> PartitionSpec:
-    """A matrix's spec for one of its parts. An axis of scales that does not divide stays whole."""
-
-    def divides(axes: Any, size: int) -> bool:
-        names = (axes,) if isinstance(axes, str) else axes or ()
-        return size % math.prod(mesh.shape[name] for name in names) == 0
-
-    return PartitionSpec(*(a if divides(a, n) else None for a, n in zip(spec, shape, strict=False)))
 
 
 def weight_specs(parallel: ExpertParallel, weights: ExpertWeights) -> ExpertWeights:

@@ -92,6 +92,7 @@ class AllToAll(Dispatcher):
 
     def admit(self, pairs: jax.Array) -> jax.Array:
         room, wanted = self._room, pairs > 0
+        assert room.pairs is not None
         fits = (jnp.cumsum(wanted, 1) <= room.copies) & (jnp.cumsum(pairs, 1) <= room.pairs)
         return wanted & fits
 

@@ -119,7 +119,8 @@ def there_and_back(
 
     outgoing = [dispatch(*batch) for batch in batches]
     arrived, beside = outgoing[0].wait(beside)
-    returning, sums, kept = [], [], []
+    returning: list[_Transfer] = []
+    sums, kept = [], []
     for index, (route, _) in enumerate(batches):
         rows, keep = compute(index, arrived)
         if index + 1 < len(batches):

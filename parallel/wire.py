@@ -25,8 +25,8 @@ def pack(rows: Rows) -> tuple[jax.Array, Callable[[jax.Array], Rows]]:
 
     def unpack(payload: jax.Array) -> Rows:
         pairs = zip(jnp.split(payload, cuts, axis=1), arrays, strict=True)
-        return tree.unflatten(
-            part.view(x.dtype).reshape(len(payload), *x.shape[1:]) for part, x in pairs
+        return jax.tree.unflatten(
+            tree, [part.view(x.dtype).reshape(len(payload), *x.shape[1:]) for part, x in pairs]
         )
 
     return jnp.concatenate(parts, axis=1), unpack

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-MODULES = ["", ".routing", ".quant", ".parallel", ".interop", ".reference", ".testing"]
+MODULES = ["", ".routing", ".quant", ".parallel", ".interop", ".plot", ".reference", ".testing"]
 
 
 def code_blocks(page):

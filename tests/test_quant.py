@@ -174,3 +174,11 @@ CODES, ONES = np.ones((200, 128), ml_dtypes.float8_e4m3fn), np.ones((2, 1), np.f
 def test_bad_arguments_name_the_cause(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_rows_that_are_sharded_over_an_explicit_axis_stay_so():
+    x = np.random.default_rng(0).standard_normal((256, 32), np.float32)
+    by_row = jax.NamedSharding(jax.make_mesh((4,), ("rows",)), jax.P("rows"))
+    rounded = quant.quantize(jax.device_put(x, by_row), quant.FP8_BLOCK).dequantize()
+    assert rounded.sharding.is_equivalent_to(by_row, 2)
+    np.testing.assert_array_equal(rounded, quant.quantize(x, quant.FP8_BLOCK).dequantize())

@@ -21,6 +21,15 @@ from hypothesis import strategies as st
 import jmoe
 from jmoe.backends.layout import sort_by_expert
 from jmoe.backends.tiles import for_each_tile
+from jmoe.quant import (
+    FP8_BLOCK,
+    FP8_BLOCK_UE8M0,
+    FP8_CHANNEL,
+    FP8_TENSOR,
+    MXFP8,
+    QuantizedArray,
+    quantize,
+)
 
 QWEN3 = jmoe.MoEConfig(
     hidden_size=2048, intermediate_size=768, num_experts=128, routing=jmoe.routing.TopK(8)
@@ -43,8 +52,31 @@ def test_skewed_load_uses_every_tile_height(recipe):
     assert_close(actual, expected, 5e-3 if recipe else 1e-5)
 
 
-@jax.jit(static_argnums=1)
-def visits(ids, alignment):
+@pytest.mark.parametrize(
+    "format",
+    [None, FP8_BLOCK, FP8_CHANNEL, rare(FP8_TENSOR), rare(FP8_BLOCK_UE8M0), rare(MXFP8)],
+    ids=str,
+)
+def test_experts_with_one_or_two_rows(format):
+    ids = np.array([[0, 1], [3, 1], [3, -1], [-1, 3]], np.int32)
+    routing = dataclasses.replace(random_routing(4, 4, 2), expert_ids=ids)
+    weights = random_weights(4, 256, 576, biases=True)
+    for name in ("gate", "up", "down"):
+        w = getattr(weights, name)
+        w *= np.logspace(-1, 1, w[0].size, dtype=np.float32).reshape(w.shape[:0:-1]).T
+        weights = dataclasses.replace(weights, **{name: quantize(w, format) if format else w})
+    arguments = normal(4, 576), routing, weights
+    assert_close(jmoe.fused_moe(*arguments), jax.jit(jmoe.reference.fused_moe)(*arguments))
+
+
+def test_every_e4m3_code_is_widened_as_ml_dtypes_does():
+    codes = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn)[None]
+    widened = QuantizedArray(codes, np.ones((1, 1), np.float32), FP8_TENSOR).dequantize()
+    np.testing.assert_array_equal(widened, codes.astype(np.float32))
+
+
+@jax.jit(static_argnums=(1, 2))
+def visits(ids, alignment, heights):
     """How often each slot is visited, by which expert, and the rows computed for each expert."""
     layout = sort_by_expert(ids, 6, alignment=alignment, expected_size=4)
 
@@ -58,18 +90,23 @@ def visits(ids, alignment):
         )
 
     init = jnp.zeros(ids.size, int), jnp.full(ids.size, -1), jnp.zeros(6, int)
-    return layout, *for_each_tile(layout, (4, 8), lambda tile: (), store, init)
+    return layout, *for_each_tile(layout, heights, lambda tile: (), store, init)
 
 
 @settings(max_examples=60)
-@given(st.lists(st.integers(-2, 7), min_size=40, max_size=40), st.sampled_from([1, 8]))
-def test_work_follows_the_rows_routed(ids, alignment):
+@given(
+    st.lists(st.integers(-2, 7), min_size=40, max_size=40),
+    st.sampled_from([(1, (1, 4, 8)), (8, (4, 8))]),
+)
+def test_work_follows_the_rows_routed(ids, tiling):
     ids = np.array(ids, np.int32)
-    layout, counts, experts, rows = jax.device_get(visits(ids.reshape(20, 2), alignment))
+    layout, counts, experts, rows = jax.device_get(visits(ids.reshape(20, 2), *tiling))
     valid = (ids >= 0) & (ids < 6)
     np.testing.assert_array_equal(counts, valid)
     np.testing.assert_array_equal(experts, np.where(valid, ids, -1))
-    np.testing.assert_array_equal(rows, 4 * np.ceil(np.bincount(ids[valid], minlength=6) / 4))
+    (alignment, heights), sizes = tiling, np.bincount(ids[valid], minlength=6)
+    is_unpadded = ((sizes <= 2) | (sizes % 8 == 1)) & (1 in heights)
+    np.testing.assert_array_equal(rows, np.where(is_unpadded, sizes, 4 * np.ceil(sizes / 4)))
     np.testing.assert_array_equal(
         layout.slots[layout.rows.reshape(-1)[valid]], np.flatnonzero(valid)
     )
@@ -88,10 +125,10 @@ def test_rows_are_in_the_order_of_a_stable_sort(num_experts):
     np.testing.assert_array_equal(layout.sizes, np.bincount(ids.ravel()[order], None, num_experts))
 
 
-def abstract_qwen3(recipe=None, quantize=False):
+def abstract_qwen3(recipe=None, frozen=False):
     def make():
         layer = jmoe.MoE(QWEN3, recipe=recipe, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-        if quantize:
+        if frozen:
             layer.quantize()
         return layer
 
@@ -99,19 +136,19 @@ def abstract_qwen3(recipe=None, quantize=False):
 
 
 @pytest.mark.parametrize(
-    ("num_tokens", "recipe", "quantize", "megabytes"),
+    ("num_tokens", "recipe", "frozen", "megabytes"),
     [
         (1, None, False, 20),
-        (4096, None, False, 150),
+        (4096, None, False, 80),
         (1, "fp8_block", False, 40),
         (1, "fp8_block", True, 40),
         rare(1, "mxfp4", True, 40),
     ],
 )
-def test_only_the_experts_in_use_are_widened(num_tokens, recipe, quantize, megabytes):
+def test_only_the_experts_in_use_are_widened(num_tokens, recipe, frozen, megabytes):
     x = jax.ShapeDtypeStruct((num_tokens, 2048), jnp.bfloat16)
     compiled = (
-        jax.jit(lambda layer, x: layer(x)[0]).lower(abstract_qwen3(recipe, quantize), x).compile()
+        jax.jit(lambda layer, x: layer(x)[0]).lower(abstract_qwen3(recipe, frozen), x).compile()
     )
     assert compiled.memory_analysis().temp_size_in_bytes < megabytes * 1e6
 
@@ -123,8 +160,11 @@ def test_backward_pass_keeps_nothing_as_large_as_all_rows(recipe):
     saved = jax.eval_shape(
         lambda *a: jax.vjp(lambda m, x: m(x)[0], *a)[1], abstract_qwen3(recipe), x
     )
-    sizes = [a.size for a in jax.tree.leaves(saved) if a.shape not in ((e, i, h), (e, h, i))]
-    assert max(sizes) == t * k * i
+    kept = [a for a in jax.tree.leaves(saved) if a.shape not in ((e, i, h), (e, h, i))]
+    assert max(a.size for a in kept) == t * k * i
+    assert (
+        sum(a.size * a.dtype.itemsize for a in kept) <= (125 + 9 * bool(recipe)) * 2**20
+    )  # Codes.
 
 
 def test_inside_the_callers_shard_map():

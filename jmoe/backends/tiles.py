@@ -16,9 +16,10 @@ from jmoe.tracing import first_order
 
 Carry = TypeVar("Carry")
 
-_TALLEST = 512
+_TALLEST, _FEW_ROWS = 512, 2
 # Below this many weights an expert, more heights cost more time to compile than they save.
 _SMALL_EXPERT = 2**17
+_MOVABLE = [jnp.float32, *[jnp.bfloat16] * (jax.version.__version_info__ >= (0, 12, 1))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,11 +48,15 @@ class Tile:
 
 
 def bits(x: jax.Array) -> jax.Array:
-    """An array as unsigned integers. XLA:CPU widens narrow floats even to move them."""
+    """An array in a dtype that XLA:CPU moves as it is. Most narrow floats it would widen first."""
+    if x.dtype in _MOVABLE:  # A view of a whole array is a copy of it.
+        return first_order(x)
     return first_order(x).view(f"uint{8 * x.dtype.itemsize}")
 
 
-def tile_heights(layout: Layout, expert_size: int, multiple: int = 1) -> tuple[int, ...]:
+def tile_heights(
+    layout: Layout, expert_size: int, multiple: int = 1, *, single_rows: bool = False
+) -> tuple[int, ...]:
     """The heights to compile a product for, in ascending order.
 
     Each tile pays for reading its expert's weights, and then for all of its rows, used or not. So
@@ -61,14 +66,22 @@ def tile_heights(layout: Layout, expert_size: int, multiple: int = 1) -> tuple[i
       layout: The layout.
       expert_size: The number of weights that one tile multiplies by.
       multiple: What the tallest height, at which an expert is cut, must be a multiple of.
+      single_rows: Whether to add a height of 1, in which experts with few rows go row by row.
     """
     mean = layout.expected_size
     usual = mean + 2 * math.sqrt(mean)
     wanted = [usual]
     if expert_size >= _SMALL_EXPERT:
-        wanted += [mean / 4, mean, 1.5 * usual, 3 * usual, 8 * usual]
+        eighth = min(mean, _TALLEST) / 8
+        wanted += [n * eighth for n in (1, 2, 4, 6, 8) if n > 1 or 8 * eighth == _TALLEST]
+        wanted += [1.5 * usual, 3 * usual, 8 * usual]
     *lower, tallest = sorted({_round_up(min(rows, layout.num_tokens, _TALLEST)) for rows in wanted})
-    return (*lower, multiple * math.ceil(tallest / multiple))
+    heights = (*lower, multiple * math.ceil(tallest / multiple))
+    if not single_rows or expert_size < _SMALL_EXPERT:
+        return heights
+    if min(layout.num_rows, layout.num_tokens) <= _FEW_ROWS:
+        return (1,)
+    return (1, *(height for height in heights if height > _FEW_ROWS))
 
 
 def _round_up(rows: float) -> int:
@@ -120,17 +133,21 @@ def for_each_tile_in_order(
 
 
 class _Table:
-    """The tiles of a layout. An expert is cut at the tallest height; its rest may be lower."""
+    """The tiles of a layout. An expert is cut at the tallest height, or else into single rows."""
 
     def __init__(self, layout: Layout, heights: tuple[int, ...]) -> None:
-        tallest = heights[-1]
-        counts = -(-layout.sizes // tallest)
+        tallest, few = heights[-1], _FEW_ROWS if heights[0] == 1 else 1
+        cuts = jnp.where(layout.sizes <= few, 1, tallest)
+        counts = -(-layout.sizes // cuts)
         ends = jnp.cumsum(counts)
-        steps = jnp.arange(layout.num_rows // tallest + min(layout.num_experts, layout.num_rows))
+        steps = jnp.arange(
+            min(layout.num_rows // tallest + few * layout.num_experts, layout.num_rows)
+        )
         self.layout, self.tokens, self.count = layout, layout.tokens, ends[-1]
         self.experts = jnp.sum(steps[:, None] >= ends, axis=1, dtype=jnp.int32)
-        self.offsets = (steps - take(ends - counts, self.experts)) * tallest
-        self.sizes = jnp.minimum(take(layout.sizes, self.experts) - self.offsets, tallest)
+        firsts, sizes, cuts = take((ends - counts, layout.sizes, cuts), self.experts)
+        self.offsets = (steps - firsts) * cuts
+        self.sizes = jnp.minimum(sizes - self.offsets, cuts)
         # -1 past the last tile, where the size is not positive.
         self.height_index = jnp.sum(self.sizes[:, None] > jnp.array([0, *heights[:-1]]), 1) - 1
 

@@ -1,12 +1,13 @@
 """The grouped products in plain XLA, for any device.
 
 Each is a loop over the occupied row tiles, so its cost follows the rows that were routed and the
-experts that were hit. Quantized operands are widened one tile at a time.
+experts that were hit. Quantized operands are widened one tile at a time, and an expert with one or
+two rows is read in place.
 """
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from jmoe.backends import one_row
 from jmoe.backends.layout import Layout, take
 from jmoe.backends.protocol import Epilogue, Factor, Problem, Stage
 from jmoe.backends.tiles import Tile, bits, for_each_tile, for_each_tile_in_order, tile_heights
@@ -49,8 +51,30 @@ class Xla:
 
     def through(
         self, x: Stored, first: Stage, second: Stage, layout: Layout, dtype: np.dtype
-    ) -> None:
-        return None
+    ) -> tuple[jax.Array, Any] | None:
+        format = first.epilogue.format
+        if isinstance(x, QuantizedArray) and format is None:
+            return None
+
+        def compute(tile: Tile) -> Any:
+            rows = take(x, tile.tokens)
+            products = [_product(rows, w, tile, exact, 1) for w in first.weights]
+            hidden, kept = _finish(first.epilogue, products, tile)
+            hidden = round_trip(hidden[:, None], format, dtype)[:, 0] if format else hidden
+            product = _product(hidden, second.weights[0], tile, dtype, 1)
+            return _finish(second.epilogue, [product], tile), kept
+
+        def store(tile: Tile, results: Any, outputs: Any) -> Any:
+            return _add_rows(tile, results[0], outputs[0]), _set_rows(tile, results[1], outputs[1])
+
+        exact = _exact_dtype(x, first.weights)
+        y, kept = _row_types(compute, layout)
+        total = zeros_beside(layout.sizes, (layout.num_tokens, y.shape[1]), jnp.float32)
+        heights = _heights(layout, [*first.weights, *second.weights], 1)
+        total, outputs = for_each_tile(
+            layout, heights, compute, store, (total, _blank(kept, layout))
+        )
+        return total, (None, _typed(outputs, kept))
 
     def rows_gradient(
         self, dy: Stored, weight: Operand, layout: Layout, epilogue: Epilogue, dtype: np.dtype
@@ -133,6 +157,49 @@ def _finish(epilogue: Epilogue, products: list[jax.Array], tile: Tile) -> Any:
     return jax.tree.map(lambda x: x.tile.sum(axis=1) if isinstance(x, RowSum) else x, results)
 
 
+def _product(
+    rows: Stored, weights: Operand, tile: Tile, dtype: DTypeLike, weight_axis: int
+) -> jax.Array:
+    left, right = widen(rows, dtype), tile.of_expert(weights)
+    if len(left) == 1 and weight_axis == 1 and one_row.accepts(weights):
+        return one_row.multiply(left, right if format_of(right) else widen(right, dtype))
+    return _dot(left, widen(right, dtype), 1, weight_axis)
+
+
+def _heights(layout: Layout, weights: Sequence[Operand], weight_axis: int) -> tuple[int, ...]:
+    single_rows = weight_axis == 1 and all(map(one_row.accepts, weights))
+    return tile_heights(layout, math.prod(weights[0].shape[1:]), single_rows=single_rows)
+
+
+def _row_types(compute: Callable[[Tile], Any], layout: Layout) -> Any:
+    index = layout.slots[:1]
+    return jax.eval_shape(
+        lambda: compute(Tile(index[0], index[0] == 0, index, index, index[:, None] == 0))
+    )
+
+
+def _blank(types: Any, layout: Layout) -> Any:
+    """Room for all rows of such results, as bits."""
+    return jax.tree.map(
+        lambda row: bits(zeros_beside(layout.sizes, (layout.num_rows, *row.shape[1:]), row.dtype)),
+        types,
+    )
+
+
+def _typed(outputs: Any, types: Any) -> Any:
+    return jax.tree.map(lambda output, row: output.view(row.dtype), outputs, types)
+
+
+def _set_rows(tile: Tile, results: Any, outputs: Any) -> Any:
+    return jax.tree.map(
+        lambda output, new: output.at[tile.rows].set(bits(new), mode="drop"), outputs, results
+    )
+
+
+def _add_rows(tile: Tile, result: jax.Array, total: jax.Array) -> jax.Array:
+    return total.at[tile.tokens].add(result, mode="drop")
+
+
 def _to_rows(
     x: Stored,
     weights: Sequence[Operand],
@@ -142,25 +209,12 @@ def _to_rows(
     weight_axis: int,
 ) -> Any:
     def compute(tile: Tile) -> Any:
-        rows = widen(take(x, tile.tokens), dtype)
-        products = [_dot(rows, widen(tile.of_expert(w), dtype), 1, weight_axis) for w in weights]
+        rows = take(x, tile.tokens)
+        products = [_product(rows, w, tile, dtype, weight_axis) for w in weights]
         return _finish(epilogue, products, tile)
 
-    def store(tile: Tile, results: Any, outputs: Any) -> Any:
-        return jax.tree.map(
-            lambda output, new: output.at[tile.rows].set(bits(new), mode="drop"), outputs, results
-        )
-
-    index = layout.slots[:1]
-    probe = Tile(index[0], index[0] == 0, index, index, index[:, None] == 0)
-    types = jax.eval_shape(lambda: compute(probe))
-    outputs = jax.tree.map(
-        lambda row: bits(zeros_beside(layout.sizes, (layout.num_rows, *row.shape[1:]), row.dtype)),
-        types,
-    )
-    heights = tile_heights(layout, math.prod(weights[0].shape[1:]))
-    outputs = for_each_tile(layout, heights, compute, store, outputs)
-    return jax.tree.map(lambda output, row: output.view(row.dtype), outputs, types)
+    types, heights = _row_types(compute, layout), _heights(layout, weights, weight_axis)
+    return _typed(for_each_tile(layout, heights, compute, _set_rows, _blank(types, layout)), types)
 
 
 def _to_tokens(
@@ -173,17 +227,14 @@ def _to_tokens(
 ) -> jax.Array:
     def compute(tile: Tile) -> jax.Array:
         products = [
-            _dot(widen(take(x, tile.rows), dtype), widen(tile.of_expert(w), dtype), 1, weight_axis)
+            _product(take(x, tile.rows), w, tile, dtype, weight_axis)
             for x, w in zip(rows, weights, strict=True)
         ]
         return _finish(epilogue, products, tile)
 
-    def store(tile: Tile, result: jax.Array, total: jax.Array) -> jax.Array:
-        return total.at[tile.tokens].add(result, mode="drop")
-
-    shape = weights[0].shape[1:]
-    total = zeros_beside(layout.sizes, (layout.num_tokens, shape[1 - weight_axis]), jnp.float32)
-    return for_each_tile(layout, tile_heights(layout, math.prod(shape)), compute, store, total)
+    width = weights[0].shape[2 - weight_axis]
+    total = zeros_beside(layout.sizes, (layout.num_tokens, width), jnp.float32)
+    return for_each_tile(layout, _heights(layout, weights, weight_axis), compute, _add_rows, total)
 
 
 def _rows(factor: Factor, tile: Tile) -> jax.Array:

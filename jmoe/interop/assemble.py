@@ -19,7 +19,8 @@ from jmoe.nn.placing import by_expert
 from jmoe.parallel.expert_parallel import ExpertParallel, initial_slots, size_of
 from jmoe.quant.formats import takes_static_scale
 from jmoe.quant.recipes import Recipe, RecipeLike, as_recipe
-from jmoe.weight_sharding import check_blocks, fitted, spec_for
+from jmoe.sharding import fitted
+from jmoe.weight_sharding import check_blocks, spec_for
 from jmoe.weights import ExpertWeights, check_stored_format
 
 Arrays = dict[str, Any]  # By path in the layer's state, such as "experts.up".

@@ -76,7 +76,8 @@ def companions(model: nnx.Module, layer: Layer, optimizer: Any) -> Entries:
             "optimizer must be an nnx.Optimizer, or a pytree that holds nnx.States, not "
             f"{type(optimizer).__name__}"
         )
-    own, entries = flatten(nnx.state(model)).keys(), {}
+    own = flatten(nnx.state(model)).keys()
+    entries: Entries = {}
     is_inside = any(node is layer for _, node in nnx.iter_graph(model))
     for index, part in enumerate(parts):
         mirrors = filter(is_state, jax.tree.leaves(getattr(part, "opt_state", part), is_state))

@@ -14,6 +14,7 @@ from jmoe.quant import blocks
 from jmoe.quant.elements import ELEMENTS, inf_as_nan
 from jmoe.quant.formats import Format, has_global_scale
 from jmoe.quant.scales import SCALE_KINDS
+from jmoe.sharding import sharded_alike
 from jmoe.tracing import standard_promotion, without_gradient
 
 FROZEN_CODES = (
@@ -73,7 +74,7 @@ class QuantizedArray:
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """Returns `code * scale`. A product past the range of `dtype` saturates."""
         check_float_dtype("dtype", dtype)
-        return _dequantize_jit(self, jnp.dtype(dtype))
+        return sharded_alike(lambda q: _dequantize_jit(q, jnp.dtype(dtype)), self)
 
     def __repr__(self) -> str:
         shape = list(self.shape) if hasattr(self.values, "shape") else self.values

@@ -58,12 +58,21 @@ class Element:
 
     def load(self, values: jax.Array, num_columns: int) -> jax.Array:
         """Unpacks stored codes to float32."""
+        if self.dtype == jnp.float8_e4m3fn:
+            return 256 * e4m3_over_256(values).astype(jnp.float32)
         if self.from_nibbles is None:
-            codes = values.astype(jnp.float32)
-            return inf_as_nan(codes) if self.dtype == jnp.float8_e5m2 else codes
+            return inf_as_nan(values.astype(jnp.float32))
         pairs = (values[..., None].astype(jnp.int32) >> jnp.array([0, 4], jnp.int32)) & 15
         nibbles = pairs.reshape(*values.shape[:-1], 2 * values.shape[-1])
         return self.from_nibbles(nibbles[..., :num_columns])
+
+
+def e4m3_over_256(codes: jax.Array) -> jax.Array:
+    """As float16, which a CPU widens in one instruction. XLA's own cast takes dozens there."""
+    shifted = codes.view(jnp.int8).astype(jnp.int16) << 7
+    # The top bit of the exponent now repeats the sign. It must be clear, except in NaN, the only
+    # code whose increment carries into it.
+    return (shifted ^ ((shifted + 0x80) & 0x4000)).view(jnp.float16)
 
 
 def inf_as_nan(x: jax.Array) -> jax.Array:

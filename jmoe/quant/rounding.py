@@ -12,6 +12,7 @@ from jmoe.quant import blocks, scales
 from jmoe.quant.array import QuantizedArray, apply_scales, check_format, scale_factors
 from jmoe.quant.elements import ELEMENTS
 from jmoe.quant.formats import Format, has_global_scale, is_per_tensor, takes_static_scale
+from jmoe.sharding import sharded_alike
 from jmoe.tracing import standard_promotion, without_gradient
 
 
@@ -49,7 +50,7 @@ def quantize(x: jax.Array, format: Format, *, scale: ArrayLike | None = None) ->
                 f"scale has shape {list(static.shape)}; pass a scalar, or one for each matrix: "
                 f"{list(x.shape[:-2])}"
             )
-    return _quantize_jit(x, format, static)
+    return sharded_alike(lambda x: _quantize_jit(x, format, static), x)
 
 
 def check_static_scale(name: str, scale: jax.Array, format: Format | None) -> None:
