@@ -10,6 +10,10 @@ TPU_PYTHON = TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu ALLOW_MULTIPLE_LIBTPU_LOAD=1
 	unshare -n --map-root-user .venv-tpu/bin/python
 HOPPER_COMPILES = -m hopper_compiler tests/compile/test_hopper_compiles.py
 TPU_COMPILES = -m tpu_compiler tests/compile/test_tpu_compiles.py
+# The whole suite takes too long to run twice. These are the parts that jax versions differ in.
+ON_NEWEST = hopper and test_backends or awkward or tall_tiles and None or test_self_check \
+	or test_selection or test_compatibility or test_xla_backend or TestExpertParallel \
+	or rounds_together or any_placement and None or test_quant.py
 
 .PHONY: demo test lint test-model test-newest test-kernels test-tpu test-compilers \
 	test-exhaustive benchmark-hopper benchmark-tpu environments clean
@@ -28,13 +32,12 @@ lint: .venv/ready
 
 # The Hopper interpreter needs a newer jax than the environment with PyTorch may have.
 test-model: .venv/ready .venv-hopper/ready
-	XLA_FLAGS= .venv/bin/python -m pytest -s -v -m model tests/oracles/test_granite.py tests/test_docs.py
+	.venv/bin/python $(PYTEST) -m model tests/oracles tests/test_docs.py tests/test_notebooks.py
 	mkdir -p build && .venv/bin/python benchmarks/granite_inputs.py build/granite.npz
 	.venv-hopper/bin/python $(PYTEST) -m model tests/test_granite_kernels.py
 
 test-newest: .venv-newest/ready
-	.venv-newest/bin/python $(PYTEST) --no-skips --dma eager \
-		tests/test_backends.py tests/test_selection.py tests/test_self_check.py
+	.venv-newest/bin/python $(PYTEST) --no-skips --dma eager -k '$(ON_NEWEST)' --ignore tests/oracles
 
 test-kernels: .venv-hopper/ready
 	.venv-hopper/bin/python $(PYTEST) --no-skips -k hopper \

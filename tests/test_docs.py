@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 import pytest
+from test_compatibility import MODULES
 
 ROOT = Path(__file__).parents[1]
-MODULES = ["", ".routing", ".quant", ".parallel", ".interop", ".plot", ".reference", ".testing"]
 
 
 def code_blocks(page):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import make_layer, normal
+from helpers import make_layer, normal, rare
 
 from jmoe import cli
 from jmoe.backends import selection, self_check
@@ -36,7 +36,7 @@ def pose(monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("recipe", [None, "fp8_block"])
+@pytest.mark.parametrize("recipe", [rare(None), "fp8_block"])
 def test_a_sound_kernel_is_used(pose, recipe):
     pose()
     assert "backend     tpu" in make_layer(recipe=recipe, dtype=jnp.bfloat16).explain(8)
@@ -46,7 +46,9 @@ def test_a_sound_kernel_is_used(pose, recipe):
     ("fault", "reason"),
     [
         ({"method": "weight_gradient", "fault": lambda x: 1.05 * x}, r"differs from xla by 5\.0%"),
-        ({"method": "chain", "fault": lambda x: x.at[0].set(jnp.nan)}, "differs from xla by nan"),
+        rare(
+            {"method": "chain", "fault": lambda x: x.at[0].set(jnp.nan)}, "differs from xla by nan"
+        ),
         ({"compiles": False}, "fails with"),
     ],
     ids=["wrong", "nan", "does_not_compile"],

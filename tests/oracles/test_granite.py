@@ -3,14 +3,15 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import assert_close, median_token_error
+from helpers import assert_close, median_token_error, rare
 from torch_helpers import jax_results, torch_results
 
 import jmoe
 
 pytestmark = pytest.mark.model
-each_layer = pytest.mark.parametrize("index", [0, 12, 23])
-each_mesh = pytest.mark.parametrize("devices", [1, 8])
+each_case = pytest.mark.parametrize(
+    ("index", "devices"), [(0, 1), (12, 8), (23, 1), rare(0, 8), rare(12, 1), rare(23, 8)]
+)
 
 
 @pytest.fixture(scope="module")
@@ -29,8 +30,7 @@ def load(index, devices=1, **keywords):
     return jmoe.interop.load_moe(MODEL, layer=index, parallel=parallel, **keywords)
 
 
-@each_layer
-@each_mesh
+@each_case
 def test_float32_output_and_gradients(granite, index, devices):
     x, expected = granite[index]
     actual = jax_results(load(index, devices, param_dtype=jnp.float32), x)
@@ -39,8 +39,7 @@ def test_float32_output_and_gradients(granite, index, devices):
     assert_close(actual, expected, 1e-5)
 
 
-@each_layer
-@each_mesh
+@each_case
 def test_fp8_block_median_token(granite, index, devices):
     x, expected = granite[index]
     error = median_token_error(load(index, devices, recipe="fp8_block")(x)[0], expected["output"])
