@@ -44,7 +44,7 @@ def draw(seed):
     return keywords, parallel, rng.choice([1, 7, 37, 131])
 
 
-@pytest.mark.parametrize("seed", [rare(seed, unless=seed < 4) for seed in range(48)])
+@pytest.mark.parametrize("seed", [rare(seed, unless=6 <= seed < 10) for seed in range(48)])
 def test_random_combination(seed):
     keywords, parallel, num_tokens = draw(seed)
     x, places = normal(num_tokens, keywords["hidden_size"]), np.arange(num_tokens)
