@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from jmoe.parallel.expert_parallel import ExpertParallel, size_of, slot_axis
 from jmoe.quant.formats import Format, has_global_scale
@@ -39,12 +39,6 @@ def weight_specs(parallel: ExpertParallel, weights: ExpertWeights) -> ExpertWeig
         return fitted(spec_for(parallel, path[0].name), x.shape, parallel.mesh)
 
     return jax.tree.map_with_path(spec, weights)
-
-
-def weight_shardings(parallel: ExpertParallel, weights: ExpertWeights) -> ExpertWeights:
-    """The same tree, with a `NamedSharding` for each array."""
-    specs = weight_specs(parallel, weights)
-    return jax.tree.map(lambda spec: NamedSharding(parallel.mesh, spec), specs)
 
 
 def check_sizes(parallel: ExpertParallel, intermediate_size: int, hidden_size: int) -> None:

@@ -181,7 +181,8 @@ class MoE(nnx.Module):
     def quantize(self, recipe: RecipeLike = None) -> None:
         """Replaces the experts' float matrices by codes and scales, in place, for serving.
 
-        The router and biases stay floats, and gradients still reach them and the input.
+        The router and biases stay floats, and gradients still reach them and the input. The codes
+        are new variables, without any metadata that was set on the matrices.
 
         Args:
           recipe: Becomes the layer's recipe. `None` keeps the one that it has.
