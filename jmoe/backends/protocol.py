@@ -92,7 +92,8 @@ class Backend(Hashable, Protocol):
     ) -> tuple[jax.Array, Any] | None:
         """`to_tokens` of the first result of `to_rows`, and its other results, in one step.
 
-        Returns `None` if the backend has no such step for these operands.
+        Those keep their tree, with `None` for the first. Returns `None` if the backend has no such
+        step for these operands.
         """
 
     def rows_gradient(

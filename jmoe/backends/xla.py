@@ -59,10 +59,12 @@ class Xla:
         def compute(tile: Tile) -> Any:
             rows = take(x, tile.tokens)
             products = [_product(rows, w, tile, exact, 1) for w in first.weights]
-            hidden, kept = _finish(first.epilogue, products, tile)
+            (hidden, *others), tree = jax.tree.flatten(_finish(first.epilogue, products, tile))
             hidden = round_trip(hidden[:, None], format, dtype)[:, 0] if format else hidden
             product = _product(hidden, second.weights[0], tile, dtype, 1)
-            return _finish(second.epilogue, [product], tile), kept
+            return _finish(second.epilogue, [product], tile), jax.tree.unflatten(
+                tree, [None, *others]
+            )
 
         def store(tile: Tile, results: Any, outputs: Any) -> Any:
             return _add_rows(tile, results[0], outputs[0]), _set_rows(tile, results[1], outputs[1])
@@ -74,7 +76,7 @@ class Xla:
         total, outputs = for_each_tile(
             layout, heights, compute, store, (total, _blank(kept, layout))
         )
-        return total, (None, _typed(outputs, kept))
+        return total, _typed(outputs, kept)
 
     def rows_gradient(
         self, dy: Stored, weight: Operand, layout: Layout, epilogue: Epilogue, dtype: np.dtype
