@@ -7,7 +7,6 @@ from typing import Any
 from jax.typing import DTypeLike
 
 from jmoe.quant.array import QuantizedArray
-from jmoe.quant.operands import Stored
 from jmoe.quant.recipes import Recipe
 from jmoe.quant.rounding import quantize
 from jmoe.weights import STATIC_SCALES, ExpertWeights, check_stored_format, matrices
@@ -38,7 +37,7 @@ def dequantize_weights(weights: ExpertWeights, dtype: DTypeLike) -> ExpertWeight
 
 
 def _map_matrices(
-    weights: ExpertWeights, function: Callable[[Any], Stored], *, codes: bool
+    weights: ExpertWeights, function: Callable[[Any], Any], *, codes: bool
 ) -> ExpertWeights:
     """Replaces the codes, or the floats."""
     chosen = {n: w for n, w in matrices(weights).items() if isinstance(w, QuantizedArray) == codes}

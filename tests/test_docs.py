@@ -5,18 +5,28 @@ import re
 from pathlib import Path
 
 import pytest
+from launch import launch
 from test_compatibility import MODULES
 
 ROOT = Path(__file__).parents[1]
+HOSTS = ROOT / "docs/hosts.md"
+JOIN_A_JOB = f"""
+import argparse, sys
+sys.path.append({str(ROOT / "examples")!r})
+import jax, launch
+launch.add_host_options(parser := argparse.ArgumentParser())
+jax.config.update("jax_enable_recoverability", True)
+launch.join(parser.parse_args())
+"""
 
 
 def code_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+    return re.findall(r"^```py\w*\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
 def pages():
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
-        if blocks := code_blocks(page):
+        if page != HOSTS and (blocks := code_blocks(page)):
             marks = [pytest.mark.model] if "ibm-granite" in "".join(blocks) else []
             yield pytest.param(blocks, id=page.name, marks=marks)
 
@@ -27,6 +37,11 @@ def test_code_blocks_run(blocks):
     for block in blocks:
         exec(block, names)
     assert "jmoe" in names
+
+
+def test_code_for_several_hosts_runs_in_two_processes():
+    (block,) = code_blocks(HOSTS)
+    assert launch(["-c", JOIN_A_JOB + block], processes=2, timeout=300) == [0, 0]
 
 
 @pytest.mark.parametrize("suffix", MODULES)

@@ -11,6 +11,8 @@ import pytest
 from helpers import BACKENDS
 from worker import Worker
 
+PEERS_ON_GPU = ("ragged_dot_mgpu", "torch grouped_mm")
+
 
 @pytest.mark.parametrize("backend", BACKENDS[2:])
 def test_dry_run(backend, tmp_path):
@@ -20,10 +22,12 @@ def test_dry_run(backend, tmp_path):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     rows = [line.split(" | ") for line in result.stdout.splitlines() if line.startswith("| ")][1:]
-    assert len(rows) == 10
     errors = {row[1]: row[2] for row in rows}
-    for name in (f"jmoe {backend}", "jmoe fp8_block, tiles 128 x 64", "lax.ragged_dot"):
-        assert float(errors[name]) < 1e-2
+    recipes = ["jmoe bfloat16", "jmoe fp8_block"]
+    tiled = [f"{name}, tiles 128 x 64" for name in recipes]
+    checked = {f"jmoe {backend}", "lax.ragged_dot", *recipes, *tiled}
+    assert errors.keys() - checked == {"dense matmul", "jmoe xla", *PEERS_ON_GPU}
+    assert all(float(errors[name]) < 1e-2 for name in checked)
     assert errors["ragged_dot_mgpu"].startswith("FAILED")  # It cannot run on a CPU.
 
 

@@ -24,7 +24,8 @@ def check(tmp_path, monkeypatch):
         compiled = compile_layer(gpus()[:num_gpus], config, num_tokens, **keywords)
         calls = re.findall(r'custom_call_target="mosaic_gpu', compiled.as_text())
         weight_gradients = 2 if config.activation == "relu2" else 3
-        assert len(calls) == (4 + weight_gradients if keywords["train"] else 2)
+        copies = 3 if num_gpus > 1 else 1  # Two halves, and the rounds for what overflows.
+        assert len(calls) == copies * (4 + weight_gradients if keywords["train"] else 2)
         reports = [path.read_text() for path in tmp_path.glob("*.ptxas")]
         assert len(reports) >= 2
         for report in reports:
