@@ -4,6 +4,8 @@ PYTHON ?= python3
 # Python 3.12 or later, for jax after 0.10.2.
 NEW_PYTHON ?= python3.12
 PYTEST = -m pytest -q -n 2
+# Packages are installed uncompiled. With this set, every process would compile jax anew.
+unexport PYTHONDONTWRITEBYTECODE
 # libtpu can query a cloud metadata server, so it is told not to and is given no network.
 TPU_PYTHON = TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu ALLOW_MULTIPLE_LIBTPU_LOAD=1 \
 	TPU_LOG_DIR=disabled TPU_ACCELERATOR_TYPE=v6e-4 TPU_WORKER_HOSTNAMES=localhost \
