@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -19,6 +20,8 @@ Carry = TypeVar("Carry")
 _TALLEST, _FEW_ROWS = 512, 2
 # Below this many weights an expert, more heights cost more time to compile than they save.
 _SMALL_EXPERT = 2**17
+# A height that is this share of the next one saves too few rows to be worth compiling.
+_CLOSE = 0.9
 _MOVABLE = [jnp.float32, *[jnp.bfloat16] * (jax.version.__version_info__ >= (0, 12, 1))]
 
 
@@ -77,6 +80,8 @@ def tile_heights(
         wanted += [1.5 * usual, 3 * usual, 8 * usual]
     *lower, tallest = sorted({_round_up(min(rows, layout.num_tokens, _TALLEST)) for rows in wanted})
     heights = (*lower, multiple * math.ceil(tallest / multiple))
+    close = {low for low, high in itertools.pairwise(heights) if low >= _CLOSE * high}
+    heights = tuple(height for height in heights if height not in close)
     if not single_rows or expert_size < _SMALL_EXPERT:
         return heights
     if min(layout.num_rows, layout.num_tokens) <= _FEW_ROWS:
