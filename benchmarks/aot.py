@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.experimental import topologies
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jax.stages import Compiled
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.stages import Compiled, Lowered
 from problems import sorted_layer
 
 import jmoe
@@ -25,6 +25,13 @@ _TOPOLOGIES = {
     "v6e": "v6e:2x4",
     "tpu7x": "tpu7x:2x2x1",
     "v6e pod": "v6e:16x16",
+}
+# The kind of a device, and its cores.
+_TPU_KINDS = {
+    "v5e": ("TPU v5 lite", 1),
+    "v5p": ("TPU v5", 2),
+    "v6e": ("TPU v6 lite", 1),
+    "tpu7x": ("TPU7x", 1),
 }
 _H100 = """
 platform_name: "CUDA"
@@ -72,22 +79,33 @@ def tpus(generation: str) -> list[jax.Device]:
     return topologies.get_topology_desc(_TOPOLOGIES[generation], "tpu").devices
 
 
-def compile_for(
-    devices: Sequence[jax.Device], function: Callable[..., Any], *arguments: Any
-) -> Compiled:
-    """Compiles for the shapes of the arguments, with arrays of experts sharded over the devices."""
-    mesh = _mesh(devices)
+def described_tpus(generation: str, count: int) -> AbstractMesh:
+    """A mesh that needs no libtpu. Programs lower for it, but do not compile."""
+    device = AbstractDevice(*_TPU_KINDS[generation], "tpu")
+    return AbstractMesh((count,), ("expert",), (AxisType.Auto,), abstract_device=device)
+
+
+def lower_for(mesh: Mesh | AbstractMesh, function: Callable[..., Any], *arguments: Any) -> Lowered:
+    """Lowers for the shapes of the arguments, with arrays of experts sharded over the mesh."""
 
     def place(x: Any) -> jax.ShapeDtypeStruct:
         sharding = NamedSharding(mesh, PartitionSpec("expert") if x.ndim == 3 else PartitionSpec())
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
+    platforms = None if isinstance(mesh, Mesh) else (mesh.abstract_device.platform,)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return jax.jit(function).lower(*jax.tree.map(place, arguments)).compile()
+        traced = jax.jit(function).trace(*jax.tree.map(place, arguments))
+        return traced.lower(lowering_platforms=platforms)
 
 
-def compile_layer(
-    devices: Sequence[jax.Device],
+def compile_for(
+    devices: Sequence[jax.Device], function: Callable[..., Any], *arguments: Any
+) -> Compiled:
+    return lower_for(_mesh(devices), function, *arguments).compile()
+
+
+def lower_layer(
+    mesh: Mesh | AbstractMesh,
     config: jmoe.MoEConfig,
     num_tokens: int,
     *,
@@ -95,8 +113,8 @@ def compile_layer(
     recipe: Any = None,
     dtype: Any = jnp.bfloat16,
     dispatch: str = "auto",
-) -> Compiled:
-    """Compiles both passes with master weights, or the forward one with frozen weights."""
+) -> Lowered:
+    """Lowers both passes with master weights, or the forward one with frozen weights."""
 
     def make_layer() -> jmoe.MoE:
         layer = jmoe.MoE(config, param_dtype=dtype, recipe=recipe, rngs=nnx.Rngs(0))
@@ -108,9 +126,16 @@ def compile_layer(
         return jnp.sum(layer(x)[0].astype(jnp.float32) ** 2)
 
     layer = nnx.eval_shape(make_layer)
-    layer.parallel = ExpertParallel(_mesh(devices), dispatch=dispatch) if len(devices) > 1 else None
+    layer.parallel = ExpertParallel(mesh, dispatch=dispatch) if mesh.size > 1 else None
     x = jax.ShapeDtypeStruct((num_tokens, config.hidden_size), dtype)
-    return compile_for(devices, jax.grad(loss, (0, 1)) if train else loss, layer, x)
+    return lower_for(mesh, jax.grad(loss, (0, 1)) if train else loss, layer, x)
+
+
+def compile_layer(
+    devices: Sequence[jax.Device], config: jmoe.MoEConfig, num_tokens: int, **keywords: Any
+) -> Compiled:
+    """Compiles what `lower_layer` gives."""
+    return lower_layer(_mesh(devices), config, num_tokens, **keywords).compile()
 
 
 def abstract_layer(config: jmoe.MoEConfig, parallel: ExpertParallel, **keywords: Any) -> jmoe.MoE:

@@ -1,18 +1,20 @@
-"""The TPU kernels through the real TPU compiler. No TPU is needed."""
+"""The TPU kernels, lowered to Mosaic by jax and compiled by libtpu. No TPU is needed.
+
+Lowering checks block shapes and operations. Only the compiler checks alignment and memory.
+"""
 
 import dataclasses
 import itertools
 import re
+from unittest import mock
 
 import jax.numpy as jnp
 import pytest
 import wide
-from aot import compile_layer, temporary_mib, tpus
+from aot import compile_layer, described_tpus, lower_layer, temporary_mib, tpus
 from problems import SHAPES
 
 from jmoe.quant import MXFP8, Recipe
-
-pytestmark = pytest.mark.tpu_compiler
 
 # Each generation, shape, batch and recipe at least once. `--exhaustive` adds the rest.
 COVERING = {
@@ -33,24 +35,52 @@ def training_cases():
         yield pytest.param(*case, marks=[] if case in COVERING else [pytest.mark.exhaustive])
 
 
-def kernels(compiled):
-    lines = [x for x in compiled.as_text().splitlines() if '_target="tpu_custom_call"' in x]
+def lowered_text(generation, num_chips, *arguments, **keywords):
+    # The two places that ask a mesh for its devices. This one has none, and its axis is Auto.
+    with (
+        mock.patch("jmoe.parallel.expert_parallel._check_axes"),
+        mock.patch("jmoe.sharding.auto_mesh", lambda mesh: mesh),
+    ):
+        return lower_layer(described_tpus(generation, num_chips), *arguments, **keywords).as_text()
+
+
+def compiled_text(generation, num_chips, *arguments, **keywords):
+    return compile_layer(tpus(generation)[:num_chips], *arguments, **keywords).as_text()
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(lowered_text, marks=pytest.mark.tpu_lowering, id="lowered"),
+        pytest.param(compiled_text, marks=pytest.mark.tpu_compiler, id="compiled"),
+    ]
+)
+def program(request):
+    return request.param
+
+
+def kernels(text):
+    lines = [x for x in text.splitlines() if re.search('(_target="|@)tpu_custom_call', x)]
     return sorted(re.search(r"jmoe_(mlp|rows|weight_gradient)", line)[1] for line in lines)
 
 
 @pytest.mark.parametrize(("generation", "shape", "num_tokens", "recipe"), list(training_cases()))
-def test_training_step(generation, shape, num_tokens, recipe):
+def test_training_step(program, generation, shape, num_tokens, recipe):
     # DeepSeek-V3's experts and their gradients take 42 GiB, more than a v5e or v6e has.
-    devices = tpus(generation)[: 8 if shape == "deepseek" and generation[-1] == "e" else 1]
-    compiled = compile_layer(devices, SHAPES[shape], num_tokens, train=True, recipe=recipe)
+    num_chips = 8 if shape == "deepseek" and generation[-1] == "e" else 1
+    text = program(generation, num_chips, SHAPES[shape], num_tokens, train=True, recipe=recipe)
     backward = ["rows"] * 2 + ["weight_gradient"] * 3
-    assert kernels(compiled) in (["mlp", *backward], ["rows", "rows", *backward])
+    if num_chips > 1 and num_tokens == 8192:
+        # Two halves, and the rounds for what overflows, which compute gate and up again.
+        assert kernels(text) == sorted(["rows", "rows", *backward] * 3 + ["rows"])
+    else:
+        assert kernels(text) in (["mlp", *backward], ["rows", "rows", *backward])
 
 
+@pytest.mark.tpu_compiler
 def test_memory_of_a_training_step():
     """Sort, gather and megablox need 852 MiB."""
     compiled = compile_layer(tpus("v6e")[:1], SHAPES["qwen3"], 4096, train=True)
-    assert "mlp" in kernels(compiled)
+    assert "mlp" in kernels(compiled.as_text())
     assert temporary_mib(compiled) <= 0.6 * 852
 
 
@@ -71,23 +101,26 @@ def test_memory_of_a_training_step():
     ],
     ids=str,
 )
-def test_variants(generation, shape, num_chips, keywords):
-    devices = tpus(generation)[:num_chips]
-    assert kernels(compile_layer(devices, SHAPES[shape], 128, **{"train": False, **keywords}))
+def test_variants(program, generation, shape, num_chips, keywords):
+    assert kernels(
+        program(generation, num_chips, SHAPES[shape], 128, **{"train": False, **keywords})
+    )
 
 
 @pytest.mark.parametrize("activation", ["geglu", "geglu_tanh", "relu", "relu2"])
-def test_activations(activation):
+def test_activations(program, activation):
     config = dataclasses.replace(SHAPES["tiny"], activation=activation)
-    assert "mlp" in kernels(compile_layer(tpus("v6e")[:1], config, 16, train=True))
+    assert "mlp" in kernels(program("v6e", 1, config, 16, train=True))
 
 
+@pytest.mark.tpu_compiler
 @pytest.mark.exhaustive
 def test_ragged_dispatch_uses_the_real_collective():
     compiled = compile_layer(tpus("v6e")[:4], SHAPES["tiny"], 512, train=True, dispatch="ragged")
     assert "ragged-all-to-all" in compiled.as_text()
 
 
+@pytest.mark.tpu_compiler
 @pytest.mark.exhaustive
 @pytest.mark.timeout(2400)
 def test_deepseek_on_256_chips_fits_and_overlaps():
