@@ -11,6 +11,7 @@ TPU_PYTHON = TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu ALLOW_MULTIPLE_LIBTPU_LOAD=1
 	TPU_LOG_DIR=disabled TPU_ACCELERATOR_TYPE=v6e-4 TPU_WORKER_HOSTNAMES=localhost \
 	unshare -n --map-root-user .venv-tpu/bin/python
 HOPPER_COMPILES = -m hopper_compiler tests/compile/test_hopper_compiles.py
+TPU_LOWERS = -m tpu_lowering tests/compile/test_tpu_compiles.py
 TPU_COMPILES = -m tpu_compiler tests/compile/test_tpu_compiles.py
 # The whole suite takes too long to run twice. These are the parts that jax versions differ in.
 ON_NEWEST = hopper and test_backends or awkward or tall_tiles and None or test_self_check \
@@ -40,6 +41,7 @@ test-model: .venv/ready .venv-hopper/ready
 
 test-newest: .venv-newest/ready
 	.venv-newest/bin/python $(PYTEST) --no-skips --dma eager -k '$(ON_NEWEST)' --ignore tests/oracles
+	.venv-newest/bin/python $(PYTEST) --no-skips $(TPU_LOWERS)
 
 test-kernels: .venv-hopper/ready
 	.venv-hopper/bin/python $(PYTEST) --no-skips -k hopper \
@@ -52,6 +54,7 @@ test-tpu: .venv-tpu/ready
 test-exhaustive: environments
 	XLA_FLAGS= .venv/bin/python $(PYTEST) --exhaustive --dma eager
 	XLA_FLAGS= .venv-newest/bin/python $(PYTEST) --ignore tests/oracles
+	.venv-newest/bin/python $(PYTEST) --exhaustive $(TPU_LOWERS)
 
 test-compilers: .venv-hopper/ready .venv-tpu/ready
 	.venv-hopper/bin/python $(PYTEST) --exhaustive $(HOPPER_COMPILES)
@@ -65,7 +68,8 @@ benchmark-tpu: .venv-tpu/ready
 	$(TPU_PYTHON) benchmarks/tpu_static.py
 	$(TPU_PYTHON) benchmarks/wide.py tpu
 
-environments: .venv/ready .venv-newest/ready .venv-hopper/ready .venv-tpu/ready
+# Without libtpu's, which not every package index can supply.
+environments: .venv/ready .venv-newest/ready .venv-hopper/ready
 
 clean:
 	rm -rf .venv .venv-* build dist jmoe.egg-info
