@@ -1,168 +1,179 @@
-"""Times jmoe's layer beside transformers' MoE block and JAX's grouped dots.
+"""Times jmoe's layer on a CPU, beside its `xla` backend, its peers and the machine's limits.
 
-All run in bfloat16 on the same weights and tokens, in turns, after a check that they agree.
+All get the same weights and tokens, and take turns, after a check that they agree. The tables go
+to standard output as Markdown, and each case's times to standard error as soon as it ends.
 """
 
 import argparse
-import functools
-import statistics
+import contextlib
+import gc
+import itertools
 import sys
-import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from flax import nnx
-from peers import Transformers, jax_peers
+from arguments import add_common_arguments, add_subset, positive
+from contenders import Contender, Jitted, chosen_backend, grouped_dots, jmoe_contender
+from limits import Machine
+from peers import GGML_TYPES, TRANSFORMERS_PATHS, Peers
 from problems import SHAPES
+from programs import num_cores
+from race import Entry, Pace, Race
+from tables import LEGEND, print_forward, print_training
+from workload import FORMATS, SHORT_TOKENS, Workload
 
 import jmoe
 
-PAUSE = 0.1  # Seconds for one library's threads to stop spinning before the other's turn.
-# For the median token. A few route otherwise, as transformers routes in bfloat16.
-AGREEMENT, FP8_AGREEMENT = 2e-2, 0.15
-Timers = dict[str, Callable[[], float]]
+BITS = {"float32": 32, "bfloat16": 16, "fp8": 8, "mxfp4": 4, "nvfp4": 4, "int4": 4}
+PEERS = ("xla", "transformers", "ggml")
+# Multiples of jmoe's time. Without bfloat16 instructions, a step of transformers takes minutes.
+FORWARD_PATIENCE, TRAINING_PATIENCE = 10, 2
+# Once both of transformers' paths take so many seconds, only the faster goes on to more tokens.
+SLOW_PATHS = 1
 
 
-def make_layer(config: jmoe.MoEConfig) -> jmoe.MoE:
-    """A token whose first feature is 1 gets -log(rank) added to the logits of the experts."""
-    layer = jmoe.MoE(config, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-    ranks = 1 + np.random.default_rng(0).permutation(config.num_experts)
-    router = layer.router.weight
-    router[...] = router[...].at[:, 0].set(-np.log(ranks).astype(jnp.bfloat16))
-    return layer
+class Field:
+    """The contenders of one pass in one dtype, which hold their weights while it lasts."""
+
+    def __init__(self, workload: Workload, peers: Peers, args: argparse.Namespace) -> None:
+        self.workload, self.peers, self.args = workload, peers, args
+        self.contenders: dict[Entry, Contender] = {}
+        self.weights: dict[str, list[jmoe.ExpertWeights]] = {}
+        self.layers: dict[str, jmoe.MoE] = {}  # Under test, by storage.
+        self.beaten: set[tuple[Entry, str]] = set()  # Paths of transformers, and under which load.
+
+    def add(self, storage: str, train: bool) -> None:
+        """jmoe, and the chosen peers that can run with such weights."""
+        args, copies = self.args, 1 if train else self.workload.num_copies(BITS[storage])
+        experts = self.workload.experts(storage)
+        others = (jax.tree.map(jax.numpy.copy, experts) for _ in range(copies - 1))
+        self.weights[storage] = [experts, *others]
+        self.add_jmoe(storage, train)
+        if "transformers" in args.peers and storage not in FORMATS:
+            paths = self.peers.transformers(args.peer_python, storage, copies, train)
+            self.contenders |= {Entry(path, storage): peer for path, peer in paths.items()}
+        if "ggml" in args.peers and args.ggml and storage in GGML_TYPES and not train:
+            self.contenders[Entry("ggml", storage)] = self.peers.ggml(args.ggml, storage, copies)
+
+    def add_jmoe(self, storage: str, train: bool, recipe: str | None = None) -> None:
+        backends = {"jmoe": self.args.backend}
+        if "xla" in self.args.peers and storage not in FORMATS:
+            backends["xla"] = "xla"
+        for who, backend in backends.items():
+            layers = [self.workload.layer(w, backend, recipe) for w in self.weights[storage]]
+            self.contenders[Entry(who, recipe or storage)] = jmoe_contender(layers, train)
+            self.layers.setdefault(recipe or storage, layers[0])
+
+    def add_grouped_dots(self) -> None:
+        layer = self.workload.layer(self.weights["bfloat16"][0], "xla")
+        self.contenders |= {Entry(who, "bfloat16"): f for who, f in grouped_dots(layer).items()}
+
+    def runs(self, entry: Entry, tokens: int, load: str) -> bool:
+        if (entry, load) in self.beaten:
+            return False
+        if entry.who in ("ragged_dot", "tokamax"):
+            return tokens <= self.args.ragged_up_to
+        # At many tokens a format shows nothing new, unless it has a peer or is the only one.
+        has_peer = Entry("ggml", entry.storage) in self.contenders
+        is_wanted = has_peer or len(self.args.formats) == 1 or tokens <= SHORT_TOKENS
+        return entry.storage not in FORMATS or is_wanted
+
+    def race(self, machine: Machine, tokens: int, load: str, dtype: str, train: bool) -> Race:
+        args, batches = self.args, self.workload.batches(tokens, load)
+        patience = args.patience or (TRAINING_PATIENCE if train else FORWARD_PATIENCE)
+        entries = {e: c for e, c in self.contenders.items() if self.runs(e, tokens, load)}
+        race = Race(tokens, load, dtype, machine.limits())
+        race.run(entries, batches, Pace(args.rounds, args.budget, patience))
+        for storage, layer in self.layers.items():
+            if Entry("jmoe", storage) in entries:
+                experts = self.weights[storage if storage in FORMATS else dtype][0]
+                race.work[storage] = self.workload.work(batches, experts, train)
+                race.backends[storage] = chosen_backend(layer, tokens)
+        race.temporaries = {e: c.temporary_bytes() for e, c in entries.items() if type(c) is Jitted}
+        paths = {e: t.seconds for e, t in race.timers.items() if e.who in TRANSFORMERS_PATHS}
+        if len(paths) > 1 and min(paths.values()) > SLOW_PATHS:
+            self.beaten.add((max(paths, key=paths.get), load))
+        times = "; ".join(f"{e.who} {e.storage} {timer}" for e, timer in race.timers.items())
+        print(f"{tokens} tokens, {load}: {times}", file=sys.stderr, flush=True)
+        return race
 
 
-def make_batches(config: jmoe.MoEConfig, num_tokens: int, load: str) -> jax.Array:
-    """Short calls take fresh tokens each time, so that their experts are not in the cache."""
-    shape = (max(32 // num_tokens, 1), num_tokens, config.hidden_size)
-    tokens = jax.random.normal(jax.random.key(num_tokens), shape, jnp.bfloat16)
-    return tokens.at[..., 0].set(load == "zipf")
+def run_pass(
+    workload: Workload, machine: Machine, args: argparse.Namespace, dtype: str, train: bool
+) -> tuple[list[Race], list[str]]:
+    """The results of all cases, and the versions of the peers."""
+    sizes = [max(args.tokens)] if train else sorted(set(args.tokens))
+    with Peers(workload) as peers:
+        field = Field(workload, peers, args)
+        for storage in [dtype] if train else [dtype, *args.formats]:
+            field.add(storage, train)
+        if train and dtype == "bfloat16" and args.fp8_training:
+            field.add_jmoe(dtype, train, recipe="fp8_block")
+        if not train and min(sizes) <= args.ragged_up_to:
+            field.add_grouped_dots()
+        cases = itertools.product(sizes, args.loads)
+        return [field.race(machine, *case, dtype, train) for case in cases], peers.versions
 
 
-def compiled(layer: jmoe.MoE, train: bool) -> Callable[[jax.Array], Any]:
-    """The output or, in training, the gradients of the input and of all parameters."""
-    state, tree = jax.tree.flatten(layer)
-
-    def forward(x: jax.Array, state: list[jax.Array]) -> jax.Array:
-        return tree.unflatten(state)(x)[0]
-
-    def loss(x: jax.Array, state: list[jax.Array]) -> jax.Array:
-        return jnp.sum(forward(x, state).astype(jnp.float32) ** 2)
-
-    function = jax.jit(jax.grad(loss, (0, 1)) if train else forward)
-    return lambda x: function(x, state)
-
-
-def seconds(function: Callable[[jax.Array], Any], batches: list[jax.Array]) -> float:
+def report(shape: str, machine: Machine, args: argparse.Namespace) -> None:
+    workload, versions = Workload(SHAPES[shape]), [f"jax {jax.__version__}"]
     start = time.perf_counter()
-    for x in batches:
-        jax.block_until_ready(function(x))
-    return (time.perf_counter() - start) / len(batches)
+    print(f"## The {shape} shape on {num_cores()} cores\n\n{LEGEND}\n", flush=True)
+
+    def races(dtype: str, train: bool) -> list[Race]:
+        results, peers = run_pass(workload, machine, args, dtype, train)
+        versions.extend(peers)
+        gc.collect()  # The pass's weights, before the next pass makes its own.
+        return results
+
+    if "forward" in args.passes:
+        print_forward(races("bfloat16", train=False))
+    if "training" in args.passes:
+        print_training([race for dtype in args.dtypes for race in races(dtype, train=True)])
+    seconds = time.perf_counter() - start
+    print(f"Measured in {seconds:.0f} s with {'; '.join(dict.fromkeys(versions))}.\n", flush=True)
 
 
-def medians(timers: Timers, rounds: int) -> dict[str, float]:
-    """Milliseconds. They take turns, so that a slow spell costs all alike."""
-    samples = {name: [] for name in timers}
-    for _ in range(rounds):
-        for name, timer in timers.items():
-            time.sleep(PAUSE)
-            samples[name].append(timer())
-    return {name: 1e3 * statistics.median(values) for name, values in samples.items()}
-
-
-def check_agreement(name: str, theirs: Any, ours: Any) -> None:
-    theirs, ours = (np.asarray(jax.tree.leaves(y)[0], np.float32) for y in (theirs, ours))
-    error = np.median(np.linalg.norm(theirs - ours, axis=1) / np.linalg.norm(ours, axis=1))
-    if not error < (FP8_AGREEMENT if "fp8" in name else AGREEMENT):
-        sys.exit(f"{name} differs from jmoe by {error:.2%} on the median token")
-
-
-def measure(
-    functions: dict[str, Any], peer: Transformers, tokens: jax.Array, rounds: int, train: bool
-) -> dict[str, float]:
-    """The times of `functions`, of which the first is jmoe, and of the faster of transformers."""
-    peer.save("x", tokens)
-    batches, timers = list(tokens), {}
-    expected = jax.tree.leaves(functions["jmoe"](batches[0]))[0]
-    for name, function in functions.items():
-        check_agreement(name, function(batches[0]), expected)
-        is_ours = name == "jmoe" or "fp8" in name
-        timers[name] = functools.partial(seconds, function, batches if is_ours else batches[:1])
-    # In training, eager makes a gradient of all experts for each expert, and takes minutes.
-    implementations = ("grouped_mm",) if train else ("eager", "grouped_mm")
-    for name in implementations:
-        check_agreement(name, peer.output(name, train), expected)
-        timers[name] = functools.partial(peer.seconds, name, train)
-    ms = medians(timers, rounds)
-    return ms | {"transformers": min(ms[name] for name in implementations)}
-
-
-def report_forward(layer: jmoe.MoE, peer: Transformers, args: argparse.Namespace) -> None:
-    served = nnx.clone(layer)
-    served.quantize(jmoe.quant.Recipe(jmoe.quant.FP8_BLOCK))
-    ours, fp8, others = compiled(layer, False), compiled(served, False), jax_peers(layer)
-    headings = ["Tokens", "Load", "jmoe, ms", "transformers, ms", "Speed", "With FP8 weights"]
-    print(row(*headings, *(f"Against {name}" for name in others)))
-    print(row(*["---"] * (len(headings) + len(others))))
-    speeds = []
-    for n, load in ((n, load) for n in args.tokens for load in ("even", "zipf")):
-        functions = {"jmoe": ours} | ({"fp8": fp8} if n <= 16 else {})
-        functions |= others if 1 < n <= args.ragged_up_to else {}
-        rounds = args.rounds if n < 1024 else (args.rounds + 1) // 2
-        ms = measure(functions, peer, make_batches(layer.config, n, load), rounds, train=False)
-        mine, theirs = ms["jmoe"], ms["transformers"]
-        speeds.append(theirs / mine)
-        with_fp8 = f"{theirs / ms['fp8']:.2f}" if "fp8" in ms else ""
-        against = (f"{ms[name] / mine:.0f}" if name in ms else "" for name in others)
-        cells = f"{mine:.1f}", f"{theirs:.1f}", f"{speeds[-1]:.2f}", with_fp8, *against
-        print(row(n, load, *cells), flush=True)
-    print(f"Geometric mean of the speeds: {statistics.geometric_mean(speeds):.2f}\n")
-
-
-def report_training(layer: jmoe.MoE, peer: Transformers, args: argparse.Namespace) -> None:
-    quantized = nnx.clone(layer)
-    jmoe.apply_recipe(quantized, "fp8_block")
-    functions = {"jmoe": compiled(layer, True), "fp8": compiled(quantized, True)}
-    print(row("Tokens", "Load", "jmoe, ms", "transformers, ms", "Speed", "`fp8_block` / bfloat16"))
-    print(row(*["---"] * 6))
-    for load in ("even", "zipf"):
-        tokens = make_batches(layer.config, n := max(args.tokens), load)
-        ms = measure(functions, peer, tokens, (args.rounds + 2) // 3, train=True)
-        mine, theirs = ms["jmoe"], ms["transformers"]
-        cells = f"{mine:.0f}", f"{theirs:.0f}", f"{theirs / mine:.2f}", f"{ms['fp8'] / mine:.2f}"
-        print(row(n, load, *cells), flush=True)
-
-
-def row(*cells: object) -> str:
-    return f"| {' | '.join(map(str, cells))} |"
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add_common_arguments(parser)
+    add("--tokens", type=positive, nargs="+", default=[1, 16, 512, 4096], help="the most train")
+    add_subset(parser, "--passes", ("forward", "training"), "+", "what to time")
+    add_subset(parser, "--dtypes", ("bfloat16", "float32"), "+", "for training")
+    add_subset(parser, "--formats", tuple(FORMATS), "*", "of weights beside bfloat16, or none")
+    add_subset(parser, "--peers", PEERS, "*", "or none")
+    add("--ggml", type=Path, metavar="PREFIX", help="holds include/ and lib/; no ggml without it")
+    add("--peer-python", default=sys.executable, help="has torch and transformers")
+    add(
+        "--patience",
+        type=positive,
+        help="stops a peer that takes so many times as long as jmoe; by default "
+        f"{FORWARD_PATIENCE} forward and {TRAINING_PATIENCE} in training",
+    )
+    add("--fp8-training", action="store_true", help="also times a step under fp8_block")
+    add(
+        "--ragged-up-to",
+        type=int,
+        default=0,
+        metavar="TOKENS",
+        help="also times JAX's grouped dots, whose memory grows with E x tokens",
+    )
+    args = parser.parse_args()
+    if args.ggml and not (args.ggml / "include" / "ggml.h").is_file():
+        parser.error(f"{args.ggml} has no include/ggml.h; pass the prefix of an installed ggml")
+    if "ggml" in args.peers and "forward" in args.passes and not args.ggml:
+        print("ggml is left out; pass --ggml PREFIX to time it", file=sys.stderr)
+    return args
 
 
 def main() -> None:
-    reports = {"forward": report_forward, "training": report_training}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", default="qwen3", choices=("qwen3", "granite", "tiny"))
-    parser.add_argument("--passes", nargs="+", choices=reports, default=list(reports))
-    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 512, 4096])
-    parser.add_argument("--rounds", type=int, default=9, help="fewer for the longest calls")
-    parser.add_argument("--peer-python", default=sys.executable, help="has torch and transformers")
-    parser.add_argument(
-        "--ragged-up-to", type=int, default=16, help="tokens; its memory grows with E x tokens"
-    )
-    args = parser.parse_args()
-
-    layer = make_layer(SHAPES[args.shape])
-    with tempfile.TemporaryDirectory() as folder:
-        peer = Transformers(args.peer_python, Path(folder), layer)
-        with peer.process:
-            print(f"The {args.shape} shape. A speed is the peer's time over jmoe's.")
-            print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}; {peer.versions}\n")
-            for name in args.passes:
-                reports[name](layer, peer, args)
+    args = parse_arguments()
+    jax.config.update("jax_platforms", "cpu")
+    with contextlib.closing(Machine()) as machine:
+        for shape in args.shape:
+            report(shape, machine, args)
 
 
 if __name__ == "__main__":

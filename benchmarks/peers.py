@@ -1,72 +1,83 @@
-"""What `layer.py` compares jmoe with: transformers in a second process, and JAX's grouped dots."""
+"""The contenders of `layer.py` that run in processes of their own: transformers and ggml.
 
+A peer's arguments are `FOLDER HIDDEN WIDTH EXPERTS K COPIES TYPE`, and any of its own. Arrays
+travel in the folder as files of bare float32. `router` is `[E, H]`. `gate`, `up` and `down` hold a
+few matrices `[out, in]`, which the peer repeats up to E, in each of its copies of the layer.
+
+A request is the line `TOKENS SAVE`, and any words of the peer's own. The peer calls the next copy
+on each batch of so many tokens in `x`, writes the results to `y` if SAVE is 1, and answers with the
+seconds for a call.
+"""
+
+import contextlib
+import dataclasses
 import functools
-import importlib.util
-import json
-import subprocess
-import sys
-from collections.abc import Callable
+import tempfile
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from problems import sorted_layer
+from programs import FOLDER, Program, build, num_cores
+from workload import Workload
 
-import jmoe
-
-
-class Transformers:
-    """The process that runs transformers, which may use another Python."""
-
-    def __init__(self, python: str, folder: Path, layer: jmoe.MoE) -> None:
-        self.folder = folder
-        self.save("router", layer.router.weight[...])
-        for name in ("gate", "up", "down"):
-            self.save(name, getattr(layer.experts, name)[...])
-        script, k = Path(__file__).with_name("torch_peer.py"), layer.config.routing.k
-        self.process = subprocess.Popen(
-            [python, script, folder, str(k)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        self.versions = self._answer()
-
-    def save(self, name: str, array: jax.Array) -> None:
-        np.save(self.folder / f"{name}.npy", np.asarray(array).view(np.int16))
-
-    def seconds(self, implementation: str, train: bool, save: bool = False) -> float:
-        request = {"implementation": implementation, "train": train, "save": save}
-        print(json.dumps(request), file=self.process.stdin, flush=True)
-        return self._answer()
-
-    def output(self, implementation: str, train: bool) -> np.ndarray:
-        self.seconds(implementation, train, save=True)
-        return np.load(self.folder / "y.npy")
-
-    def _answer(self) -> float | str:
-        if not (line := self.process.stdout.readline()):
-            sys.exit("the peer stopped; --peer-python must have torch and transformers")
-        return json.loads(line)
+# ggml's type beside each of jmoe's. It has no FP8.
+GGML_TYPES = {"bfloat16": "bf16", "fp8": "q8_0", "mxfp4": "mxfp4", "int4": "q4_0"}
+TRANSFORMERS_PATHS = ("eager", "grouped_mm")
 
 
-def jax_peers(layer: jmoe.MoE) -> dict[str, Callable[[jax.Array], jax.Array]]:
-    """Sort, gather and a grouped dot: `lax.ragged_dot`, and tokamax's if it is installed."""
-    matmuls = {"ragged_dot": lax.ragged_dot}
-    if importlib.util.find_spec("tokamax"):
-        import tokamax
-        from absl import flags
+@dataclasses.dataclass
+class Peer:
+    """A contender that asks a program."""
 
-        flags.FLAGS.mark_as_parsed()  # Or tokamax would read this script's arguments.
-        matmuls["tokamax"] = tokamax.ragged_dot
+    program: Program
+    folder: Path
+    words: tuple[str, ...] = ()
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def run(name: str, weights: list[jax.Array], x: jax.Array) -> jax.Array:
-        routing = layer.config.routing(jnp.dot(x, weights[0], preferred_element_type=jnp.float32))
-        return sorted_layer(matmuls[name], x, routing, weights[1:])
+    def warm_up(self, batches: np.ndarray, patience: float | None) -> tuple[float, np.ndarray]:
+        batches.astype(np.float32).tofile(self.folder / "x")
+        self._tokens = batches.shape[1]
+        seconds = self.program.ask(self._tokens, 1, *self.words, patience=patience)
+        return seconds, np.fromfile(self.folder / "y", np.float32).reshape(batches.shape)
 
-    arrays = layer.router.weight, layer.experts.gate, layer.experts.up, layer.experts.down
-    weights = [w[...].mT for w in arrays]
-    return {name: functools.partial(run, name, weights) for name in matmuls}
+    def run(self) -> float:
+        return self.program.ask(self._tokens, 0, *self.words)
+
+
+class Peers(contextlib.ExitStack):
+    """Starts peers on a workload, and ends them on leaving its context."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        config = workload.config
+        sizes = config.hidden_size, config.intermediate_size, config.num_experts, config.routing.k
+        self._arguments = self._folder, *sizes
+        for name, array in {"router": workload.router, **workload.matrices}.items():
+            np.asarray(array, np.float32).tofile(self._folder / name)
+        self.versions: list[str] = []
+
+    def transformers(self, python: str, dtype: str, copies: int, train: bool) -> dict[str, Peer]:
+        """Its paths, by name."""
+        command = python, FOLDER / "torch_peer.py", *self._arguments, copies, dtype
+        program = self._start(*command, advice="--peer-python must have torch and transformers")
+        # In training, eager makes a gradient of all experts for each expert, and takes minutes.
+        paths = ("grouped_mm",) if train else TRANSFORMERS_PATHS
+        mode = "training" if train else "forward"
+        return {path: Peer(program, self._folder, (path, mode)) for path in paths}
+
+    def ggml(self, prefix: Path, storage: str, copies: int) -> Peer:
+        """The ggml that is installed under `prefix`, with its counterpart of jmoe's storage."""
+        command = _ggml_program(prefix), *self._arguments, copies, GGML_TYPES[storage], num_cores()
+        return Peer(self._start(*command), self._folder)
+
+    def _start(self, *command: object, **options: str) -> Program:
+        program = Program(*command, **options)
+        self.callback(program.close)
+        self.versions.append(program.start())
+        return program
+
+
+@functools.cache
+def _ggml_program(prefix: Path) -> Path:
+    include, lib = prefix.resolve() / "include", prefix.resolve() / "lib"
+    libraries = f"-L{lib}", f"-Wl,-rpath,{lib}", "-lggml-cpu", "-lggml-base"
+    return build("ggml_peer", "-isystem", str(include), *libraries)

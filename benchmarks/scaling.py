@@ -1,76 +1,118 @@
-"""This machine's limits, and how the layer's costs grow. All is bfloat16, at the Qwen3 shape."""
+"""How the layer's costs grow on a CPU, beside the machine's limits. All is bfloat16."""
 
+import argparse
+import contextlib
 import dataclasses
 import functools
 import time
 
 import jax
 import jax.numpy as jnp
+from arguments import add_common_arguments, positive
+from contenders import chosen_backend, jmoe_contender
 from flax import nnx
-from layer import make_batches, medians, row, seconds
+from limits import Machine
 from problems import SHAPES
+from programs import num_cores
+from race import FIRST_BUDGETS
+from timing import Timer, medians, print_table, take_turns
+from workload import Workload
 
 import jmoe
+from jmoe.nn.parts import read_weights
 
-CONFIG = SHAPES["qwen3"]
-forward = jax.jit(lambda layer, x: layer(x)[0])
-
-
-def make_layer(config: jmoe.MoEConfig = CONFIG) -> jmoe.MoE:
-    return jmoe.MoE(config, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+STEP_TOKENS = 4096
+COMPILING_ROUNDS = 3
+Figures = dict[str, str]
 
 
-def tokens(count: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((count, CONFIG.hidden_size), jnp.bfloat16)
+def forward(layer: jmoe.MoE, x: jax.Array) -> jax.Array:
+    return layer(x)[0]
 
 
-def report_limits() -> None:
-    square, words = jnp.ones((2048, 2048), jnp.bfloat16), jnp.ones(2**28, jnp.float32)
-    matmul = jax.jit(lambda a: jnp.matmul(a, a, preferred_element_type=jnp.float32))
-    calls = {"matmul": (matmul, [square] * 4), "read": (jax.jit(jnp.sum), [words])}
-    ms = medians({name: functools.partial(seconds, *call) for name, call in calls.items()}, 9)
-    print(row("A dense matmul, GFLOP/s", f"{2 * 2048**3 / ms['matmul'] / 1e6:.0f}"))
-    print(row("A streaming read, GB/s", f"{words.nbytes / ms['read'] / 1e6:.0f}"))
+def abstract_step(config: jmoe.MoEConfig, backend: str) -> tuple[jmoe.MoE, jax.ShapeDtypeStruct]:
+    """A layer and its tokens, with no memory behind them."""
+    layer = nnx.eval_shape(
+        lambda: jmoe.MoE(config, backend=backend, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    )
+    return layer, jax.ShapeDtypeStruct((STEP_TOKENS, config.hidden_size), jnp.bfloat16)
 
 
-def report_kept() -> None:
-    layer = nnx.eval_shape(make_layer)
-    kept = jax.eval_shape(lambda *arguments: jax.vjp(forward, *arguments)[1], layer, tokens(4096))
-    size = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(kept))
-    weights = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(layer.experts))
-    print(row("Kept for the backward pass at 4096 tokens, MiB", f"{(size - weights) / 2**20:.1f}"))
+def growth(
+    workload: Workload, layer: jmoe.MoE, machine: Machine, load: str, args: argparse.Namespace
+) -> Figures:
+    """The forward pass on some tokens and on ten times as many, in turns."""
+    counts, timers, memory, limits = (args.tokens, 10 * args.tokens), [], [], machine.limits()
+    for count in counts:
+        contender, batches = jmoe_contender([layer], train=False), workload.batches(count, load)
+        seconds, _ = contender.warm_up(batches, patience=None)
+        timers.append(Timer(contender.run, FIRST_BUDGETS * args.budget))
+        timers[-1].add_warm_up(seconds, seconds * len(batches))
+        memory.append(contender.temporary_bytes() / 2**20)
+    take_turns([*limits.timers.values(), *timers], args.rounds)
+    floor = limits.floors(workload.work(batches, read_weights(layer.experts), False), "bfloat16")
+    return {
+        "Load": load.capitalize(),
+        "Backend": f"`{chosen_backend(layer, counts[1])}`",
+        **{f"{count} tokens, ms": str(timer) for count, timer in zip(counts, timers, strict=True)},
+        "Of the arithmetic limit": f"{floor['arithmetic'] / timers[1].seconds:.0%}",
+        "Ratio of times": f"{timers[1].seconds / timers[0].seconds:.1f}",
+        "Temporaries, MiB": f"{memory[0]:.1f} and {memory[1]:.1f}",
+        "Ratio of temporaries": f"{memory[1] / memory[0]:.1f}",
+    }
 
 
-def report_growth(few: int = 2048) -> None:
-    layer, timers, memory = make_layer(), {}, []
-    for count in (few, 10 * few):
-        program = forward.lower(layer, tokens(count)).compile()
-        batches = list(make_batches(CONFIG, count, "even"))
-        timers[count] = functools.partial(seconds, functools.partial(program, layer), batches)
-        memory.append(program.memory_analysis().temp_size_in_bytes)
-    ms = medians(timers, 3)
-    print(row(f"Time at {10 * few} tokens over that at {few}", f"{ms[10 * few] / ms[few]:.1f}"))
-    print(row("The same for temporaries", f"{memory[1] / memory[0]:.1f}"))
+def kept(config: jmoe.MoEConfig, backend: str) -> Figures:
+    layer, x = abstract_step(config, backend)
+    residuals = jax.eval_shape(lambda *inputs: jax.vjp(jax.jit(forward), *inputs)[1], layer, x)
+    size, weights = (
+        sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(tree))
+        for tree in (residuals, layer.experts)
+    )
+    mib = (size - weights) / 2**20
+    return {f"Kept for the backward pass at {STEP_TOKENS} tokens, MiB": f"{mib:.1f}"}
 
 
-def compile_seconds(num_experts: int) -> float:
+def compiling(config: jmoe.MoEConfig, backend: str, rounds: int) -> Figures:
     """For a training step, with its tracing."""
-    layer = nnx.eval_shape(lambda: make_layer(dataclasses.replace(CONFIG, num_experts=num_experts)))
-    jax.clear_caches()
-    start = time.perf_counter()
-    step = jax.grad(lambda *arguments: jnp.sum(forward(*arguments).astype(float) ** 2), (0, 1))
-    jax.jit(step).lower(layer, tokens(4096)).compile()
-    return time.perf_counter() - start
+
+    def seconds(num_experts: int) -> float:
+        layer, x = abstract_step(dataclasses.replace(config, num_experts=num_experts), backend)
+        jax.clear_caches()
+        start = time.perf_counter()
+        step = jax.grad(lambda *inputs: jnp.sum(forward(*inputs).astype(float) ** 2), (0, 1))
+        jax.jit(step).lower(layer, x).compile()
+        return time.perf_counter() - start
+
+    times = medians({count: functools.partial(seconds, count) for count in (8, 256)}, rounds)
+    return {
+        "Compiling a training step with 8 experts, s": f"{times[8]:.1f}",
+        "The same with 256, over that": f"{times[256] / times[8]:.2f}",
+    }
+
+
+def report(shape: str, machine: Machine, args: argparse.Namespace) -> None:
+    workload = Workload(config := SHAPES[shape])
+    layer = workload.layer(workload.experts("bfloat16"), args.backend)
+    print(f"## The {shape} shape on {num_cores()} cores, with jax {jax.__version__}\n", flush=True)
+    rows = [growth(workload, layer, machine, load, args) for load in args.loads]
+    print_table("Forward, with ten times the tokens", rows)
+    figures = kept(config, args.backend)
+    if args.compiling:
+        figures |= compiling(config, args.backend, COMPILING_ROUNDS)
+    print_table("Training", [{"What": what, "Figure": figure} for what, figure in figures.items()])
 
 
 def main() -> None:
-    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")
-    report_limits()
-    report_kept()
-    report_growth()
-    ms = medians({count: functools.partial(compile_seconds, count) for count in (8, 256)}, 3)
-    print(row("Compiling a training step with 8 experts, s", f"{ms[8] / 1e3:.1f}"))
-    print(row("The same with 256, over that", f"{ms[256] / ms[8]:.2f}"))
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_common_arguments(parser)
+    parser.add_argument("--tokens", type=positive, default=1024, help="and ten times as many")
+    parser.add_argument("--compiling", action="store_true", help="also times compiling a step")
+    args = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    with contextlib.closing(Machine()) as machine:
+        for shape in args.shape:
+            report(shape, machine, args)
 
 
 if __name__ == "__main__":

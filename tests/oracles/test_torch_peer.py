@@ -1,8 +1,32 @@
-"""The PyTorch peer of `benchmarks/kernels.py`."""
+"""The PyTorch peers of `benchmarks/kernels.py` and `benchmarks/layer.py`."""
+
+import sys
 
 import kernel_cases
+import numpy as np
+import pytest
+from contenders import jmoe_contender
+from peers import Peers
+from problems import SHAPES
+from race import Entry, check_agreement
+from workload import Workload
 
 
 def test_grouped_mm_is_called_rightly():
     product = kernel_cases.Product(num_experts=3, rows=40, n=32, k=64)
     assert 0 < kernel_cases.torch_grouped_mm(product).error < 1e-2
+
+
+@pytest.mark.parametrize(("dtype", "train"), [("bfloat16", False), ("float32", True)])
+def test_transformers_computes_the_same_layer(dtype, train):
+    workload = Workload(SHAPES["tiny"])
+    batches = workload.batches(16, "zipf")
+    ours = jmoe_contender([workload.layer(workload.experts(dtype), "xla")], train)
+    _, expected = ours.warm_up(batches, patience=None)
+    with Peers(workload) as peers:
+        for path, peer in peers.transformers(sys.executable, dtype, 2, train).items():
+            seconds, results = peer.warm_up(batches, patience=None)
+            assert seconds > 0
+            check_agreement(Entry(path, dtype), results, expected)
+            with pytest.raises(SystemExit, match="on the median token"):
+                check_agreement(Entry(path, dtype), np.roll(results, 1, axis=1), expected)
