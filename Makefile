@@ -16,10 +16,14 @@ TPU_COMPILES = -m tpu_compiler tests/compile/test_tpu_compiles.py
 # The whole suite takes too long to run twice. These are the parts that jax versions differ in.
 ON_NEWEST = hopper and test_backends or awkward or tall_tiles and None or test_self_check \
 	or test_selection or test_compatibility or test_xla_backend or TestExpertParallel \
-	or rounds_together or any_placement and None or test_quant.py
+	or rounds_together or any_placement and None or test_quant.py \
+	or cpu and test_backends or test_cpu_backend
+# One library of CPU kernels serves every environment.
+LIBRARY = jmoe/backends/cpu/_kernels.abi3.so
+CPP_FILES := $(shell find cpu_kernels benchmarks tests -name '*.cc' -o -name '*.h')
 
 .PHONY: demo test lint test-model test-newest test-kernels test-tpu test-compilers \
-	test-exhaustive benchmark-hopper benchmark-tpu environments clean
+	test-exhaustive test-install benchmark-hopper benchmark-tpu environments library clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/train_lm.py
@@ -32,6 +36,7 @@ lint: .venv/ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+	.venv/bin/clang-format --dry-run --Werror $(CPP_FILES)
 
 # The Hopper interpreter needs a newer jax than the environment with PyTorch may have.
 test-model: .venv/ready .venv-hopper/ready
@@ -60,6 +65,11 @@ test-compilers: .venv-hopper/ready .venv-tpu/ready
 	.venv-hopper/bin/python $(PYTEST) --exhaustive $(HOPPER_COMPILES)
 	$(TPU_PYTHON) $(PYTEST) --exhaustive $(TPU_COMPILES)
 
+test-install: .venv-build/ready
+	.venv-build/bin/python .ci/check_install.py $(PYTHON) $(NEW_PYTHON)
+
+include .ci/cpu_kernels.mk
+
 benchmark-hopper: .venv-hopper/ready
 	JAX_PLATFORMS=cpu .venv-hopper/bin/python benchmarks/hopper_static.py
 	JAX_PLATFORMS=cpu .venv-hopper/bin/python benchmarks/wide.py gpu
@@ -69,20 +79,42 @@ benchmark-tpu: .venv-tpu/ready
 	$(TPU_PYTHON) benchmarks/wide.py tpu
 
 # Without libtpu's, which not every package index can supply.
-environments: .venv/ready .venv-newest/ready .venv-hopper/ready
+environments: .venv/ready .venv-newest/ready .venv-hopper/ready $(LIBRARY)
 
 clean:
-	rm -rf .venv .venv-* build dist jmoe.egg-info
+	rm -rf .venv .venv-* build dist jmoe.egg-info $(LIBRARY)
+
+demo test test-model test-newest test-kernels test-tpu test-compilers: $(LIBRARY)
+
+# Unlike the targets above, this fails if the library cannot be built.
+library: $(LIBRARY)
+	@test -f $<
+
+# Like an install, this succeeds with no compiler. It leaves no library then, not even an old one.
+$(LIBRARY): $(filter cpu_kernels/%,$(CPP_FILES)) setup.py .venv-build/ready
+	@rm -f $@
+	.venv-build/bin/python setup.py --quiet build_ext --inplace
+	@test -f $@ || \
+		echo "The CPU kernels were not built, so jmoe will run on xla. They need a C++20 compiler."
 
 # $(call environment,interpreter,oldest minor version,arguments of pip install)
+# CXX=false keeps each install from compiling the library again, and from racing the rule above.
+# PIP_COMPILE=0 is --no-compile that also reaches pip's build environment.
 define environment
 	@$(1) -c 'import sys; assert sys.version_info >= (3, $(2))' 2>/dev/null || \
 		{ echo "$(1) is not Python 3.$(2) or later; name one with PYTHON= or NEW_PYTHON="; exit 1; }
 	$(1) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile $(3)
+	CXX=false PIP_COMPILE=0 $(@D)/bin/python -m pip install --quiet $(3)
 	@touch $@
 endef
 INPUTS = pyproject.toml constraints.txt constraints-common.txt
+# Without their spaces, so that the shell passes each as one argument.
+BUILD_REQUIRES = $(PYTHON) -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb")); \
+	print(*(line.replace(" ", "") for line in project["build-system"]["requires"]))'
+
+# What pip would build the library with. Another environment's jaxlib may have too new headers.
+.venv-build/ready: pyproject.toml
+	$(call environment,$(PYTHON),11,--no-deps $$($(BUILD_REQUIRES)))
 
 .venv/ready: $(INPUTS)
 	$(call environment,$(PYTHON),11,-c constraints.txt -e '.[dev]')

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jmoe.backends.layout import Layout, take_or_zero
-from jmoe.backends.protocol import Epilogue, Factor, Stage
+from jmoe.backends.protocol import BiasAndWeight, Epilogue, Factor, Stage
 from jmoe.pallas_kernels.front import RowSum
 from jmoe.products import Products
 from jmoe.quant.array import QuantizedArray
@@ -110,9 +110,7 @@ def _gate_up(mlp: Mlp, saved: Saved, save: bool) -> Stage:
 
 
 def _down(mlp: Mlp, saved: Saved) -> Stage:
-    def finish(tiles: Arrays, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
-        return mlp.weigh_output(tiles[0] if bias is None else tiles[0] + bias, weight)
-
+    finish = BiasAndWeight(weighs=not mlp.weigh_inputs)
     epilogue = Epilogue(finish, saved.row_weights, saved.weights.down_bias)
     return Stage([mlp.products.forward_weight(saved.weights.down)], epilogue)
 

@@ -47,7 +47,7 @@ def fused_moe(
       activation: A name, a `GLU`, or an elementwise function of `(gate, up)` or of `(up)`.
       recipe: A `Recipe` or its name. Float weights are quantized on each call; codes are used as
         they are.
-      backend: `"xla"`, `"hopper"`, `"tpu"`, or `"auto"` for the first that accepts the problem.
+      backend: `"hopper"`, `"tpu"`, `"cpu"`, `"xla"`, or `"auto"` for the first that accepts.
       parallel: How to spread the call over a mesh. Inside your own `shard_map`, pass one device's
         tokens and experts, with ids that count the experts of all ranks.
       dtype: The dtype of the computation and the result. `None` promotes `x` and float matrices.

@@ -15,7 +15,7 @@ from jmoe.quant import formats
 from jmoe.quant.array import FROZEN_CODES, QuantizedArray
 from jmoe.quant.blocks import largest_magnitude
 from jmoe.quant.formats import Format
-from jmoe.quant.operands import Operand, Stored, deferred
+from jmoe.quant.operands import Operand, Stored, View, deferred
 from jmoe.quant.recipes import Recipe
 from jmoe.quant.rounding import encode_rows
 
@@ -84,8 +84,12 @@ class Products:
             return _quantize(x, format, experts, self.num_slots, None, self.axes)
         return _quantize(x, format, layout.experts, layout.num_experts, static, self.replica_axes)
 
-    def forward_weight(self, w: Stored) -> Operand:
+    def forward_weight(self, w: Stored | View) -> Operand:
         """A weight for a product that contracts its last axis."""
+        if isinstance(w, View):
+            if self.backend.reads_views and self.recipe.weights is None:
+                return w
+            w = w.copy()
         return deferred(w, self.recipe.weights)
 
     def backward_weight(self, w: Stored) -> Operand:

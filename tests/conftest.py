@@ -25,6 +25,9 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from jmoe.backends.cpu import library
+from jmoe.backends.cpu.backend import forced_instruction_set
+
 settings.register_profile(
     "jmoe", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -40,6 +43,19 @@ def pytest_addoption(parser):
     )
     parser.addoption("--exhaustive", action="store_true", help="also run the tests so marked")
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+    parser.addoption(
+        "--require-cpu", action="store_true", help="fail if the CPU kernels cannot be used"
+    )
+    parser.addoption(
+        "--without-cpu", action="store_true", help="hide the CPU kernels, so that auto takes xla"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("without_cpu"):
+        library.load = lambda: library.Library(failure="--without-cpu hides its kernels")
+    elif config.getoption("require_cpu") and (failure := library.load().failure):
+        raise pytest.UsageError(f"backend 'cpu' is required, but {failure}")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -53,6 +69,14 @@ def pytest_runtest_makereport(item):
     if report.skipped and item.config.getoption("no_skips"):
         report.outcome = "failed"
     return report
+
+
+@pytest.fixture
+def backend(request):
+    """The name of one of `helpers.BACKENDS`, for a test that is parametrized indirectly."""
+    name, _, instruction_set = request.param.partition("-")
+    with forced_instruction_set(instruction_set):
+        yield name
 
 
 @pytest.fixture(autouse=True, scope="module")

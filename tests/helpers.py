@@ -9,13 +9,16 @@ import pytest
 from flax import nnx
 
 import jmoe
+from jmoe.backends.cpu import library
 from jmoe.testing import relative_error
 
 CONFIG = jmoe.MoEConfig(
     hidden_size=48, intermediate_size=20, num_experts=8, routing=jmoe.routing.TopK(2)
 )
-BACKENDS = [
-    "xla",
+QWEN3 = jmoe.MoEConfig(
+    hidden_size=2048, intermediate_size=768, num_experts=128, routing=jmoe.routing.TopK(8)
+)
+PALLAS_BACKENDS = [
     "tpu",
     pytest.param(
         "hopper",
@@ -24,6 +27,9 @@ BACKENDS = [
         ),
     ),
 ]
+# The `backend` fixture turns each of these into "cpu", with that instruction set forced.
+CPU_BACKENDS = [f"cpu-{name}" for name in library.load().instruction_sets]
+BACKENDS = ["xla", *CPU_BACKENDS, *PALLAS_BACKENDS]
 DISPATCHES = ["all_to_all", "ragged", "low_latency", "all_gather", "replicated", "split_active"]
 
 
@@ -100,6 +106,18 @@ def make_layer(config=CONFIG, *, seed=0, **keywords):
             new = normal(*old.shape, seed=len(path[-1]), dtype=old.dtype, scale=0.3)
             variable.set_value(jax.device_put(new, old.sharding if old.committed else None))
     return layer
+
+
+def abstract_qwen3(backend, recipe=None, frozen=False):
+    def make():
+        layer = jmoe.MoE(
+            QWEN3, recipe=recipe, backend=backend, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)
+        )
+        if frozen:
+            layer.quantize()
+        return layer
+
+    return nnx.eval_shape(make)
 
 
 def with_gradients(function, **keywords):

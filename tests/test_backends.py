@@ -13,6 +13,7 @@ import pytest
 from flax import nnx
 from helpers import (
     BACKENDS,
+    PALLAS_BACKENDS,
     all_finite,
     assert_close,
     assert_within,
@@ -36,8 +37,8 @@ from jmoe.quant import FP8_BLOCK, FP8_CHANNEL, FP8_TILE, MXFP4, MXFP8, Recipe
 from jmoe.testing import tolerance
 
 BF16 = jnp.bfloat16
-each_backend = pytest.mark.parametrize("backend", BACKENDS)
-each_kernel = pytest.mark.parametrize("backend", BACKENDS[1:])
+each_backend = pytest.mark.parametrize("backend", BACKENDS, indirect=True)
+each_kernel = pytest.mark.parametrize("backend", PALLAS_BACKENDS)
 each_recipe = pytest.mark.parametrize("recipe", [None, "fp8_block"])
 
 
@@ -112,7 +113,7 @@ def test_biases_and_other_activations(backend, activation, recipe, weigh_inputs)
     check_training(backend, (9, 40, 72), [[9, 0, 7]], biases=True, **options)
 
 
-@each_kernel
+@pytest.mark.parametrize("backend", BACKENDS[1:], indirect=True)
 @pytest.mark.parametrize("recipe", [rare("fp8_tensor"), "mxfp4"])
 def test_other_recipes(backend, recipe):
     check_training(backend, (24, 136, 160), [[30, 0, 11]], recipe=recipe)
@@ -203,7 +204,7 @@ def test_layer_under_remat_on_two_devices(backend):
     assert_close(actual, gradients(make_layer(**options)), 5e-2)
 
 
-@pytest.mark.parametrize("backend", BACKENDS[2:])
+@pytest.mark.parametrize("backend", PALLAS_BACKENDS[1:])
 def test_a_missing_fence_is_reported_as_a_race(backend):
     # In a process of its own, because an interpreter's error can resurface in its next call.
     script = f"""

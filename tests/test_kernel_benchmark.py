@@ -8,13 +8,13 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import BACKENDS
+from helpers import PALLAS_BACKENDS
 from worker import Worker
 
 PEERS_ON_GPU = ("ragged_dot_mgpu", "torch grouped_mm")
 
 
-@pytest.mark.parametrize("backend", BACKENDS[2:])
+@pytest.mark.parametrize("backend", PALLAS_BACKENDS[1:])
 def test_dry_run(backend, tmp_path):
     script = Path(__file__).parents[1] / "benchmarks/kernels.py"
     result = subprocess.run(

@@ -1,10 +1,15 @@
-"""The wheel, and what importing the package does."""
+"""The sdist, the wheel, and what importing the package does.
+
+Nothing here compiles the C++, which takes too long. `make test-install` does.
+"""
 
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tarfile
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -28,17 +33,47 @@ def python(*arguments, **options):
 
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
+def dist(tmp_path_factory):
+    """An sdist, and the wheel that it gives where the compiler fails."""
     source = tmp_path_factory.mktemp("source")
-    for folder in FOLDERS:
+    for folder in (*FOLDERS, "cpu_kernels"):
         shutil.copytree(ROOT / folder, source / folder, symlinks=True)
-    for file in ("pyproject.toml", "README.md", "LICENSE"):
+    for file in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / file, source)
-    python("-m", "build", "--no-isolation", cwd=source)  # Builds the wheel from the sdist.
-    return zipfile.ZipFile(next(source.glob("dist/*.whl")))
+    # The check would refuse any jaxlib but the oldest.
+    options = ("--no-isolation", "--skip-dependency-check")
+    python("-m", "build", *options, cwd=source, env=os.environ | {"CXX": "false"})
+    return source / "dist"
 
 
-def test_wheel_holds_every_source_file_and_nothing_else(wheel):
+@pytest.fixture(scope="module")
+def wheel(dist):
+    return zipfile.ZipFile(next(dist.glob("*.whl")))
+
+
+def test_sdist_holds_the_cpp_and_no_library(dist):
+    with tarfile.open(next(dist.glob("*.tar.gz"))) as sdist:
+        names = {name.partition("/")[2] for name in sdist.getnames()}
+    cpp = [path for path in ROOT.glob("cpu_kernels/**/*") if path.suffix in (".cc", ".h")]
+    assert cpp
+    assert {"setup.py", *(str(path.relative_to(ROOT)) for path in cpp)} <= names
+    assert not [name for name in names if name.endswith(".so")]
+
+
+def test_wheel_serves_later_pythons(wheel):
+    assert f"-cp3{sys.version_info.minor}-abi3-" in wheel.filename
+
+
+def test_build_takes_the_headers_of_the_oldest_supported_jax():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    oldest, bound = re.search(
+        r"\bjax>=([\d.]+),(<[\d.]+)", " ".join(project["project"]["dependencies"])
+    ).groups()
+    builds_with = {line.partition(";")[0] for line in project["build-system"]["requires"]}
+    assert {f"jaxlib=={oldest}", f"jaxlib{bound}"} <= builds_with
+
+
+def test_wheel_holds_every_python_file_and_nothing_else(wheel):
     expected = {"jmoe/py.typed"} | {
         f"{installed}/{(Path(folder) / name).relative_to(ROOT / source)}"
         for source, installed in FOLDERS.items()

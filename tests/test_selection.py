@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import BACKENDS, assert_close, make_layer, normal
+from helpers import PALLAS_BACKENDS, assert_close, make_layer, normal
 from jax.sharding import Mesh
 
 import jmoe
@@ -14,7 +14,7 @@ from jmoe import reference
 BF16 = jnp.bfloat16
 
 
-@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize("backend", PALLAS_BACKENDS)
 @pytest.mark.parametrize("recipe", [None, "fp8_block"])
 def test_layer_lowers_to_its_kernels(backend, recipe):
     platform, kind, call, count = {
@@ -36,7 +36,7 @@ def test_layer_lowers_to_its_kernels(backend, recipe):
 @pytest.mark.parametrize(
     ("backend", "keywords", "reason"),
     [
-        pytest.param("hopper", {}, "or float16, not float32", marks=BACKENDS[2].marks),
+        pytest.param("hopper", {}, "or float16, not float32", marks=PALLAS_BACKENDS[1].marks),
         ("tpu", {"dtype": jnp.float16}, "no float16"),
         ("tpu", {"recipe": "mxfp8"}, "only as FP8 by FP8"),
         ("tpu", {"recipe": "w4a16"}, "widens FP8, MXFP8 and MXFP4 weights"),
@@ -53,6 +53,6 @@ def test_interpreter_is_not_remembered_by_jit():
     call = jax.jit(lambda layer, x: layer(x)[0])
     with jmoe.testing.interpret_kernels():
         assert_close(call(layer, x), reference.moe(layer, x))
-        assert "backend     xla" in make_layer().explain(4)
+        assert "not tpu     it needs a TPU" in make_layer().explain(4)
     with pytest.raises(ValueError, match=r"needs a TPU.*'cpu'"):
         call(layer, x)

@@ -1,13 +1,14 @@
 """What is particular to the `xla` backend: tile heights, work and memory."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from helpers import (
+    abstract_qwen3,
     assert_close,
     normal,
     random_routing,
@@ -31,10 +32,6 @@ from jmoe.quant import (
     quantize,
 )
 
-QWEN3 = jmoe.MoEConfig(
-    hidden_size=2048, intermediate_size=768, num_experts=128, routing=jmoe.routing.TopK(8)
-)
-
 
 @pytest.mark.parametrize("recipe", [None, rare("fp8_block"), rare("fp8_channel")])
 def test_skewed_load_uses_every_tile_height(recipe):
@@ -47,7 +44,7 @@ def test_skewed_load_uses_every_tile_height(recipe):
         random_weights(8, 256, 512),
         normal(len(ids), 512, seed=1),
     )
-    actual = jax.jit(with_gradients(jmoe.fused_moe, recipe=recipe))(*arguments)
+    actual = jax.jit(with_gradients(jmoe.fused_moe, backend="xla", recipe=recipe))(*arguments)
     expected = jax.jit(with_gradients(jmoe.reference.fused_moe, recipe=recipe))(*arguments)
     assert_close(actual, expected, 5e-3 if recipe else 1e-5)
 
@@ -66,7 +63,8 @@ def test_experts_with_one_or_two_rows(format):
         w *= np.logspace(-1, 1, w[0].size, dtype=np.float32).reshape(w.shape[:0:-1]).T
         weights = dataclasses.replace(weights, **{name: quantize(w, format) if format else w})
     arguments = normal(4, 576), routing, weights
-    assert_close(jmoe.fused_moe(*arguments), jax.jit(jmoe.reference.fused_moe)(*arguments))
+    actual = jmoe.fused_moe(*arguments, backend="xla")
+    assert_close(actual, jax.jit(jmoe.reference.fused_moe)(*arguments))
 
 
 def test_every_e4m3_code_is_widened_as_ml_dtypes_does():
@@ -125,16 +123,6 @@ def test_rows_are_in_the_order_of_a_stable_sort(num_experts):
     np.testing.assert_array_equal(layout.sizes, np.bincount(ids.ravel()[order], None, num_experts))
 
 
-def abstract_qwen3(recipe=None, frozen=False):
-    def make():
-        layer = jmoe.MoE(QWEN3, recipe=recipe, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-        if frozen:
-            layer.quantize()
-        return layer
-
-    return nnx.eval_shape(make)
-
-
 @pytest.mark.parametrize(
     ("num_tokens", "recipe", "frozen", "megabytes"),
     [
@@ -148,7 +136,9 @@ def abstract_qwen3(recipe=None, frozen=False):
 def test_only_the_experts_in_use_are_widened(num_tokens, recipe, frozen, megabytes):
     x = jax.ShapeDtypeStruct((num_tokens, 2048), jnp.bfloat16)
     compiled = (
-        jax.jit(lambda layer, x: layer(x)[0]).lower(abstract_qwen3(recipe, frozen), x).compile()
+        jax.jit(lambda layer, x: layer(x)[0])
+        .lower(abstract_qwen3("xla", recipe, frozen), x)
+        .compile()
     )
     assert compiled.memory_analysis().temp_size_in_bytes < megabytes * 1e6
 
@@ -158,7 +148,7 @@ def test_backward_pass_keeps_nothing_as_large_as_all_rows(recipe):
     t, (h, i, e, k) = 4096, (2048, 768, 128, 8)
     x = jax.ShapeDtypeStruct((t, h), jnp.bfloat16)
     saved = jax.eval_shape(
-        lambda *a: jax.vjp(lambda m, x: m(x)[0], *a)[1], abstract_qwen3(recipe), x
+        lambda *a: jax.vjp(lambda m, x: m(x)[0], *a)[1], abstract_qwen3("xla", recipe), x
     )
     kept = [a for a in jax.tree.leaves(saved) if a.shape not in ((e, i, h), (e, h, i))]
     assert max(a.size for a in kept) == t * k * i
@@ -167,11 +157,13 @@ def test_backward_pass_keeps_nothing_as_large_as_all_rows(recipe):
     )  # Codes.
 
 
-def test_inside_the_callers_shard_map():
+@pytest.mark.parametrize("backend", ["xla", "auto"])
+def test_inside_the_callers_shard_map(backend):
     mesh, by_token = jax.make_mesh((4,), ("data",)), jax.P("data")
     x, routing, weights = normal(16, 24), random_routing(16, 4, 2), random_weights(4, 12, 24)
+    fused_moe = functools.partial(jmoe.fused_moe, backend=backend)
     sharded = jax.shard_map(
-        jmoe.fused_moe, mesh=mesh, in_specs=(by_token, by_token, jax.P()), out_specs=by_token
+        fused_moe, mesh=mesh, in_specs=(by_token, by_token, jax.P()), out_specs=by_token
     )
 
     def gradient(function, *arguments):

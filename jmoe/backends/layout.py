@@ -106,6 +106,21 @@ def _count_off(ids: jax.Array, num_experts: int) -> tuple[jax.Array, jax.Array]:
     return sizes, jnp.zeros_like(ids).at[slots].set(order)
 
 
+def window(layout: Layout, first: jax.Array, count: int) -> Layout:
+    """The layout of `count` rows from `first` on, for a layout with no alignment."""
+    rows = first + jnp.arange(count, dtype=jnp.int32)
+    starts = jnp.clip(layout.starts - first, 0, count)
+    is_inside = (layout.rows >= first) & (layout.rows < jnp.minimum(first + count, layout.num_rows))
+    return dataclasses.replace(
+        layout,
+        rows=jnp.where(is_inside, layout.rows - first, count),
+        slots=layout.slots.at[rows].get(mode="fill", fill_value=layout.rows.size),
+        experts=layout.experts.at[rows].get(mode="fill", fill_value=layout.num_experts),
+        starts=starts,
+        sizes=jnp.clip(layout.starts + layout.sizes - first, 0, count) - starts,
+    )
+
+
 def realigned(layout: Layout, multiple: int) -> tuple[Layout, jax.Array | None]:
     """A layout whose tiles are a multiple high and, if it is a new one, each row's old place."""
     if layout.alignment % multiple == 0:

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,7 @@ class Pallas(abc.ABC):
     """
 
     kernels: Kernels
+    reads_views: ClassVar[bool] = False
 
     @property
     @abc.abstractmethod

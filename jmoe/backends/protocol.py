@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -61,6 +61,19 @@ class Epilogue:
     format: Format | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class BiasAndWeight:
+    """The function of the epilogue of `to_tokens`. A kernel that knows it may apply it itself."""
+
+    weighs: bool
+
+    def __call__(
+        self, tiles: list[jax.Array], weight: jax.Array, bias: jax.Array | None
+    ) -> jax.Array:
+        biased = tiles[0] if bias is None else tiles[0] + bias
+        return weight * biased if self.weighs else biased
+
+
 class Stage(NamedTuple):
     """One of the two forward products."""
 
@@ -70,6 +83,8 @@ class Stage(NamedTuple):
 
 class Backend(Hashable, Protocol):
     """The products of both passes. Weights are always the forward pass's `[E, N, K]`."""
+
+    reads_views: ClassVar[bool]  # Whether the forward products take a `View` of weights.
 
     def refusal(self, problem: Problem) -> str | None:
         """Why this backend cannot take the problem, or `None` if it can."""
@@ -120,6 +135,7 @@ class Backend(Hashable, Protocol):
         """Each expert's float32 sum of its rows, weighted by `weights [M]`: `[E, N]`."""
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Factor:
     """An operand of a weight gradient, whose contraction axis is an expert's rows.
@@ -132,5 +148,5 @@ class Factor:
     """
 
     values: Stored
-    by_token: bool
-    format: Format | None
+    by_token: bool = dataclasses.field(metadata={"static": True})
+    format: Format | None = dataclasses.field(metadata={"static": True})

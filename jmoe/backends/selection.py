@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 
 from jmoe.backends import self_check
+from jmoe.backends.cpu.backend import Cpu
 from jmoe.backends.hardware import Hopper, Tpu
 from jmoe.backends.protocol import Backend, Problem
 from jmoe.backends.xla import Xla
@@ -12,7 +13,8 @@ from jmoe.checks import check_choice
 from jmoe.pallas_kernels.contract import Target
 from jmoe.pallas_kernels.front import Kernels
 
-NAMES = ("hopper", "tpu", "xla")  # In order of preference.
+NAMES = ("hopper", "tpu", "cpu", "xla")  # In order of preference.
+_SELF_CHECKED = ("hopper", "tpu")  # The tests cannot run these on their devices.
 _INTERPRETED_CORES = 2  # So few that each thread block takes several tiles of a small problem.
 
 # Holds the settings of the Pallas interpreters, or None. It is part of jit's cache key, so that
@@ -48,12 +50,13 @@ def select(name: str, problem: Problem) -> Selection:
     backends: dict[str, Backend] = {
         "hopper": Hopper(Kernels("hopper", target, interpret)),
         "tpu": Tpu(Kernels("tpu", target, interpret)),
+        "cpu": Cpu(problem.dtype, may_fall_back=name == "auto"),
         "xla": Xla(),
     }
     refusals: list[tuple[str, str]] = []
     for candidate in NAMES if name == "auto" else (name,):
         reason = backends[candidate].refusal(problem)
-        if reason is None and name == "auto" and candidate != "xla":
+        if reason is None and name == "auto" and candidate in _SELF_CHECKED:
             reason = self_check.failure(candidate, backends[candidate], problem)
         if reason is None:
             return Selection(candidate, backends[candidate], tuple(refusals))

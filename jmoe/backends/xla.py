@@ -8,7 +8,7 @@ two rows is read in place.
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,8 @@ from jmoe.sharding import zeros_beside
 class Xla:
     """Implements `Backend`."""
 
+    reads_views: ClassVar[bool] = False
+
     def refusal(self, problem: Problem) -> str | None:
         return None
 
@@ -42,12 +44,12 @@ class Xla:
     def to_rows(
         self, x: Stored, weights: Sequence[Operand], layout: Layout, epilogue: Epilogue
     ) -> Any:
-        return _to_rows(x, weights, layout, epilogue, _exact_dtype(x, weights), weight_axis=1)
+        return to_rows(x, weights, layout, epilogue, exact_dtype(x, weights), weight_axis=1)
 
     def to_tokens(
         self, rows: Stored, weight: Operand, layout: Layout, epilogue: Epilogue, dtype: np.dtype
     ) -> jax.Array:
-        return _to_tokens([rows], [weight], layout, epilogue, dtype, weight_axis=1)
+        return to_tokens([rows], [weight], layout, epilogue, dtype, weight_axis=1)
 
     def through(
         self, x: Stored, first: Stage, second: Stage, layout: Layout, dtype: np.dtype
@@ -69,7 +71,7 @@ class Xla:
         def store(tile: Tile, results: Any, outputs: Any) -> Any:
             return _add_rows(tile, results[0], outputs[0]), _set_rows(tile, results[1], outputs[1])
 
-        exact = _exact_dtype(x, first.weights)
+        exact = exact_dtype(x, first.weights)
         y, kept = _row_types(compute, layout)
         total = zeros_beside(layout.sizes, (layout.num_tokens, y.shape[1]), jnp.float32)
         heights = _heights(layout, [*first.weights, *second.weights], 1)
@@ -81,13 +83,13 @@ class Xla:
     def rows_gradient(
         self, dy: Stored, weight: Operand, layout: Layout, epilogue: Epilogue, dtype: np.dtype
     ) -> Any:
-        return _to_rows(dy, [weight], layout, epilogue, dtype, weight_axis=0)
+        return to_rows(dy, [weight], layout, epilogue, dtype, weight_axis=0)
 
     def tokens_gradient(
         self, rows: Sequence[Stored], weights: Sequence[Operand], layout: Layout, dtype: np.dtype
     ) -> jax.Array:
         total = Epilogue(lambda products, *_: sum(products))
-        return _to_tokens(rows, weights, layout, total, dtype, weight_axis=0)
+        return to_tokens(rows, weights, layout, total, dtype, weight_axis=0)
 
     def weights_gradient(
         self,
@@ -126,7 +128,7 @@ class Xla:
         return self.weights_gradient(cotangent, column, layout, dtype, dtype)[..., 0]
 
 
-def _exact_dtype(x: Stored, weights: Sequence[Operand]) -> DTypeLike:
+def exact_dtype(x: Stored, weights: Sequence[Operand]) -> DTypeLike:
     """The narrowest dtype that holds the operands of the first product without rounding them.
 
     With quantized activations, its result is quantized again. There an error of one bfloat16 step
@@ -149,14 +151,22 @@ def _dot(a: jax.Array, b: jax.Array, a_axis: int, b_axis: int) -> jax.Array:
     )
 
 
-def _finish(epilogue: Epilogue, products: list[jax.Array], tile: Tile) -> Any:
-    def as_tile(x: jax.Array, rows: int) -> jax.Array:
-        return x.reshape(rows, -1).astype(jnp.float32)
+def apply_epilogue(
+    function: Callable[..., Any], products: list[jax.Array], per_row: Any, per_expert: Any
+) -> Any:
+    """Calls an epilogue's function on some rows. An array has a row for each, or one for all."""
+    tiles = jax.tree.map(
+        lambda x: x.reshape(len(x), -1).astype(jnp.float32), (products, per_row, per_expert)
+    )
+    return jax.tree.map(
+        lambda x: x.tile.sum(axis=1) if isinstance(x, RowSum) else x, function(*tiles)
+    )
 
-    per_row = jax.tree.map(lambda x: as_tile(x, len(x)), take(epilogue.per_row, tile.rows))
-    per_expert = jax.tree.map(lambda x: as_tile(x, 1), tile.of_expert(epilogue.per_expert))
-    results = epilogue.function(products, per_row, per_expert)
-    return jax.tree.map(lambda x: x.tile.sum(axis=1) if isinstance(x, RowSum) else x, results)
+
+def _finish(epilogue: Epilogue, products: list[jax.Array], tile: Tile) -> Any:
+    per_row = take(epilogue.per_row, tile.rows)
+    per_expert = jax.tree.map(lambda x: x[None], tile.of_expert(epilogue.per_expert))
+    return apply_epilogue(epilogue.function, products, per_row, per_expert)
 
 
 def _product(
@@ -202,7 +212,7 @@ def _add_rows(tile: Tile, result: jax.Array, total: jax.Array) -> jax.Array:
     return total.at[tile.tokens].add(result, mode="drop")
 
 
-def _to_rows(
+def to_rows(
     x: Stored,
     weights: Sequence[Operand],
     layout: Layout,
@@ -210,6 +220,8 @@ def _to_rows(
     dtype: DTypeLike,
     weight_axis: int,
 ) -> Any:
+    """Each row's epilogue of its token's products, which contract a matrix's `weight_axis`."""
+
     def compute(tile: Tile) -> Any:
         rows = take(x, tile.tokens)
         products = [_product(rows, w, tile, dtype, weight_axis) for w in weights]
@@ -219,7 +231,7 @@ def _to_rows(
     return _typed(for_each_tile(layout, heights, compute, _set_rows, _blank(types, layout)), types)
 
 
-def _to_tokens(
+def to_tokens(
     rows: Sequence[Stored],
     weights: Sequence[Operand],
     layout: Layout,
@@ -227,6 +239,8 @@ def _to_tokens(
     dtype: DTypeLike,
     weight_axis: int,
 ) -> jax.Array:
+    """Each token's sum of the epilogues of its rows' products, with `weight_axis` as above."""
+
     def compute(tile: Tile) -> jax.Array:
         products = [
             _product(take(x, tile.rows), w, tile, dtype, weight_axis)

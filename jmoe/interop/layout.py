@@ -50,6 +50,15 @@ class Slot:
             shape[-2:] = shape[-1], shape[-2]
         return tuple(shape)
 
+    @property
+    def rows(self) -> range | None:
+        """The array's part of the second axis of a tensor that holds gate and up."""
+        if self.half is None:
+            return None
+        if self.interleaved:
+            return range(self.half, 2 * self.shape[1], 2)
+        return range(self.half * self.shape[1], (self.half + 1) * self.shape[1])
+
     def fits(self, found: Shape) -> bool:
         """Whether a tensor has that shape, but for a leading 1 or experts stacked as rows."""
         shape = self.stored_shape
@@ -61,11 +70,8 @@ class Slot:
         tensor = tensor.reshape(self.stored_shape)
         if self.transposed:
             tensor = tensor.swapaxes(-1, -2)
-        if self.half is None:
-            return tensor
-        if self.interleaved:
-            return tensor[:, self.half :: 2]
-        return tensor[:, self.half * self.shape[1] : (self.half + 1) * self.shape[1]]
+        rows = self.rows
+        return tensor if rows is None else tensor[:, rows.start : rows.stop : rows.step]
 
     def mismatch(self, name: str, found: Shape) -> ValueError:
         """The error for a tensor that does not fit."""

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from jmoe.interop.assemble import empty_layer, fill_layer
 from jmoe.interop.block import Block
 from jmoe.interop.family import family_of
 from jmoe.interop.layout import Slot, make_slot
+from jmoe.quant.operands import View
 from jmoe.quant.recipes import Recipe
 from jmoe.routing import Hash
 from jmoe.routing.protocol import takes
@@ -91,7 +93,7 @@ class _InJax(torch.autograd.Function):
     def forward(ctx: Any, program: _Program, others: dict[str, Any], *tensors: Any) -> Any:
         ctx.program, ctx.others = program, others
         ctx.save_for_backward(*tensors)
-        y = _output(program, others, list(map(torch_to_jax, tensors)))
+        y = _output(program, _in_place, others, list(map(torch_to_jax, tensors)))
         return as_torch(y, tensors[0].device)
 
     @staticmethod
@@ -105,13 +107,25 @@ class _InJax(torch.autograd.Function):
         return None, None, *map(gradients.get, range(len(tensors)))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _output(program: _Program, others: dict[str, Any], arrays: list[jax.Array]) -> jax.Array:
+def _in_place(slot: Slot, tensor: jax.Array) -> jax.Array | View:
+    """As `Slot.window`, which XLA would carry out by copying every expert on each call."""
+    if len(slot.shape) < 3 or (slot.half is None and not slot.transposed):
+        return slot.window(tensor)
+    return View(tensor.reshape(slot.stored_shape), slot.rows, slot.transposed)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _output(
+    program: _Program,
+    part_of: Callable[[Slot, jax.Array], Any],
+    others: dict[str, Any],
+    arrays: list[jax.Array],
+) -> jax.Array:
     x, tensors = arrays[0], dict(zip(program.names, arrays[1:], strict=True))
     layer = empty_layer(
         program.config, recipe=program.recipe, backend=program.backend, dtype=x.dtype
     )
-    weights = {path: slot.window(tensors[slot.name]) for path, slot in program.slots}
+    weights = {path: part_of(slot, tensors[slot.name]) for path, slot in program.slots}
     fill_layer(layer, weights, nnx.Rngs(jax.random.key(others.get("seed", 0))))
     layer.set_view(deterministic=not program.training)
     mask = jnp.arange(len(x)) < others["count"]
@@ -127,6 +141,7 @@ def _gradients(
     cotangent: jax.Array,
 ) -> dict[int, jax.Array]:
     def run(chosen: dict[int, jax.Array]) -> jax.Array:
-        return _output(program, others, [chosen.get(i, array) for i, array in enumerate(arrays)])
+        merged = [chosen.get(i, array) for i, array in enumerate(arrays)]
+        return _output(program, Slot.window, others, merged)
 
     return jax.vjp(run, {i: arrays[i] for i in wanted})[1](cotangent)[0]

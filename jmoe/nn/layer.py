@@ -47,7 +47,7 @@ class MoE(nnx.Module):
       config: What the layer computes.
       recipe: A `Recipe` or its name, such as `"fp8_block"`. The parameters stay floats, and are
         quantized on each call, until `quantize` is called.
-      backend: `"xla"`, `"hopper"`, `"tpu"`, or `"auto"` for the first that accepts the problem.
+      backend: `"hopper"`, `"tpu"`, `"cpu"`, `"xla"`, or `"auto"` for the first that accepts.
       parallel: How to spread the layer over a mesh. Parameters are created already sharded.
       dtype: The dtype of the experts' computation and of the output. `None` promotes the input and
         the parameters. Routing is always float32.

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import numpy as np
 from jax.typing import DTypeLike
 
 from jmoe.quant.array import QuantizedArray, dequantize
@@ -23,8 +24,42 @@ class Deferred:
         return self.master.shape
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class View:
+    """Float weights `[E, N, K]` within another array, for a forward pass that copies none.
+
+    Attributes:
+      base: `[E, rows, K]` or, if `is_transposed`, `[E, K, rows]`.
+      rows: The N rows that are these weights, or `None` for all. Gate and up either have none, or
+        share their base.
+    """
+
+    base: jax.Array
+    rows: range | None = dataclasses.field(metadata={"static": True})
+    is_transposed: bool = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        experts, *sizes = self.base.shape
+        rows, columns = reversed(sizes) if self.is_transposed else sizes
+        return experts, rows if self.rows is None else len(self.rows), columns
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.base.dtype
+
+    def select(self, x: jax.Array) -> jax.Array:
+        """The entries along the second axis that belong to `rows`."""
+        return x if self.rows is None else x[:, self.rows.start : self.rows.stop : self.rows.step]
+
+    def copy(self) -> jax.Array:
+        """The weights as an array of their own."""
+        return self.select(self.base.mT if self.is_transposed else self.base)
+
+
 Stored = jax.Array | QuantizedArray
-Operand = Stored | Deferred
+Operand = Stored | Deferred | View
 
 
 def deferred(weight: Stored, format: Format | None) -> Operand:
@@ -35,7 +70,9 @@ def deferred(weight: Stored, format: Format | None) -> Operand:
 
 
 def stored(operand: Operand) -> Stored:
-    """Carries out a deferred quantization."""
+    """Carries out a deferred quantization, or copies a view."""
+    if isinstance(operand, View):
+        return operand.copy()
     return encode(operand.master, operand.format) if isinstance(operand, Deferred) else operand
 
 
@@ -43,9 +80,8 @@ def widen(operand: Operand, dtype: DTypeLike) -> jax.Array:
     """The floats that an operand stands for."""
     if isinstance(operand, Deferred):
         return round_trip(operand.master, operand.format, dtype)
-    if isinstance(operand, QuantizedArray):
-        return dequantize(operand, dtype)
-    return operand.astype(dtype)
+    array = stored(operand)
+    return dequantize(array, dtype) if isinstance(array, QuantizedArray) else array.astype(dtype)
 
 
 def format_of(operand: Operand) -> Format | None:

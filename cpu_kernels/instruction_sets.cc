@@ -1,0 +1,43 @@
+#include "instruction_sets.h"
+
+#include <string>
+
+#include "require.h"
+
+namespace jmoe {
+namespace {
+
+std::vector<InstructionSet> detect() {
+  std::vector<InstructionSet> found;
+#if defined(__x86_64__)
+  // Every CPU with AVX2 and FMA also has F16C, which older compilers cannot ask about.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
+                          __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (has_avx512 && __builtin_cpu_supports("avx512bf16")) {
+    found.push_back({"avx512_bf16", &kAvx512Bf16});
+  }
+  if (has_avx512) found.push_back({"avx512", &kAvx512});
+  if (has_avx2) found.push_back({"avx2", &kAvx2});
+#elif defined(__aarch64__)
+  found.push_back({"neon", &kNeon});
+#endif
+  return found;
+}
+
+}  // namespace
+
+const std::vector<InstructionSet>& instruction_sets() {
+  static const std::vector<InstructionSet> found = detect();
+  return found;
+}
+
+const Kernels& kernels_for(std::string_view name) {
+  for (const InstructionSet& set : instruction_sets()) {
+    if (name.empty() || name == set.name) return *set.kernels;
+  }
+  refuse("this CPU lacks ", name.empty() ? "AVX2 and NEON" : name, "; use backend='xla'");
+}
+
+}  // namespace jmoe

@@ -1,0 +1,95 @@
+// Which dot kernel reads a matrix of weights, and the left operand in the form that it takes.
+#pragma once
+
+#include "kernels/float_dots.h"
+#include "kernels/int16_dots.h"
+#include "kernels/read.h"
+
+namespace jmoe {
+namespace {
+
+enum class Method {
+  kInOrder,
+  kSplit,
+  kInt16,
+  kCopy,  // No kernel reads the weights in place, so a few rows at a time are widened first.
+};
+
+inline Method method_for(const Matrix& weights) {
+  const Element element = weights.format.element;
+  const Index block = weights.format.block_columns;
+  const bool is_one_block = !is_code(element) || block >= weights.columns;
+  if (weights.rounding) return Method::kCopy;
+  if (bits_of(element) == 4) {
+    const bool fits = is_one_block || std::has_single_bit(static_cast<std::uint64_t>(block));
+    return fits && block >= kCodesPerLane ? Method::kInt16 : Method::kCopy;
+  }
+  const bool has_split = element == Element::kBfloat16 || element == Element::kE4m3;
+  if (has_split && (is_one_block || block % (2 * kDecoded) == 0)) return Method::kSplit;
+  return is_one_block || block % kDecoded == 0 ? Method::kInOrder : Method::kCopy;
+}
+
+template <int kRows>
+DotKernel dot_kernel(Method method, Element element) {
+  switch (element) {
+    case Element::kFloat32:
+      return float_dots<InOrder<Element::kFloat32>, kRows>;
+    case Element::kBfloat16:
+      return float_dots<SplitBfloat16, kRows>;
+    case Element::kFloat16:
+      return float_dots<InOrder<Element::kFloat16>, kRows>;
+    case Element::kE4m3:
+      if (method == Method::kSplit) return float_dots<SplitE4m3, kRows>;
+      return float_dots<InOrder<Element::kE4m3>, kRows>;
+    case Element::kE5m2:
+      return float_dots<InOrder<Element::kE5m2>, kRows>;
+    case Element::kE2m1:
+      return int16_dots<Element::kE2m1, kRows>;
+    default:
+      return int16_dots<Element::kInt4, kRows>;
+  }
+}
+
+// The left operand as a dot kernel reads it. Each row is one or two consecutive planes.
+struct PackedRows {
+  Method method = Method::kInOrder;
+  const float* values = nullptr;
+  Index stride = 0;
+  Index planes = 1;
+};
+
+inline PackedRows pack_float_rows(const Gemm& gemm, Method method) {
+  // One more line keeps the rows from competing for the same cache sets.
+  const Index length = round_up(gemm.depth(), 2 * kDecoded), stride = length + kCacheLine / 4;
+  float* packed = scratch(Scratch::kLhs, gemm.rows.size() * stride);
+  for (Index i = 0; i < gemm.rows.size(); ++i) {
+    float* row = packed + i * stride;
+    read_row(gemm.lhs, gemm.rows.begin + i, {0, gemm.depth()}, row);
+    std::fill(row + gemm.depth(), row + length, 0.0f);
+    if (method == Method::kSplit) split_even_and_odd(row, length);
+  }
+  return {method, packed, stride};
+}
+
+inline PackedRows pack_int16_rows(const Gemm& gemm) {
+  const Index planes = gemm.precision == Precision::kFloat32 ? 2 : 1;
+  const Index steps = ceil_div(gemm.depth(), kStep), stride = steps * kPackedStep;
+  float* packed = scratch(Scratch::kLhs, gemm.rows.size() * planes * stride);
+  float* row = scratch(Scratch::kRhs, steps * kStep + kLanes);
+  std::fill(row + gemm.depth(), row + steps * kStep + kLanes, 0.0f);
+  for (Index i = 0; i < gemm.rows.size(); ++i) {
+    read_row(gemm.lhs, gemm.rows.begin + i, {0, gemm.depth()}, row);
+    for (Index step = 0; step < steps; ++step) {
+      pack_int16_step(row + step * kStep, planes, packed + i * planes * stride + step * kPackedStep,
+                      stride);
+    }
+  }
+  return {Method::kInt16, packed, stride, planes};
+}
+
+inline PackedRows pack_rows(const Gemm& gemm, Method method) {
+  return method == Method::kInt16 ? pack_int16_rows(gemm) : pack_float_rows(gemm, method);
+}
+
+}  // namespace
+}  // namespace jmoe

@@ -1,0 +1,64 @@
+// Reading part of a row as float32, from any format and through any rounding.
+#pragma once
+
+#include "kernels/elements.h"
+#include "kernels/scales.h"
+
+namespace jmoe {
+namespace {
+
+inline void apply_scales(const Matrix& matrix, Index row, Range columns, float* values) {
+  const Format& format = matrix.format;
+  const Range blocks = blocks_of(columns, format.block_columns);
+  const Index first = block_of(matrix.stored_row(row), format.block_rows) * matrix.scales_per_row;
+  alignas(kCacheLine) float scales[kRunRoom];
+  decode_scales(matrix, first + blocks.begin, blocks.size(),
+                decoded_unit(format.element) * global_scale(matrix, row), scales);
+  map_with_scales(values, columns, scales, format.block_columns,
+                  [&](Floats codes, Floats scale) { return codes * scale; });
+}
+
+inline void round_to_floats(Element element, Index count, float* values) {
+  if (element == Element::kBfloat16) {
+    for (Index i = 0; i < count; i += kLanes)
+      store(values + i, round_to_bfloat16(load(values + i)));
+  } else if (element == Element::kFloat16) {
+    alignas(kCacheLine) std::uint8_t narrow[2 * kRunRoom];
+    for (Index i = 0; i < count; i += kLanes) store_float16(narrow + 2 * i, load(values + i));
+    decode_run(element, narrow, count, values);
+  }
+}
+
+// The order of the operations is that of jmoe/quant/rounding.py, so the codes are the same.
+inline void round_to_codes(const Rounding& rounding, Index row, Range columns, float* values) {
+  const Format& format = rounding.format;
+  const float* scales = rounding.scales.data() +
+                        block_of(row, format.block_rows) * rounding.scales_per_row +
+                        block_of(columns.begin, format.block_columns);
+  const CodeRange range = range_of(format.element);
+  const float global = rounding.global_scale, over_global = 1 / global;
+  map_with_scales(values, columns, scales, format.block_columns, [=](Floats x, Floats scale) {
+    return round_to_code(x * over_global * (1 / scale), range) * scale * global;
+  });
+}
+
+// Reads some columns of a row, from an even one on. Zeros follow, up to a multiple of `kDecoded`.
+inline void read_row(const Matrix& matrix, Index row, Range columns, float* out) {
+  const Element element = matrix.format.element;
+  const std::uint8_t* stored = matrix.row_values(row);
+  for (Index begin = columns.begin; begin < columns.end; begin += kRun) {
+    const Range run = {begin, std::min(begin + kRun, columns.end)};
+    float* values = out + (begin - columns.begin);
+    decode_run(element, stored + bytes_of(element, begin), run.size(), values);
+    if (is_code(element)) apply_scales(matrix, row, run, values);
+    if (matrix.rounding && is_code(matrix.rounding->format.element)) {
+      round_to_codes(*matrix.rounding, row, run, values);
+    } else if (matrix.rounding) {
+      round_to_floats(matrix.rounding->format.element, run.size(), values);
+    }
+  }
+  std::fill(out + columns.size(), out + round_up(columns.size(), kDecoded), 0.0f);
+}
+
+}  // namespace
+}  // namespace jmoe

@@ -1,0 +1,65 @@
+// The innermost loop of the GEMM for many rows: one tile of sums, which fills the registers.
+#pragma once
+
+#include "kernels/pack.h"
+
+namespace jmoe {
+namespace {
+
+struct Float32Dot {
+  static constexpr int kPerWord = 1;
+  static JMOE_INLINE Floats accumulate(Floats a, Floats b, Floats sums) {
+    return multiply_add(a, b, sums);
+  }
+};
+
+// The cache lines of the block that is packed next. They are fetched one by one between the
+// products, because a burst would stall those.
+struct Wanted {
+  const std::uintptr_t* next = nullptr;
+  const std::uintptr_t* end = nullptr;
+};
+
+template <class Dot, int kRows>
+JMOE_INLINE void add_outer_product(const float* lhs, const float* panel,
+                                   Floats (&tile)[kRows][kTileVectors]) {
+  Floats right[kTileVectors];
+  JMOE_UNROLL
+  for (int j = 0; j < kTileVectors; ++j) right[j] = in_register(load(panel + j * kLanes));
+  JMOE_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    const Floats left = broadcast_word(lhs + i * kBlockWords);
+    JMOE_UNROLL
+    for (int j = 0; j < kTileVectors; ++j) tile[i][j] = Dot::accumulate(left, right[j], tile[i][j]);
+  }
+}
+
+// Multiplies `kRows` packed rows by a panel. It sets `sums`, or adds to them.
+template <class Dot, int kRows>
+void multiply_tile(const float* lhs, const float* panel, Index num_words, bool adds, float* sums,
+                   Wanted& wanted) {
+  constexpr int kUnrolled = 4;
+  Floats tile[kRows][kTileVectors] = {};
+  const std::uintptr_t* line = wanted.next;
+  const std::uintptr_t* const last_line = wanted.end;
+  for (; num_words >= kUnrolled; num_words -= kUnrolled) {
+    if (line != last_line) prefetch(*line++);
+    JMOE_UNROLL
+    for (int i = 0; i < kUnrolled; ++i, ++lhs, panel += kPanel)
+      add_outer_product<Dot>(lhs, panel, tile);
+  }
+  for (; num_words > 0; --num_words, ++lhs, panel += kPanel)
+    add_outer_product<Dot>(lhs, panel, tile);
+  wanted.next = line;
+  JMOE_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    JMOE_UNROLL
+    for (int j = 0; j < kTileVectors; ++j) {
+      float* to = sums + i * kBlockColumns + j * kLanes;
+      store(to, adds ? load(to) + tile[i][j] : tile[i][j]);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace jmoe

@@ -1,0 +1,11 @@
+// The kernels for NEON, which every AArch64 CPU has.
+#if defined(__aarch64__)
+#include "simd/target.h"
+// The vector operations need the macros above.
+#include "simd/neon.h"
+// The kernels are written over the operations above.
+#include "kernels/gemm.h"
+#include "kernels/maxima.h"
+
+const jmoe::Kernels jmoe::kNeon = {multiply<Float32Dot>, block_maxima};
+#endif

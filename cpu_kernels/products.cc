@@ -1,0 +1,183 @@
+#include "products.h"
+
+#include <cstring>
+#include <utility>
+
+#include "pages.h"
+#include "require.h"
+#include "rounding.h"
+#include "tasks.h"
+
+namespace jmoe {
+namespace {
+
+// Each expert's part of an operand. It is rounded if that was asked, but only where it is used.
+class Parts {
+ public:
+  Parts(const Call& call, const Operand& operand, std::vector<Matrix> matrices)
+      : matrices_(std::move(matrices)) {
+    if (!operand.rounding) return;
+    roundings_.resize(matrices_.size());
+    const auto round = [&](Index expert) {
+      if (call.groups.rows(expert).size() == 0) return;
+      roundings_[expert] = choose_rounding(call.kernels, matrices_[expert], *operand.rounding);
+      matrices_[expert].rounding = &roundings_[expert];
+    };
+    (is_code(operand.rounding->element) ? call.pool : ThreadPool{})
+        .run(std::ssize(matrices_), round);
+  }
+  Parts(Parts&&) = default;
+
+  const Matrix& operator[](Index expert) const { return matrices_[expert]; }
+  Index columns() const { return matrices_[0].columns; }
+
+ private:
+  std::vector<Matrix> matrices_;
+  std::vector<Rounding> roundings_;
+};
+
+Parts rows_by_expert(const Call& call, const Operand& operand, bool by_token) {
+  return Parts(call, operand, rows_of(operand, call.groups, by_token));
+}
+
+std::vector<Parts> weights_by_expert(const Call& call, const Weights& weights) {
+  require(!weights.stacks.empty(), "there are no weights");
+  std::vector<Parts> parts;
+  for (const Operand& stack : weights.stacks) {
+    parts.emplace_back(call, stack, matrices_of(stack, call.groups));
+  }
+  return parts;
+}
+
+// The columns of a product with some weights, which must fit its left operand.
+Index width_of(const Parts& lhs, const Parts& rhs, bool is_transposed) {
+  const auto [depth, width] = is_transposed ? std::pair(rhs[0].columns, rhs[0].rows)
+                                            : std::pair(rhs[0].rows, rhs[0].columns);
+  require(lhs.columns() == depth, "rows of ", lhs.columns(), " columns do not fit weights for ",
+          depth);
+  return width;
+}
+
+// Checks a result, and returns all of it as rows.
+Output output_of(const Array& result, Element element, const std::vector<Index>& shape) {
+  require(!is_code(element), "a result must be float32, bfloat16 or float16");
+  result.require_shape("a result", shape, bytes_of(element, 1));
+  prefer_huge_pages(result.data, result.size() * result.item_bytes);
+  return {element, static_cast<std::uint8_t*>(result.data), shape.back()};
+}
+
+Output from_row(Output output, Index row) {
+  output.values = output.at(row, 0);
+  return output;
+}
+
+void clear(const Output& output, Range rows, Range columns) {
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    std::memset(output.at(row, columns.begin), 0, bytes_of(output.element, columns.size()));
+  }
+}
+
+const float* optional_floats(const char* name, const Array& array, std::vector<Index> shape) {
+  if (array.size() == 0) return nullptr;
+  array.require_shape(name, shape, sizeof(float));
+  return static_cast<const float*>(array.data);
+}
+
+}  // namespace
+
+void to_rows(const Call& call, const Operand& x, const Weights& weights, Element element,
+             std::span<const Array> results) {
+  const Groups& groups = call.groups;
+  require(results.size() == weights.stacks.size(), "each of the weights needs one result");
+  const Parts lhs = rows_by_expert(call, x, true);
+  const std::vector<Parts> rhs = weights_by_expert(call, weights);
+  const Index width = width_of(lhs, rhs[0], weights.is_transposed);
+  std::vector<Output> outputs;
+  for (std::size_t i = 0; i < rhs.size(); ++i) {
+    require(width_of(lhs, rhs[i], weights.is_transposed) == width, "the weights differ in shape");
+    outputs.push_back(output_of(results[i], element, {groups.num_rows(), width}));
+    clear(outputs[i], {groups.num_filled(), groups.num_rows()}, {0, width});
+  }
+
+  std::vector<GemmShape> shapes;
+  for (Index expert = 0; expert < groups.num_experts(); ++expert) {
+    shapes.push_back({lhs[expert].rows, lhs.columns(), width});
+  }
+  const std::vector<Task> tasks = make_tasks(shapes, call.pool.num_threads);
+  call.pool.run(std::ssize(tasks), [&](Index index) {
+    const auto [expert, rows, columns] = tasks[index];
+    std::vector<Product> products;
+    for (std::size_t i = 0; i < rhs.size(); ++i) {
+      products.push_back({rhs[i][expert], from_row(outputs[i], groups.rows(expert).begin)});
+    }
+    call.kernels.multiply(
+        {lhs[expert], products, false, weights.is_transposed, call.precision, rows, columns});
+  });
+}
+
+void to_tokens(const Call& call, std::span<const Operand> rows, const Weights& weights,
+               const Array& row_weights, const Array& bias, const Array& result, bool adds) {
+  const Groups& groups = call.groups;
+  require(rows.size() == weights.stacks.size(), "each of the weights needs one operand of rows");
+  require(result.shape.size() == 2, "the result needs 2 axes");
+  const Index num_tokens = result.shape[0], width = result.shape[1];
+  const std::vector<Parts> rhs = weights_by_expert(call, weights);
+  std::vector<Parts> lhs;
+  for (std::size_t i = 0; i < rhs.size(); ++i) {
+    lhs.push_back(rows_by_expert(call, rows[i], false));
+    require(width_of(lhs[i], rhs[i], weights.is_transposed) == width,
+            "the weights do not give a result of ", width, " columns");
+  }
+  const Output total = output_of(result, Element::kFloat32, result.shape);
+  const std::int32_t* tokens = groups.tokens(num_tokens);
+  const float* factors = optional_floats("row weights", row_weights, {groups.num_rows()});
+  const float* biases = optional_floats("the bias", bias, {groups.num_experts(), width});
+
+  // A task owns some columns of all tokens and takes the experts in order, so it needs no atomics.
+  const std::vector<Range> tasks = column_blocks(width, 2 * call.pool.num_threads);
+  call.pool.run(std::ssize(tasks), [&](Index index) {
+    if (!adds) clear(total, {0, num_tokens}, tasks[index]);
+    for (Index expert = 0; expert < groups.num_experts(); ++expert) {
+      const Range own = groups.rows(expert);
+      for (std::size_t i = 0; i < rhs.size(); ++i) {
+        Product product = {rhs[i][expert], total};
+        product.output.tokens = tokens + own.begin;
+        if (factors) product.output.weights = factors + own.begin;
+        if (biases && i == 0) product.output.bias = biases + expert * width;
+        for (Range block : row_blocks(own.size(), lhs[i].columns())) {
+          call.kernels.multiply({lhs[i][expert],
+                                 {&product, 1},
+                                 false,
+                                 weights.is_transposed,
+                                 call.precision,
+                                 block,
+                                 tasks[index]});
+        }
+      }
+    }
+  });
+}
+
+void weights_gradient(const Call& call, const Factor& cotangent, const Factor& activation,
+                      Element element, const Array& result) {
+  const Index num_experts = call.groups.num_experts();
+  const Parts lhs = rows_by_expert(call, cotangent.operand, cotangent.by_token);
+  const Parts rhs = rows_by_expert(call, activation.operand, activation.by_token);
+  const Index height = lhs.columns(), width = rhs.columns();
+  const Output output = output_of(result, element, {num_experts, height, width});
+
+  std::vector<GemmShape> shapes;
+  for (Index expert = 0; expert < num_experts; ++expert) {
+    // An expert with no rows gets tasks too, which write its zeros.
+    shapes.push_back({height, std::max<Index>(lhs[expert].rows, 1), width});
+  }
+  const std::vector<Task> tasks = make_tasks(shapes, call.pool.num_threads);
+  call.pool.run(std::ssize(tasks), [&](Index index) {
+    const auto [expert, rows, columns] = tasks[index];
+    const Product product = {rhs[expert], from_row(output, expert * height)};
+    if (lhs[expert].rows == 0) return clear(product.output, rows, columns);
+    call.kernels.multiply({lhs[expert], {&product, 1}, true, false, call.precision, rows, columns});
+  });
+}
+
+}  // namespace jmoe

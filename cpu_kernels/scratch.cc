@@ -1,0 +1,19 @@
+#include "scratch.h"
+
+#include <cstddef>
+#include <vector>
+
+namespace jmoe {
+
+void* scratch_bytes(Scratch use, Index size) {
+  struct alignas(64) Line {
+    std::byte bytes[64];
+  };
+  thread_local std::vector<Line> buffers[static_cast<int>(Scratch::kCount)];
+  std::vector<Line>& buffer = buffers[static_cast<int>(use)];
+  const auto lines = static_cast<std::size_t>(ceil_div(size, sizeof(Line)));
+  if (buffer.size() < lines) buffer = std::vector<Line>(lines);
+  return buffer.data();
+}
+
+}  // namespace jmoe

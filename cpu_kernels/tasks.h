@@ -1,0 +1,33 @@
+// Cutting each expert's product into rectangles that fit the caches and keep all threads busy.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "matrix.h"
+
+namespace jmoe {
+
+// The sizes of `[rows, depth] @ [depth, columns]`.
+struct GemmShape {
+  Index rows = 0;
+  Index depth = 0;
+  Index columns = 0;
+};
+
+struct Task {
+  Index expert = 0;
+  Range rows;
+  Range columns;
+};
+
+// Runs of nearly equal height, of which the kernels pack one at a time.
+std::vector<Range> row_blocks(Index rows, Index depth);
+
+// About `count` runs of nearly equal width.
+std::vector<Range> column_blocks(Index columns, Index count);
+
+// Tasks that cover one product for each expert, the longest first.
+std::vector<Task> make_tasks(std::span<const GemmShape> shapes, Index num_threads);
+
+}  // namespace jmoe

@@ -1,0 +1,170 @@
+"""The grouped products on a CPU. The kernels multiply, and XLA applies the epilogues."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from jmoe.backends import xla
+from jmoe.backends.cpu import library, primitive
+from jmoe.backends.cpu.calls import Kernels, Terms, ToRows, ToTokens, WeightsGradient
+from jmoe.backends.layout import Layout, take, window
+from jmoe.backends.protocol import BiasAndWeight, Epilogue, Factor, Problem, Stage
+from jmoe.quant.array import QuantizedArray
+from jmoe.quant.operands import Operand, Stored, View
+from jmoe.quant.rounding import encode_rows
+from jmoe.sharding import zeros_beside
+
+# Rows are sorted by expert, so windows of them bound the memory and read few weights twice.
+WINDOW_ROWS = 4096
+
+# Holds the name of the instruction set that tests force, or "". It is part of jit's cache key.
+forced_instruction_set = jax.make_user_context(default_value="")
+
+
+@dataclasses.dataclass(frozen=True)
+class Cpu:
+    """Implements `Backend`.
+
+    Attributes:
+      dtype: The dtype of the computation.
+      may_fall_back: Whether a program that cannot call the kernels gets XLA's loops, or an error.
+      instruction_set: As in `Kernels`.
+    """
+
+    dtype: np.dtype
+    may_fall_back: bool
+    instruction_set: str = dataclasses.field(default_factory=lambda: forced_instruction_set.value)
+    reads_views: ClassVar[bool] = True
+
+    def refusal(self, problem: Problem) -> str | None:
+        if problem.device_kind != "cpu":
+            return f"it needs a CPU, and the device is {problem.device_kind!r}"
+        if failure := library.load().failure:
+            return failure
+        if problem.partitioned:
+            return (
+                "the compiler cannot split a kernel over a mesh; "
+                "pass parallel=ExpertParallel(mesh), or call the layer inside shard_map"
+            )
+        return None
+
+    def alignment(self, problem: Problem) -> int:
+        return 1
+
+    def to_rows(
+        self, x: Stored, weights: Sequence[Operand], layout: Layout, epilogue: Epilogue
+    ) -> Any:
+        kernels = self._kernels(xla.exact_dtype(x, weights))
+        views = [w for w in weights if isinstance(w, View)]
+
+        def multiply(*stacks: Operand) -> list[jax.Array]:
+            bases, axes = zip(*map(_base_and_axis, stacks), strict=True)
+            return self._run(ToRows(kernels, axes[0], self.dtype), layout, x, bases)
+
+        if not views:
+            products = multiply(*weights)
+        elif views[0].rows is None:
+            products = [multiply(w)[0] for w in weights]
+        else:
+            (fused,) = multiply(views[0])
+            products = [view.select(fused) for view in views]
+        return _finish(epilogue, products, layout)
+
+    def to_tokens(
+        self,
+        rows: Stored,
+        weight: Operand,
+        layout: Layout,
+        epilogue: Epilogue,
+        dtype: np.dtype,
+        earlier: jax.Array | None = None,
+    ) -> jax.Array:
+        assert isinstance(epilogue.function, BiasAndWeight)
+        row_weights = epilogue.per_row if epilogue.function.weighs else None
+        base, axis = _base_and_axis(weight)
+        terms = Terms([rows], [base], row_weights, epilogue.per_expert, earlier)
+        return self._run(ToTokens(self._kernels(dtype), axis), layout, terms)[0]
+
+    def through(
+        self, x: Stored, first: Stage, second: Stage, layout: Layout, dtype: np.dtype
+    ) -> tuple[jax.Array, Any] | None:
+        """Takes a long batch through the MLP in windows of rows, unless its products are kept."""
+        format = first.epilogue.format
+        if layout.num_rows <= WINDOW_ROWS or (isinstance(x, QuantizedArray) and format is None):
+            return None
+        types, tree = jax.tree.flatten(
+            jax.eval_shape(lambda: self.to_rows(x, first.weights, layout, first.epilogue))
+        )
+        if len(types) > 1:
+            return None
+        size = -(-layout.num_rows // -(-layout.num_rows // WINDOW_ROWS))
+
+        def add_window(index: jax.Array, total: jax.Array) -> jax.Array:
+            part, rows = window(layout, index * size, size), index * size + jnp.arange(size)
+            up, down = (
+                dataclasses.replace(stage.epilogue, per_row=take(stage.epilogue.per_row, rows))
+                for stage in (first, second)
+            )
+            (hidden,) = jax.tree.leaves(self.to_rows(x, first.weights, part, up))
+            hidden = encode_rows(hidden, format) if format else hidden
+            return self.to_tokens(hidden, second.weights[0], part, down, dtype, total)
+
+        shape = layout.num_tokens, second.weights[0].shape[1]
+        total = zeros_beside(layout.sizes, shape, jnp.float32)
+        count = -(-jnp.minimum(layout.sizes.sum(), layout.num_rows) // size)
+        return lax.fori_loop(0, count, add_window, total), jax.tree.unflatten(tree, [None])
+
+    def rows_gradient(
+        self, dy: Stored, weight: Operand, layout: Layout, epilogue: Epilogue, dtype: np.dtype
+    ) -> Any:
+        # The product waits in memory for its epilogue. It could overflow in float16, and rounding
+        # it before it is quantized would flip codes.
+        is_narrow = dtype == jnp.bfloat16 and not isinstance(dy, QuantizedArray)
+        call = ToRows(self._kernels(dtype), 0, dtype if is_narrow else jnp.dtype(jnp.float32))
+        return _finish(epilogue, self._run(call, layout, dy, [weight]), layout)
+
+    def tokens_gradient(
+        self, rows: Sequence[Stored], weights: Sequence[Operand], layout: Layout, dtype: np.dtype
+    ) -> jax.Array:
+        terms = Terms(list(rows), list(weights))
+        return self._run(ToTokens(self._kernels(dtype), 0), layout, terms)[0]
+
+    def weights_gradient(
+        self,
+        cotangent: Factor,
+        activation: Factor,
+        layout: Layout,
+        dtype: np.dtype,
+        out_dtype: np.dtype,
+    ) -> jax.Array:
+        call = WeightsGradient(self._kernels(dtype), out_dtype)
+        return self._run(call, layout, cotangent, activation)[0]
+
+    def bias_gradient(self, cotangent: Factor, weights: jax.Array, layout: Layout) -> jax.Array:
+        row, dtype = Factor(weights[:, None], False, None), jnp.dtype(jnp.float32)
+        return self.weights_gradient(row, cotangent, layout, dtype, dtype)[:, 0]
+
+    def _kernels(self, dtype: DTypeLike) -> Kernels:
+        return Kernels(self.instruction_set, jnp.dtype(dtype))
+
+    def _run(self, call: Any, *arguments: Any) -> list[jax.Array]:
+        return primitive.run(call, *arguments, may_fall_back=self.may_fall_back)
+
+
+def _base_and_axis(weight: Operand) -> tuple[Operand, int]:
+    """What a forward product reads, and the axis of each matrix that it contracts."""
+    if isinstance(weight, View):
+        return weight.base, 0 if weight.is_transposed else 1
+    return weight, 1
+
+
+def _finish(epilogue: Epilogue, products: list[jax.Array], layout: Layout) -> Any:
+    """Applies an epilogue to all rows at once, which XLA fuses into one pass."""
+    per_expert = take(epilogue.per_expert, layout.experts)
+    return xla.apply_epilogue(epilogue.function, products, epilogue.per_row, per_expert)

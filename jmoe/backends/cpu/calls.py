@@ -1,0 +1,157 @@
+"""The three calls into the kernels, each beside the same product in plain XLA."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmoe.backends import xla
+from jmoe.backends.cpu.operands import Described, describe, or_empty, prefixed
+from jmoe.backends.layout import Layout
+from jmoe.backends.protocol import BiasAndWeight, Epilogue, Factor
+from jmoe.quant.operands import Operand, Stored
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """What every call is told.
+
+    Attributes:
+      instruction_set: One of the library's, or `""` for the fastest of the CPU that runs the call.
+      dtype: The dtype that the operands may be rounded to.
+    """
+
+    instruction_set: str
+    dtype: np.dtype
+
+    def call(
+        self,
+        handler: str,
+        results: list[jax.ShapeDtypeStruct],
+        layout: Layout,
+        operands: Sequence[Described],
+        *others: jax.Array,
+        in_place: bool = False,
+        **attributes: Any,
+    ) -> list[jax.Array]:
+        """Calls a handler of `cpu_kernels/ffi.cc`, whose result may replace the last argument."""
+        # A dispatcher that breaks its limit counts more rows than there are, and gets NaN later.
+        sizes = jnp.clip(layout.num_rows - layout.starts, 0, layout.sizes)
+        buffers = [sizes.astype(jnp.int32), layout.tokens.astype(jnp.int32)]
+        buffers += [buffer for operand in operands for buffer in operand.buffers] + list(others)
+        aliases = {len(buffers) - 1: 0} if in_place else {}
+        for index, operand in enumerate(operands):
+            attributes |= prefixed(index, operand.attributes)
+        return list(
+            jax.ffi.ffi_call(handler, results, input_output_aliases=aliases)(
+                *buffers,
+                num_operands=np.int64(len(operands)),
+                instruction_set=self.instruction_set,
+                precision=self.dtype.name,
+                element=results[0].dtype.name,
+                **attributes,
+            )
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class ToRows:
+    """`x[token] @ w[expert]` for each of some weights, contracting their `weight_axis`."""
+
+    kernels: Kernels
+    weight_axis: int
+    out_dtype: np.dtype
+
+    def results(
+        self, layout: Layout, x: Stored, weights: Sequence[Operand]
+    ) -> list[jax.ShapeDtypeStruct]:
+        shapes = ((layout.num_rows, w.shape[2 - self.weight_axis]) for w in weights)
+        return [jax.ShapeDtypeStruct(shape, self.out_dtype) for shape in shapes]
+
+    def native(self, layout: Layout, x: Stored, weights: Sequence[Operand]) -> list[jax.Array]:
+        operands = [describe(operand, self.kernels.dtype) for operand in (x, *weights)]
+        results = self.results(layout, x, weights)
+        return self.kernels.call(
+            "jmoe_to_rows", results, layout, operands, is_transposed=self.weight_axis == 1
+        )
+
+    def portable(self, layout: Layout, x: Stored, weights: Sequence[Operand]) -> list[jax.Array]:
+        cast = Epilogue(lambda tiles, *_: [tile.astype(self.out_dtype) for tile in tiles])
+        return xla.to_rows(x, weights, layout, cast, self.kernels.dtype, self.weight_axis)
+
+
+class Terms(NamedTuple):
+    """The operands of `ToTokens`: pairs of rows and weights, an epilogue's, and earlier sums."""
+
+    rows: Sequence[Stored]
+    weights: Sequence[Operand]
+    row_weights: jax.Array | None = None
+    bias: jax.Array | None = None
+    earlier: jax.Array | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ToTokens:
+    """Each token's float32 sum of `row_weight * (sum(row @ w[expert]) + bias[expert])`."""
+
+    kernels: Kernels
+    weight_axis: int
+
+    def results(self, layout: Layout, terms: Terms) -> list[jax.ShapeDtypeStruct]:
+        width = terms.weights[0].shape[2 - self.weight_axis]
+        return [jax.ShapeDtypeStruct((layout.num_tokens, width), jnp.float32)]
+
+    def native(self, layout: Layout, terms: Terms) -> list[jax.Array]:
+        return self.kernels.call(
+            "jmoe_to_tokens",
+            self.results(layout, terms),
+            layout,
+            [describe(operand, self.kernels.dtype) for operand in (*terms.rows, *terms.weights)],
+            or_empty(terms.row_weights),
+            or_empty(terms.bias),
+            or_empty(terms.earlier),
+            in_place=terms.earlier is not None,
+            is_transposed=self.weight_axis == 1,
+        )
+
+    def portable(self, layout: Layout, terms: Terms) -> list[jax.Array]:
+        finish = BiasAndWeight(weighs=terms.row_weights is not None)
+        epilogue = Epilogue(
+            lambda tiles, *rest: finish([sum(tiles[1:], tiles[0])], *rest),
+            terms.row_weights,
+            terms.bias,
+        )
+        dtype = self.kernels.dtype
+        total = xla.to_tokens(terms.rows, terms.weights, layout, epilogue, dtype, self.weight_axis)
+        return [total if terms.earlier is None else terms.earlier + total]
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightsGradient:
+    """Each expert's `cotangent.T @ activation`."""
+
+    kernels: Kernels
+    out_dtype: np.dtype
+
+    def results(
+        self, layout: Layout, cotangent: Factor, activation: Factor
+    ) -> list[jax.ShapeDtypeStruct]:
+        shape = layout.num_experts, cotangent.values.shape[1], activation.values.shape[1]
+        return [jax.ShapeDtypeStruct(shape, self.out_dtype)]
+
+    def native(self, layout: Layout, cotangent: Factor, activation: Factor) -> list[jax.Array]:
+        return self.kernels.call(
+            "jmoe_weights_gradient",
+            self.results(layout, cotangent, activation),
+            layout,
+            [describe(f.values, self.kernels.dtype, f.format) for f in (cotangent, activation)],
+            cotangent_by_token=cotangent.by_token,
+            activation_by_token=activation.by_token,
+        )
+
+    def portable(self, layout: Layout, cotangent: Factor, activation: Factor) -> list[jax.Array]:
+        dtype = self.kernels.dtype
+        return [xla.Xla().weights_gradient(cotangent, activation, layout, dtype, self.out_dtype)]

@@ -1,0 +1,43 @@
+"""Opening the compiled kernels, and registering them with XLA."""
+
+import ctypes
+import functools
+import importlib.util
+import itertools
+from typing import NamedTuple
+
+import jax
+
+HANDLERS = ("jmoe_to_rows", "jmoe_to_tokens", "jmoe_weights_gradient")
+_REINSTALL = "run `pip install --force-reinstall --no-cache-dir --no-deps -v` on jmoe"
+
+
+class Library(NamedTuple):
+    """The instruction sets that the kernels can use here, the fastest first, or why none can."""
+
+    instruction_sets: tuple[str, ...] = ()
+    failure: str | None = None
+
+
+@functools.cache
+def load() -> Library:
+    """Opens and registers the kernels, once."""
+    spec = importlib.util.find_spec("jmoe.backends.cpu._kernels")
+    if spec is None:
+        return Library(
+            failure="its kernels were not built when jmoe was installed; install a C++ compiler "
+            f"(GCC 11 or Clang 14, or later), then {_REINSTALL}"
+        )
+    try:
+        library = ctypes.CDLL(spec.origin)
+        # Before the CPU client has started, a refused handler would make all of JAX fail.
+        jax.devices("cpu")
+        for name in HANDLERS:
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), "cpu")
+    except (OSError, AttributeError, RuntimeError) as cause:
+        return Library(failure=f"its kernels could not be loaded ({cause}); {_REINSTALL}")
+
+    library.jmoe_instruction_set.restype = ctypes.c_char_p
+    found = (library.jmoe_instruction_set(ctypes.c_size_t(i)) for i in itertools.count())
+    names = tuple(name.decode() for name in itertools.takewhile(bool, found))
+    return Library(names, None if names else "it needs AVX2 or NEON, and this CPU has neither")
