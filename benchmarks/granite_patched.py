@@ -1,11 +1,15 @@
-"""Granite with all its MoE blocks in jmoe: its greedy tokens, and its loss under each recipe.
+"""Granite with its MoE blocks in jmoe: its greedy tokens, its speed, and each recipe's loss.
 
 With names of recipes as arguments, it measures only the loss under those.
 """
 
+import copy
+import functools
 import inspect
+import statistics
 import sys
 import textwrap
+import timeit
 from pydoc_data.topics import topics
 
 import granite_inputs
@@ -16,6 +20,7 @@ import jmoe
 from jmoe.quant.recipes import RECIPES
 
 PROMPT, NEW_TOKENS = "A mixture-of-experts layer works by", 32
+ROUNDS = 5
 
 
 def load() -> tuple[transformers.PreTrainedModel, torch.Tensor]:
@@ -32,11 +37,16 @@ def generate(model: transformers.PreTrainedModel, prompt: torch.Tensor) -> list[
 
 
 def compare_tokens(model: transformers.PreTrainedModel, prompt: torch.Tensor) -> None:
-    """Generates before and after patching."""
-    expected = generate(model, prompt)
-    found = generate(jmoe.interop.patch_model(model), prompt)
-    print(f"transformers: {expected}\njmoe:         {found}")
-    print(f"The same {NEW_TOKENS} tokens: {found == expected}", flush=True)
+    """Generates with and without the patch, in turns. The first round compiles, so is untimed."""
+    models = {"transformers": model, "jmoe": jmoe.interop.patch_model(copy.deepcopy(model))}
+    tokens = {name: generate(one, prompt) for name, one in models.items()}
+    seconds: dict[str, list[float]] = {name: [] for name in models}
+    for _ in range(ROUNDS):
+        for name, one in models.items():
+            seconds[name].append(timeit.timeit(functools.partial(generate, one, prompt), number=1))
+    for name in models:
+        print(f"{name:<12} {statistics.median(seconds[name]):.2f} s: {tokens[name]}")
+    print(f"The same {NEW_TOKENS} tokens: {tokens['jmoe'] == tokens['transformers']}", flush=True)
 
 
 @torch.no_grad()

@@ -28,6 +28,11 @@ def torch_to_jax(tensor: Any) -> jax.Array:
     return jnp.asarray(torch_to_numpy(tensor))
 
 
+def as_argument(tensor: Any) -> jax.Array | np.ndarray:
+    """As `torch_to_jax`, for `jax.jit`. On a CPU, that takes a NumPy view faster than DLPack."""
+    return torch_to_numpy(tensor) if tensor.device.type == "cpu" else torch_to_jax(tensor)
+
+
 def as_torch(array: jax.Array | np.ndarray, device: Any) -> Any:
     """A tensor on `device`, which shares the memory of a JAX array that is already there."""
     torch = sys.modules["torch"]

@@ -12,7 +12,7 @@ import torch
 from flax import nnx
 
 from jmoe.config import MoEConfig
-from jmoe.interop.arrays import as_torch, torch_to_jax
+from jmoe.interop.arrays import as_argument, as_torch
 from jmoe.interop.assemble import empty_layer, fill_layer
 from jmoe.interop.block import Block
 from jmoe.interop.family import family_of
@@ -23,33 +23,40 @@ from jmoe.routing import Hash
 from jmoe.routing.protocol import takes
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Program:
-    """All that is static in a call. Names are relative, so a model's blocks compile only once."""
+    """All that is static in a call. It is compared by identity, which is quick."""
 
     config: MoEConfig
     slots: tuple[tuple[str, Slot], ...]
     recipe: Recipe
     backend: str
-    training: bool = False
+    training: bool
 
-    @property
+    @functools.cached_property
     def names(self) -> list[str]:
         return sorted({slot.name for _, slot in self.slots})
+
+
+# The names in slots are relative, so a model's blocks share their programs and compile only once.
+_shared_program = functools.cache(_Program)
 
 
 def patch_block(model: Any, block: Block, recipe: Recipe, backend: str) -> None:
     """Replaces the `forward` of a block and of its router."""
     module = model.get_submodule(block.prefix[:-1])
     slots = {path: make_slot(block.naming, path, s.shape) for path, s in block.slots.items()}
-    program = _Program(block.config, tuple(slots.items()), recipe, backend)
+    programs = {
+        training: _shared_program(block.config, tuple(slots.items()), recipe, backend, training)
+        for training in (False, True)
+    }
     # transformers collects the logits for its balance loss with a hook on the router.
     owner, _, _ = slots["router.weight"].name.partition(".")
     router = getattr(module, owner)
     names = [slots[path].name for path in ("router.weight", "router.bias") if path in slots]
     router.forward = functools.partial(_logits, module, names)
     returns_pair = family_of(block.tensors.settings).returns_pair
-    module.forward = functools.partial(_forward, module, router, program, returns_pair)
+    module.forward = functools.partial(_forward, module, router, programs, returns_pair)
 
 
 def _logits(module: Any, names: list[str], x: Any) -> Any:
@@ -60,24 +67,24 @@ def _logits(module: Any, names: list[str], x: Any) -> Any:
 def _forward(
     module: Any,
     router: Any,
-    program: _Program,
+    programs: dict[bool, _Program],
     returns_pair: bool,
     hidden_states: Any,
     input_ids: Any = None,
 ) -> Any:
-    x = hidden_states.reshape(-1, hidden_states.shape[-1])
+    program, x = programs[module.training], hidden_states.reshape(-1, hidden_states.shape[-1])
     logits, count = router(x), len(x)
     # A power of two, so that prompts of every length share a few compilations.
     padding = (1 << max(count - 1, 0).bit_length()) - count
     others: dict[str, Any] = {"count": count}
     if isinstance(program.config.routing, Hash) and input_ids is not None:
         token_ids = torch.nn.functional.pad(input_ids.reshape(-1).int(), (0, padding))
-        others["token_ids"] = torch_to_jax(token_ids)
+        others["token_ids"] = as_argument(token_ids)
     is_random = program.config.input_jitter or takes(program.config.routing, "key")
     if module.training and is_random:  # From torch's generator, which recomputation rewinds.
         others["seed"] = int(torch.randint(2**31, ()))
     y = _InJax.apply(
-        dataclasses.replace(program, training=module.training),
+        program,
         others,
         torch.nn.functional.pad(x, (0, 0, 0, padding)),
         *(operator.attrgetter(name)(module) for name in program.names),
@@ -93,7 +100,7 @@ class _InJax(torch.autograd.Function):
     def forward(ctx: Any, program: _Program, others: dict[str, Any], *tensors: Any) -> Any:
         ctx.program, ctx.others = program, others
         ctx.save_for_backward(*tensors)
-        y = _output(program, _in_place, others, list(map(torch_to_jax, tensors)))
+        y = _output(program, _in_place, others, list(map(as_argument, tensors)))
         return as_torch(y, tensors[0].device)
 
     @staticmethod
@@ -101,8 +108,8 @@ class _InJax(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Any) -> tuple[Any, ...]:
         tensors = ctx.saved_tensors
         wanted = tuple(i for i, is_needed in enumerate(ctx.needs_input_grad[2:]) if is_needed)
-        arrays = list(map(torch_to_jax, tensors))
-        found = _gradients(ctx.program, wanted, ctx.others, arrays, torch_to_jax(cotangent))
+        arrays = list(map(as_argument, tensors))
+        found = _gradients(ctx.program, wanted, ctx.others, arrays, as_argument(cotangent))
         gradients = {i: as_torch(gradient, tensors[i].device) for i, gradient in found.items()}
         return None, None, *map(gradients.get, range(len(tensors)))
 
