@@ -22,7 +22,7 @@ ON_NEWEST = hopper and test_backends or awkward or tall_tiles and None or test_s
 LIBRARY = jmoe/backends/cpu/_kernels.abi3.so
 CPP_FILES := $(shell find cpu_kernels benchmarks tests -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test lint test-model test-newest test-kernels test-tpu test-compilers \
+.PHONY: demo test test-xla lint test-model test-newest test-kernels test-tpu test-compilers \
 	test-exhaustive test-install benchmark-hopper benchmark-tpu environments library clean
 
 demo: .venv-demo/ready
@@ -30,6 +30,11 @@ demo: .venv-demo/ready
 
 test: .venv/ready
 	.venv/bin/python $(PYTEST) --ignore tests/test_self_check.py
+
+# Where the CPU kernels are built, `auto` takes them. These tests must hold on `xla` too.
+test-xla: .venv/ready
+	.venv/bin/python $(PYTEST) --without-cpu \
+		tests/test_recipes.py tests/test_functional.py tests/test_known_faults.py
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -58,6 +63,7 @@ test-tpu: .venv-tpu/ready
 
 test-exhaustive: environments
 	XLA_FLAGS= .venv/bin/python $(PYTEST) --exhaustive --dma eager
+	XLA_FLAGS= .venv/bin/python $(PYTEST) --without-cpu
 	XLA_FLAGS= .venv-newest/bin/python $(PYTEST) --ignore tests/oracles
 	.venv-newest/bin/python $(PYTEST) --exhaustive $(TPU_LOWERS)
 

@@ -80,6 +80,8 @@ Call call_of(ffi::ThreadPool pool, const ffi::Dictionary& attributes, Groups gro
   const auto schedule = [pool](std::function<void()> task) mutable {
     pool.Schedule(std::move(task));
   };
+  // The attribute `precision` is the computation's dtype. bfloat16 would lose some of float16's
+  // bits.
   return {kernels_for(checked(attributes.get<std::string_view>("instruction_set"))),
           {std::max<Index>(pool.num_threads(), 1), schedule},
           std::move(groups),

@@ -29,7 +29,8 @@ std::vector<InstructionSet> detect() {
 }  // namespace
 
 const std::vector<InstructionSet>& instruction_sets() {
-  static const std::vector<InstructionSet> found = detect();
+  // It is never freed, because a product may still be running when the process exits.
+  static const auto& found = *new std::vector<InstructionSet>(detect());
   return found;
 }
 

@@ -105,13 +105,17 @@ void to_rows(const Call& call, const Operand& x, const Weights& weights, Element
   }
   const std::vector<Task> tasks = make_tasks(shapes, call.pool.num_threads);
   call.pool.run(std::ssize(tasks), [&](Index index) {
-    const auto [expert, rows, columns] = tasks[index];
+    const auto& [expert, rows, columns] = tasks[index];
     std::vector<Product> products;
     for (std::size_t i = 0; i < rhs.size(); ++i) {
       products.push_back({rhs[i][expert], from_row(outputs[i], groups.rows(expert).begin)});
     }
-    call.kernels.multiply(
-        {lhs[expert], products, false, weights.is_transposed, call.precision, rows, columns});
+    call.kernels.multiply({.lhs = lhs[expert],
+                           .products = products,
+                           .is_rhs_transposed = weights.is_transposed,
+                           .precision = call.precision,
+                           .rows = rows,
+                           .columns = columns});
   });
 }
 
@@ -134,7 +138,7 @@ void to_tokens(const Call& call, std::span<const Operand> rows, const Weights& w
   const float* biases = optional_floats("the bias", bias, {groups.num_experts(), width});
 
   // A task owns some columns of all tokens and takes the experts in order, so it needs no atomics.
-  const std::vector<Range> tasks = column_blocks(width, 2 * call.pool.num_threads);
+  const std::vector<Range> tasks = column_blocks(width, call.pool.num_threads);
   call.pool.run(std::ssize(tasks), [&](Index index) {
     if (!adds) clear(total, {0, num_tokens}, tasks[index]);
     for (Index expert = 0; expert < groups.num_experts(); ++expert) {
@@ -145,13 +149,12 @@ void to_tokens(const Call& call, std::span<const Operand> rows, const Weights& w
         if (factors) product.output.weights = factors + own.begin;
         if (biases && i == 0) product.output.bias = biases + expert * width;
         for (Range block : row_blocks(own.size(), lhs[i].columns())) {
-          call.kernels.multiply({lhs[i][expert],
-                                 {&product, 1},
-                                 false,
-                                 weights.is_transposed,
-                                 call.precision,
-                                 block,
-                                 tasks[index]});
+          call.kernels.multiply({.lhs = lhs[i][expert],
+                                 .products = {&product, 1},
+                                 .is_rhs_transposed = weights.is_transposed,
+                                 .precision = call.precision,
+                                 .rows = block,
+                                 .columns = tasks[index]});
         }
       }
     }
@@ -173,10 +176,15 @@ void weights_gradient(const Call& call, const Factor& cotangent, const Factor& a
   }
   const std::vector<Task> tasks = make_tasks(shapes, call.pool.num_threads);
   call.pool.run(std::ssize(tasks), [&](Index index) {
-    const auto [expert, rows, columns] = tasks[index];
+    const auto& [expert, rows, columns] = tasks[index];
     const Product product = {rhs[expert], from_row(output, expert * height)};
     if (lhs[expert].rows == 0) return clear(product.output, rows, columns);
-    call.kernels.multiply({lhs[expert], {&product, 1}, true, false, call.precision, rows, columns});
+    call.kernels.multiply({.lhs = lhs[expert],
+                           .products = {&product, 1},
+                           .is_lhs_transposed = true,
+                           .precision = call.precision,
+                           .rows = rows,
+                           .columns = columns});
   });
 }
 

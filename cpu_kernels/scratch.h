@@ -5,7 +5,7 @@
 
 namespace jmoe {
 
-enum class Scratch { kLhs, kRhs, kSums, kLines, kCount };
+enum class Scratch { kLhs, kRhs, kRow, kScales, kSums, kLines, kCount };
 
 void* scratch_bytes(Scratch use, Index size);
 
@@ -16,5 +16,9 @@ template <class Item = float>
 Item* scratch(Scratch use, Index count) {
   return static_cast<Item*>(scratch_bytes(use, count * sizeof(Item)));
 }
+
+// Gives back room of this thread that is too large to keep, as a gradient over very many rows
+// needs.
+void trim_scratch();
 
 }  // namespace jmoe

@@ -7,9 +7,10 @@ namespace jmoe {
 namespace {
 
 constexpr Index kMostRows = 384;              // Their sums share the L2 cache with the weights.
-constexpr Index kMostPackedValues = 2 << 20;  // This bounds a thread's scratch memory.
+constexpr Index kMostPackedValues = 2 << 20;  // A task aims to pack no more than this.
 constexpr Index kRowMultiple = 12;
 constexpr Index kColumnMultiple = 32;
+constexpr Index kWideMultiple = 128;  // The kernels pack so many columns at a time.
 constexpr Index kTasksPerThread = 8;
 constexpr Index kRowsPerRead = 8;  // Reading a weight takes as long as multiplying so many rows.
 
@@ -34,8 +35,16 @@ std::vector<Range> row_blocks(Index rows, Index depth) {
   return cut(rows, ceil_div(rows, most), kRowMultiple);
 }
 
-std::vector<Range> column_blocks(Index columns, Index count) {
-  return cut(columns, count, kColumnMultiple);
+std::vector<Range> column_blocks(Index columns, Index num_threads) {
+  const Index narrowest = ceil_div(columns, kTasksPerThread * num_threads);
+  std::vector<Range> blocks;
+  for (Index begin = 0; begin < columns; begin = blocks.back().end) {
+    const Index width = std::max(narrowest, (columns - begin) / (2 * num_threads));
+    const Index whole =
+        round_up(width, width > kWideMultiple / 2 ? kWideMultiple : kColumnMultiple);
+    blocks.push_back({begin, std::min(begin + whole, columns)});
+  }
+  return blocks;
 }
 
 std::vector<Task> make_tasks(std::span<const GemmShape> shapes, Index num_threads) {
@@ -50,7 +59,8 @@ std::vector<Task> make_tasks(std::span<const GemmShape> shapes, Index num_thread
     const GemmShape& shape = shapes[expert];
     for (Range rows : row_blocks(shape.rows, shape.depth)) {
       const double shares = cost_of(rows.size(), shape.depth, shape.columns) / fair_share;
-      for (Range columns : column_blocks(shape.columns, static_cast<Index>(std::ceil(shares)))) {
+      const auto count = static_cast<Index>(std::ceil(shares));
+      for (Range columns : cut(shape.columns, count, kColumnMultiple)) {
         tasks.push_back({expert, rows, columns});
       }
     }

@@ -24,8 +24,8 @@ struct Task {
 // Runs of nearly equal height, of which the kernels pack one at a time.
 std::vector<Range> row_blocks(Index rows, Index depth);
 
-// About `count` runs of nearly equal width.
-std::vector<Range> column_blocks(Index columns, Index count);
+// Runs that get narrower, so that they are few and yet all threads finish together.
+std::vector<Range> column_blocks(Index columns, Index num_threads);
 
 // Tasks that cover one product for each expert, the longest first.
 std::vector<Task> make_tasks(std::span<const GemmShape> shapes, Index num_threads);

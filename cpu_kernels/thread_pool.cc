@@ -8,6 +8,9 @@
 #include <mutex>
 #include <thread>
 
+#include "cores.h"
+#include "scratch.h"
+
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
@@ -60,6 +63,7 @@ struct Job {
         error = std::current_exception();
       }
     }
+    trim_scratch();
   }
 };
 
@@ -70,8 +74,13 @@ void ThreadPool::run(Index count, const std::function<void(Index)>& task) const 
   job->count = count;
   job->task = &task;
   for (Index helper = 1; helper < std::min(count, num_threads); ++helper) {
-    schedule([job] { job->work(); });
+    schedule([job, core = current_core()] {
+      if (job->next < job->count) leave_core(core);
+      job->work();
+    });
   }
+  // A helper that woke on this core gets the chance to leave it.
+  if (std::min(count, num_threads) > 1) std::this_thread::yield();
   job->work();
   while (job->finished < count) std::this_thread::yield();
   if (job->error) std::rethrow_exception(job->error);

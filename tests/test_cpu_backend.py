@@ -30,7 +30,7 @@ from jmoe.backends import selection
 from jmoe.backends.cpu import library
 from jmoe.backends.cpu.backend import WINDOW_ROWS
 from jmoe.backends.cpu.calls import Kernels, ToRows
-from jmoe.backends.layout import sort_by_expert
+from jmoe.backends.layout import sort_by_expert, window
 from jmoe.quant import Format
 from jmoe.quant.operands import Deferred, View
 from jmoe.weights import MATRICES
@@ -199,6 +199,15 @@ def test_a_long_batch_goes_through_in_windows(recipe):
     assert ("stablehlo.while" in run.lower(arguments[0]).as_text()) == (recipe != "fp8_tensor")
     if recipe is None:
         assert_close(jax.export.export(run)(arguments[0]).call(arguments[0]), expected)
+
+
+def test_windows_hold_each_row_once_even_if_more_slots_were_filled_than_promised():
+    layout = sort_by_expert(
+        np.arange(8)[:, None] % 2, 2, alignment=1, expected_size=4, most_filled=5
+    )
+    parts = [window(layout, first, 3) for first in (0, 3)]
+    assert [part.sizes.tolist() for part in parts] == [[3, 0], [1, 1]]
+    assert [part.tokens.tolist() for part in parts] == [[0, 2, 4], [6, 1, 8]]
 
 
 class TestWhereTheKernelsCannotGo:

@@ -12,7 +12,7 @@ import jmoe
 pytestmark = pytest.mark.model
 
 
-@pytest.mark.parametrize("backend", ["hopper", "tpu"])
+@pytest.mark.parametrize("backend", ["hopper", "tpu", "xla"])
 @pytest.mark.parametrize(("recipe", "bound"), [(None, 0.01), ("fp8_block", 0.06)])
 def test_real_layer(backend, recipe, bound):
     saved = np.load(Path(__file__).parents[1] / "build/granite.npz")  # `make test-model` writes it.

@@ -75,7 +75,7 @@ inline PackedRows pack_int16_rows(const Gemm& gemm) {
   const Index planes = gemm.precision == Precision::kFloat32 ? 2 : 1;
   const Index steps = ceil_div(gemm.depth(), kStep), stride = steps * kPackedStep;
   float* packed = scratch(Scratch::kLhs, gemm.rows.size() * planes * stride);
-  float* row = scratch(Scratch::kRhs, steps * kStep + kLanes);
+  float* row = scratch(Scratch::kRow, steps * kStep + kLanes);
   std::fill(row + gemm.depth(), row + steps * kStep + kLanes, 0.0f);
   for (Index i = 0; i < gemm.rows.size(); ++i) {
     read_row(gemm.lhs, gemm.rows.begin + i, {0, gemm.depth()}, row);

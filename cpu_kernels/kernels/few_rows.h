@@ -7,7 +7,7 @@
 namespace jmoe {
 namespace {
 
-constexpr Index kLookaheadBytes = 4096;
+constexpr Index kLookaheadBytes = 2048;
 
 inline void point_at_floats(const void* values, Index row_bytes, Dots& dots) {
   static constexpr float kOne = 1;
@@ -29,7 +29,7 @@ inline void point_at_copy(const Matrix& weights, Range rows, Dots& dots) {
 inline void point_at_codes(const Matrix& weights, Range rows, Dots& dots) {
   const Index block_rows = weights.format.block_rows, per_row = weights.scales_per_row;
   const Range blocks = blocks_of(rows, block_rows);
-  float* scales = scratch(Scratch::kRhs, blocks.size() * per_row + kDecoded + kLanes);
+  float* scales = scratch(Scratch::kScales, blocks.size() * per_row + kDecoded + kLanes);
   decode_scales(weights, blocks.begin * per_row, blocks.size() * per_row, 1, scales);
   for (Index i = 0, within = rows.begin % block_rows; i < rows.size(); ++i) {
     dots.scales[i] = scales;
@@ -60,7 +60,7 @@ inline void take_dots(const Gemm& gemm, const PackedRows& lhs, const Product& pr
   const Index height = ceil_div(gemm.rows.size(), passes);
   const Index width = is_in_place ? kDotColumns : kWeightRows;
   // With several passes, the next rows of the weights arrive while these are used again.
-  const Index distance = passes > 1 || !is_in_place ? width * weights.row_bytes() : 0;
+  const Index distance = (passes > 1 ? width : kWeightRows) * weights.row_bytes();
 
   Dots dots;
   dots.depth = gemm.depth();

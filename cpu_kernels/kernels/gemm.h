@@ -7,11 +7,16 @@
 namespace jmoe {
 namespace {
 
-// Up to so many rows, widening the weights again for each pass is cheaper than packing them.
+// Up to so many rows, widening the weights again for each pass is cheaper than packing them, as
+// measured with AVX2. Tiles of bfloat16 pairs multiply twice as much, so they take over soonest.
+constexpr Index kMostFp8Rows = 12, kMostFloatRows = 20, kMostInt16Rows = 48;
+
 inline Index most_few_rows(const Gemm& gemm, bool has_narrow_tiles) {
   const Matrix& weights = gemm.products[0].rhs;
-  if (has_narrow_tiles || bits_of(weights.format.element) == 8) return 12;
-  return method_for(weights) == Method::kInt16 && gemm.precision != Precision::kFloat32 ? 48 : 20;
+  if (has_narrow_tiles || bits_of(weights.format.element) == 8) return kMostFp8Rows;
+  const bool is_one_plane =
+      method_for(weights) == Method::kInt16 && gemm.precision != Precision::kFloat32;
+  return is_one_plane ? kMostInt16Rows : kMostFloatRows;
 }
 
 // Implements `Kernels::multiply`. `NarrowDot` is for operands that may be rounded to bfloat16.

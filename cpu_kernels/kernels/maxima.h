@@ -18,7 +18,7 @@ inline float largest_of(const float* magnitudes, Index count) {
 // Implements `Kernels::block_maxima`.
 inline void block_maxima(const Matrix& matrix, const Format& format, float* maxima) {
   const Index columns = matrix.columns, room = round_up(columns, kDecoded) + kLanes;
-  float* values = scratch(Scratch::kLhs, room);
+  float* values = scratch(Scratch::kRow, room);
   float* by_column = scratch(Scratch::kSums, room);
   for (Index first = 0; first < matrix.rows; first += format.block_rows) {
     std::fill_n(by_column, room, 0.0f);

@@ -109,15 +109,16 @@ def _count_off(ids: jax.Array, num_experts: int) -> tuple[jax.Array, jax.Array]:
 def window(layout: Layout, first: jax.Array, count: int) -> Layout:
     """The layout of `count` rows from `first` on, for a layout with no alignment."""
     rows = first + jnp.arange(count, dtype=jnp.int32)
-    starts = jnp.clip(layout.starts - first, 0, count)
-    is_inside = (layout.rows >= first) & (layout.rows < jnp.minimum(first + count, layout.num_rows))
+    inside = jnp.minimum(count, layout.num_rows - first)  # The last window may reach past the end.
+    starts = jnp.clip(layout.starts - first, 0, inside)
+    is_inside = (layout.rows >= first) & (layout.rows < first + inside)
     return dataclasses.replace(
         layout,
         rows=jnp.where(is_inside, layout.rows - first, count),
         slots=layout.slots.at[rows].get(mode="fill", fill_value=layout.rows.size),
         experts=layout.experts.at[rows].get(mode="fill", fill_value=layout.num_experts),
         starts=starts,
-        sizes=jnp.clip(layout.starts + layout.sizes - first, 0, count) - starts,
+        sizes=jnp.clip(layout.starts + layout.sizes - first, 0, inside) - starts,
     )
 
 

@@ -72,6 +72,7 @@ class Cpu:
         elif views[0].rows is None:
             products = [multiply(w)[0] for w in weights]
         else:
+            assert [view.base.shape for view in views] == [views[0].base.shape] * len(weights)
             (fused,) = multiply(views[0])
             products = [view.select(fused) for view in views]
         return _finish(epilogue, products, layout)

@@ -26,7 +26,7 @@ def load() -> Library:
     if spec is None:
         return Library(
             failure="its kernels were not built when jmoe was installed; install a C++ compiler "
-            f"(GCC 11 or Clang 14, or later), then {_REINSTALL}"
+            f"with C++20, such as GCC 12, then {_REINSTALL}"
         )
     try:
         library = ctypes.CDLL(spec.origin)

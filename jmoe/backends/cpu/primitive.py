@@ -46,7 +46,8 @@ _compiled = jax.jit(_call_p.bind, static_argnames=("call", "tree", "may_fall_bac
 
 @_call_p.def_abstract_eval
 def _result_types(*types: Any, call: Call, tree: Any, may_fall_back: bool) -> list[Any]:
-    # Under `shard_map`, a result varies over each mesh axis that any argument varies over.
+    # Under `shard_map`, `varying_alike` has made the arguments vary over the same axes, but for
+    # constants. The results vary over those too.
     model = max(types, key=lambda found: len(found.mat.varying))
     return [
         model.update(
