@@ -17,7 +17,7 @@ from problems import sorted_layer
 
 import jmoe
 from jmoe.parallel import ExpertParallel
-from jmoe.weight_sharding import spec_for
+from jmoe.sharding.specs import spec_for
 
 _TOPOLOGIES = {
     "v5e": "v5e:2x4",

@@ -4,7 +4,7 @@ import argparse
 
 from workload import LOADS
 
-from jmoe.backends.selection import NAMES
+from jmoe.backends.registry import NAMES
 
 
 def positive(text: str) -> int:

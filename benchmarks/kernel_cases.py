@@ -13,10 +13,10 @@ import numpy as np
 from problems import SHAPES, kernel_product, kernel_term
 
 import jmoe
-from jmoe.backends import selection
-from jmoe.backends.layout import sort_by_expert, take_or_zero
-from jmoe.pallas_kernels.contract import Target
-from jmoe.pallas_kernels.front import Kernels
+from jmoe.backends import registry
+from jmoe.backends.grouped.permute import sort_by_expert, take_or_zero
+from jmoe.pallas_kernels.api import Kernels
+from jmoe.pallas_kernels.base import Target
 from jmoe.pallas_kernels.interpret import Interpreter
 from jmoe.quant.operands import deferred, widen
 from jmoe.quant.recipes import as_recipe
@@ -200,7 +200,7 @@ def _layer_call(layer: Layer, backend: str) -> Callable[[], Any]:
         return y, pull_back(x)
 
     arguments = _layer_arguments(layer)
-    with selection.interpreter(_interpreter()):
+    with registry.interpreter(_interpreter()):
         return functools.partial(jax.jit(run).lower(*arguments).compile(), *arguments)
 
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 import jmoe
-from jmoe.backends.kernel_operands import as_matrix
-from jmoe.pallas_kernels.contract import Term
-from jmoe.pallas_kernels.front import Kernels, make_product, make_schedule
+from jmoe.backends.pallas.operands import as_matrix
+from jmoe.pallas_kernels.api import Kernels, make_product, make_schedule
+from jmoe.pallas_kernels.base import Term
 from jmoe.quant.operands import deferred
 from jmoe.quant.recipes import RecipeLike, as_recipe
 from jmoe.routing import TopK

@@ -22,8 +22,8 @@ from jax.experimental.pallas.ops.tpu import megablox
 from problems import SHAPES, kernel_product, kernel_term
 
 import jmoe
-from jmoe.pallas_kernels.contract import Target
-from jmoe.pallas_kernels.front import Kernels
+from jmoe.pallas_kernels.api import Kernels
+from jmoe.pallas_kernels.base import Target
 
 CONFIG, TOKENS, TILE_ROWS = SHAPES["qwen3"], 4096, 256
 E, N, K = CONFIG.num_experts, CONFIG.intermediate_size, CONFIG.hidden_size

@@ -10,11 +10,11 @@ from types import ModuleType
 from jmoe import interop, parallel, quant, reference, routing
 from jmoe.activations import GLU
 from jmoe.config import MoEConfig
-from jmoe.functional import fused_moe, grouped_matmul
 from jmoe.nn.layer import MoE
-from jmoe.nn.model import apply_recipe
 from jmoe.nn.parts import FrozenWeight, SelectionBias
-from jmoe.nn.placing import by_expert, by_slot
+from jmoe.nn.placement import by_expert, by_slot
+from jmoe.nn.recipes import apply_recipe
+from jmoe.ops.fused_moe import fused_moe, grouped_matmul
 from jmoe.report import RecipeReport, quantization_report
 from jmoe.routing.protocol import Routing
 from jmoe.routing.stats import MoEStats

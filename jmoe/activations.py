@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmoe.checks import check_choice, check_positive
-from jmoe.display import brief_repr
+from jmoe.utils.checks import check_choice, check_positive
+from jmoe.utils.display import brief_repr
 
 # A callable takes (gate, up) if experts are gated, and (up) if not.
 Activation = str | Callable[..., jax.Array]

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Hashable
 
 from jmoe.activations import Activation, as_function
-from jmoe.checks import check_count, check_flags, check_positive
-from jmoe.display import brief_repr
 from jmoe.routing.protocol import RoutingMethod, check_takes
 from jmoe.routing.steps import BuiltIn
+from jmoe.utils.checks import check_count, check_flags, check_positive
+from jmoe.utils.display import brief_repr
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

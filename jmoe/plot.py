@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jmoe.checks import check_count, check_expert_ids, check_integers
+from jmoe.parallel.eplb.planner import check_placement
 from jmoe.parallel.placement import Placement, as_load, by_rank
-from jmoe.parallel.planner import check_placement
 from jmoe.report import RecipeReport
+from jmoe.utils.checks import check_count, check_expert_ids, check_integers
 
 try:
     from matplotlib import pyplot, ticker

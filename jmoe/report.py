@@ -9,17 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmoe import block
-from jmoe.calibration import Activations, expert_sets, observe
 from jmoe.nn.layer import MoE
+from jmoe.ops import moe
+from jmoe.ops.calibration import Activations, expert_sets, observe
 from jmoe.quant.elements import ELEMENTS
 from jmoe.quant.formats import Format, has_global_scale, is_per_tensor
 from jmoe.quant.operands import deferred, stored
 from jmoe.quant.recipes import RECIPES, Recipe, RecipeLike, as_recipe
 from jmoe.quant.rounding import divide_by_scales
-from jmoe.serving import change_recipe, dequantize_weights
-from jmoe.tracing import standard_promotion
-from jmoe.weights import ExpertWeights, matrices
+from jmoe.utils.tracing import standard_promotion
+from jmoe.weights import ExpertWeights, change_recipe, dequantize_weights, matrices
 
 # Rounding a scale to float32 can put a block's largest value this far past the largest code.
 _SLACK = 1 + 2**-20
@@ -80,20 +79,20 @@ def quantization_report(
       recipes: Recipes or their names, by default all named ones. The result's keys are their `str`.
     """
     batch, config, own = (
-        block.Batch(x, mask, token_ids=token_ids),
+        moe.Batch(x, mask, token_ids=token_ids),
         layer.config,
         layer._parameters(),
     )
     options = dataclasses.replace(layer._options(batch), backend="xla", dtype=np.dtype(np.float32))
     floats = [dequantize_weights(weights, jnp.float32) for weights in expert_sets(own)]
 
-    def under(recipe: Recipe) -> block.Parameters:
+    def under(recipe: Recipe) -> moe.Parameters:
         experts, *shared = (change_recipe(w, options.recipe, recipe) for w in floats)
         return own._replace(experts=experts, shared=shared[0] if shared else None)
 
     def output(recipe: Recipe) -> np.ndarray:
         chosen = dataclasses.replace(options, recipe=recipe)
-        y, _ = block.run_block(config, chosen, False, under(recipe), batch)
+        y, _ = moe.run_layer(config, chosen, False, under(recipe), batch)
         return np.asarray(y, np.float64).reshape(-1, config.hidden_size)
 
     seen = jax.device_get(observe(config, options, under(Recipe()), batch))

@@ -10,11 +10,12 @@ import numpy as np
 from flax import nnx
 from jax.sharding import PartitionSpec
 
-from jmoe import reference, sharding
-from jmoe.backends import selection
+from jmoe import reference
+from jmoe.backends import registry
 from jmoe.nn.layer import MoE
 from jmoe.pallas_kernels.interpret import Interpreter
 from jmoe.reference.tolerances import Tolerance, relative_error, tolerance
+from jmoe.utils import meshes
 
 try:
     import chex
@@ -39,7 +40,7 @@ def interpret_kernels(*, detect_races: bool = False) -> Iterator[None]:
     Args:
       detect_races: Whether a data race in a kernel raises. It is several times slower.
     """
-    with selection.interpreter(Interpreter(detect_races)):
+    with registry.interpreter(Interpreter(detect_races)):
         yield
 
 
@@ -98,7 +99,7 @@ def _with_gradients(function: Callable[..., jax.Array]) -> Callable[..., dict[st
     def run(cotangent: Any, parameters: Any, x: jax.Array, *rest: Any) -> dict[str, jax.Array]:
         y, pull_back = jax.vjp(lambda p, x: function(p, x, *rest), parameters, x)
         cotangent = jnp.asarray(cotangent, y.dtype)
-        if (spec := sharding.spec_of(y)) != PartitionSpec(*[None] * y.ndim):
+        if (spec := meshes.spec_of(y)) != PartitionSpec(*[None] * y.ndim):
             cotangent = jax.sharding.reshard(cotangent, jax.typeof(y).sharding.update(spec=spec))
         gradients, dx = pull_back(cotangent)
         return {"output": y, "gradient of x": dx} | {

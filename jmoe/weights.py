@@ -1,6 +1,7 @@
 """The weights of a set of experts."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,13 +10,13 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jmoe.activations import Activation, is_gated
-from jmoe.checks import check_array, check_float_dtype, check_floats, known_values
-from jmoe.display import brief_repr
 from jmoe.quant.array import QuantizedArray
-from jmoe.quant.operands import Stored
+from jmoe.quant.operands import MaybeQuantized
 from jmoe.quant.recipes import Recipe
-from jmoe.quant.rounding import check_static_scale
-from jmoe.tracing import standard_promotion
+from jmoe.quant.rounding import check_static_scale, quantize
+from jmoe.utils.checks import check_array, check_float_dtype, check_floats, known_values
+from jmoe.utils.display import brief_repr
+from jmoe.utils.tracing import standard_promotion
 
 MATRICES = ("gate", "up", "down")
 BIASES = ("gate_bias", "up_bias", "down_bias")
@@ -52,12 +53,12 @@ class ExpertWeights:
     __repr__ = brief_repr
 
 
-def matrices(weights: ExpertWeights) -> dict[str, Stored]:
+def matrices(weights: ExpertWeights) -> dict[str, MaybeQuantized]:
     """The matrices that are present, by name."""
     return {name: w for name in MATRICES if (w := getattr(weights, name)) is not None}
 
 
-def check_stored_format(name: str, w: Stored, recipe: Recipe) -> None:
+def check_stored_format(name: str, w: MaybeQuantized, recipe: Recipe) -> None:
     """Requires that codes are in the recipe's format, since they are never quantized again."""
     if isinstance(w, QuantizedArray) and recipe.weights not in (None, w.format):
         raise ValueError(
@@ -66,7 +67,9 @@ def check_stored_format(name: str, w: Stored, recipe: Recipe) -> None:
         )
 
 
-def check_matrix(name: str, w: Stored, shape: tuple[int | str, ...], recipe: Recipe) -> None:
+def check_matrix(
+    name: str, w: MaybeQuantized, shape: tuple[int | str, ...], recipe: Recipe
+) -> None:
     """Requires floats, or codes in the format that the recipe asks for."""
     if not isinstance(w, QuantizedArray):
         check_floats(name, w, shape)
@@ -124,10 +127,42 @@ def _live(scales: Any, slot_experts: jax.Array | None) -> Any:
 
 
 @standard_promotion()
-def compute_dtype(dtype: DTypeLike | None, x: jax.Array, *weights: Stored) -> np.dtype:
+def compute_dtype(dtype: DTypeLike | None, x: jax.Array, *weights: MaybeQuantized) -> np.dtype:
     """`dtype` if given, else the promotion of the input and the float matrices, as in Flax."""
     if dtype is None:
         floats = [w.dtype for w in (x, *weights) if not isinstance(w, QuantizedArray)]
         dtype = jnp.result_type(*map(jax.dtypes.canonicalize_dtype, floats))
     check_float_dtype("dtype", dtype)
     return jax.dtypes.canonicalize_dtype(dtype)
+
+
+def change_recipe(weights: ExpertWeights, old: Recipe, new: Recipe) -> ExpertWeights:
+    """Checks that weights suit a recipe, and drops static scales made for another format."""
+    for name, w in matrices(weights).items():
+        check_stored_format(name, w, new)
+    if new.activations == old.activations:
+        return weights
+    no_scales: dict[str, Any] = dict.fromkeys(STATIC_SCALES)
+    return dataclasses.replace(weights, **no_scales)
+
+
+def quantize_weights(weights: ExpertWeights, recipe: Recipe) -> ExpertWeights:
+    """Quantizes the matrices that are still floats."""
+    if (format := recipe.weights) is None:
+        raise ValueError(
+            f"recipe '{recipe}' has no format for weights; pass one that has, such as 'fp8_block'"
+        )
+    return _map_matrices(weights, lambda w: quantize(w, format), codes=False)
+
+
+def dequantize_weights(weights: ExpertWeights, dtype: DTypeLike) -> ExpertWeights:
+    """Widens the matrices that are codes."""
+    return _map_matrices(weights, lambda w: w.dequantize(dtype), codes=True)
+
+
+def _map_matrices(
+    weights: ExpertWeights, function: Callable[[Any], Any], *, codes: bool
+) -> ExpertWeights:
+    """Replaces the codes, or the floats."""
+    chosen = {n: w for n, w in matrices(weights).items() if isinstance(w, QuantizedArray) == codes}
+    return dataclasses.replace(weights, **{name: function(w) for name, w in chosen.items()})

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jmoe.pallas_kernels.contract import Requantize
+from jmoe.pallas_kernels.base import Requantize
 
 _E4M3_LARGEST = 448
 _MANTISSA_BITS = 23

@@ -6,8 +6,8 @@ import numbers
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jmoe.parallel.eplb.planner import check_placement, count_moves, plan_placement
 from jmoe.parallel.placement import Placement, as_load, check_counts
-from jmoe.parallel.planner import check_placement, count_moves, plan_placement
 
 # Chance alone seldom puts the busiest rank this many standard errors above the mean.
 _STANDARD_ERRORS = 3

@@ -7,8 +7,8 @@ import numbers
 import numpy as np
 from jax.sharding import Mesh
 
-from jmoe.parallel.bounded import AllToAll, Ragged
-from jmoe.parallel.dense import AllGather, LowLatency
+from jmoe.parallel.dispatch.all_to_all import AllToAll, Ragged
+from jmoe.parallel.dispatch.dense import AllGather, LowLatency
 from jmoe.parallel.protocol import Dispatcher
 
 DISPATCHERS: dict[str, type[Dispatcher]] = {

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from jmoe.parallel import expert_parallel
-from jmoe.parallel.bounded import chance_of_a_copy
+from jmoe.parallel.dispatch.all_to_all import chance_of_a_copy
 from jmoe.parallel.expert_parallel import DISPATCHERS, ExpertParallel
 from jmoe.parallel.protocol import Dispatcher, Traffic
 
@@ -31,7 +31,7 @@ class Overlap(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Schedule:
+class DispatchSchedule:
     """How one device's tokens go to their experts.
 
     Attributes:
@@ -102,7 +102,7 @@ def make_schedule(
     platform: str = "cpu",
     has_shared: bool = False,
     needs_all_rows: bool = False,
-) -> Schedule:
+) -> DispatchSchedule:
     """Schedules the `num_tokens` tokens of one device. Without `parallel`, nothing else matters."""
     num_tokens = max(num_tokens, 1)
     num_chunks = -(-num_tokens // ((parallel and parallel.max_tokens) or num_tokens))
@@ -119,7 +119,7 @@ def make_schedule(
     )
     if parallel is None or ranks == 1 or stays:
         name = str(parallel.dispatch) if parallel and stays else "local"
-        return Schedule(num_chunks, tokens, name, None, overlap)
+        return DispatchSchedule(num_chunks, tokens, name, None, overlap)
 
     parts = 2 if overlap.micro_batches.on else 1
     tokens += -tokens % parts
@@ -139,4 +139,4 @@ def make_schedule(
     )
     dispatcher = kind(dataclasses.replace(whole, num_tokens=tokens // parts))
     overflow = None if dispatcher.pair_limit is None else kind(whole)
-    return Schedule(num_chunks, tokens, name, reason, overlap, dispatcher, overflow)
+    return DispatchSchedule(num_chunks, tokens, name, reason, overlap, dispatcher, overflow)

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from launch import add_host_options, join
 
-from jmoe.moving import check_hosts_agree
 from jmoe.parallel import ExpertParallel, Survivors
+from jmoe.sharding.migration import check_hosts_agree
 
 parser = argparse.ArgumentParser()
 add_host_options(parser)

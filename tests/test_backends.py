@@ -28,13 +28,14 @@ from jax.experimental import pallas as pl
 from jax.sharding import AbstractDevice, Mesh
 
 import jmoe
-from jmoe import reference, sharding
-from jmoe.backends import selection
+from jmoe import reference
+from jmoe.backends import registry
 from jmoe.pallas_kernels.hopper.lowerable import call_rewritten
 from jmoe.pallas_kernels.interpret import Interpreter
 from jmoe.pallas_kernels.tpu import gather
 from jmoe.quant import FP8_BLOCK, FP8_CHANNEL, FP8_TILE, MXFP4, MXFP8, Recipe
 from jmoe.testing import tolerance
+from jmoe.utils import meshes
 
 BF16 = jnp.bfloat16
 each_backend = pytest.mark.parametrize("backend", BACKENDS, indirect=True)
@@ -44,7 +45,7 @@ each_recipe = pytest.mark.parametrize("recipe", [None, "fp8_block"])
 
 @pytest.fixture(autouse=True)
 def _interpreters(request):
-    with selection.interpreter(Interpreter(True, request.config.getoption("dma"))):
+    with registry.interpreter(Interpreter(True, request.config.getoption("dma"))):
         yield
 
 
@@ -146,7 +147,7 @@ def test_one_token_and_none_with_frozen_codes(backend, recipe):
 
 def test_block_scales_stay_outside_the_products_on_tpu7x(monkeypatch):
     """Folding them in, as older chips do, would round the operands to bfloat16."""
-    monkeypatch.setattr(sharding, "target_device", lambda _: AbstractDevice("TPU7x", 1, "tpu"))
+    monkeypatch.setattr(meshes, "target_device", lambda _: AbstractDevice("TPU7x", 1, "tpu"))
     x, w, sizes = normal(50, 300), normal(3, 392, 300), np.array([41, 0, 9])
     actual = jmoe.grouped_matmul(x, w, sizes, recipe="fp8_block", backend="tpu")
     assert_close(actual, reference.grouped_matmul(x, w, sizes, recipe="fp8_block"))
@@ -159,7 +160,7 @@ def test_hoppers_own_erf():
 
 
 def test_both_cores_of_v5p_get_a_column_tile(monkeypatch):
-    monkeypatch.setattr(sharding, "target_device", lambda _: AbstractDevice("TPU v5", 2, "tpu"))
+    monkeypatch.setattr(meshes, "target_device", lambda _: AbstractDevice("TPU v5", 2, "tpu"))
     grids, call = [], pl.pallas_call
 
     def spy(*args, grid_spec, **keywords):

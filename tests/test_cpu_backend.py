@@ -26,13 +26,13 @@ from jax.sharding import NamedSharding
 
 import jmoe
 from jmoe import cli, quant, reference
-from jmoe.backends import selection
+from jmoe.backends import registry
 from jmoe.backends.cpu import library
 from jmoe.backends.cpu.backend import WINDOW_ROWS
 from jmoe.backends.cpu.calls import Kernels, ToRows
-from jmoe.backends.layout import sort_by_expert, window
+from jmoe.backends.grouped.permute import sort_by_expert, window
 from jmoe.quant import Format
-from jmoe.quant.operands import Deferred, View
+from jmoe.quant.operands import LazyQuantized, View
 from jmoe.weights import MATRICES
 
 pytestmark = pytest.mark.skipif(not CPU_BACKENDS, reason="the CPU kernels were not built")
@@ -100,7 +100,7 @@ def test_codes_and_master_weights_read_as_quantize_makes_them(format):
             for rows in (3, 273)
         ]
 
-    for actual in read(codes, Deferred(w, format)):
+    for actual in read(codes, LazyQuantized(w, format)):
         np.testing.assert_allclose(actual, expected[:, : actual.shape[1]], rtol=3e-7)
 
 
@@ -297,7 +297,7 @@ def test_a_missing_or_broken_library_is_explained(contents, reason, monkeypatch,
     explained = make_layer().explain(5)
     assert "backend     xla" in explained
     assert reason in explained
-    monkeypatch.setattr(selection, "NAMES", ("cpu",))
+    monkeypatch.setattr(registry, "NAMES", ("cpu",))
     jax.clear_caches()
     assert cli.main(["doctor"]) == 0
     assert reason in capsys.readouterr().out

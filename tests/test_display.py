@@ -12,7 +12,7 @@ from helpers import CONFIG, on_mesh, random_weights
 
 import jmoe
 from jmoe.parallel import Balancer, Placement
-from jmoe.parallel.bounded import AllToAll
+from jmoe.parallel.dispatch.all_to_all import AllToAll
 from jmoe.routing import ExpertChoice, Hash, Sinkhorn, SparseMixer, TopK
 
 SHARED = dataclasses.replace(CONFIG, shared_intermediate_size=16)

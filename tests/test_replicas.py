@@ -26,8 +26,8 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType
 
 import jmoe
-from jmoe import moving
 from jmoe.parallel import Placement, slots
+from jmoe.sharding import migration as moving
 
 X = normal(512, 48)  # Enough for bounded buffers, and so for further rounds.
 ZIPF = routings((512,), 8)["zipf"]

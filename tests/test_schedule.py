@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from problems import SHAPES
 
 from jmoe.parallel import Traffic
-from jmoe.parallel.bounded import AllToAll, Ragged
-from jmoe.parallel.rounds import next_round
+from jmoe.parallel.dispatch.all_to_all import AllToAll, Ragged
+from jmoe.parallel.dispatch.rounds import next_round
 from jmoe.parallel.schedule import choose_dispatch, decide_overlap
 
 USUAL = {"travels": True, "platform": "tpu", "has_shared": True}

@@ -7,9 +7,9 @@ import pytest
 from helpers import make_layer, normal, rare
 
 from jmoe import cli
-from jmoe.backends import selection, self_check
-from jmoe.backends.hardware import Tpu
-from jmoe.pallas_kernels.front import Kernels
+from jmoe.backends import registry, self_check
+from jmoe.backends.pallas.chips import Tpu
+from jmoe.pallas_kernels.api import Kernels
 from jmoe.pallas_kernels.interpret import Interpreter
 
 
@@ -24,7 +24,7 @@ def pose(monkeypatch):
     def install(method=None, fault=None, *, compiles=True):
         monkeypatch.setattr(Tpu, "device_kinds", "cpu")
         if compiles:
-            monkeypatch.setattr(selection, "Kernels", interpreted)
+            monkeypatch.setattr(registry, "Kernels", interpreted)
         if method is not None:
             sound = getattr(Kernels, method)
             monkeypatch.setattr(Kernels, method, lambda *args: jax.tree.map(fault, sound(*args)))

@@ -20,8 +20,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jmoe
-from jmoe.backends.layout import sort_by_expert
-from jmoe.backends.tiles import for_each_tile
+from jmoe.backends.grouped.permute import sort_by_expert
+from jmoe.backends.xla.tile_loop import for_each_tile
 from jmoe.quant import (
     FP8_BLOCK,
     FP8_BLOCK_UE8M0,

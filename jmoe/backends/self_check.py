@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmoe.backends.layout import Layout, sort_by_expert, take_or_zero
-from jmoe.backends.protocol import Backend, Epilogue, Factor, Problem, Stage
-from jmoe.backends.xla import Xla
+from jmoe.backends.grouped.base import Backend, Epilogue, Factor, Problem, Stage
+from jmoe.backends.grouped.permute import Layout, sort_by_expert, take_or_zero
+from jmoe.backends.xla.gemm import Xla
 from jmoe.quant.formats import is_per_tensor, transposed
-from jmoe.quant.operands import Stored, deferred, widen
+from jmoe.quant.operands import MaybeQuantized, deferred, widen
 from jmoe.quant.rounding import encode_rows
 
 # An empty group, one of a single row, and one of several tiles, with enough K to reuse each stage
@@ -78,7 +78,7 @@ def _products(
     dtype, format = problem.dtype, problem.activation_format
     weights = [deferred(matrix, next(iter(problem.weight_formats))) for matrix in w]
 
-    def rounded(rows: Any) -> Stored:
+    def rounded(rows: Any) -> MaybeQuantized:
         return rows if format is None or hasattr(rows, "format") else encode_rows(rows, format)
 
     by_row = format if format and not is_per_tensor(format) else None

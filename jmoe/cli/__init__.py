@@ -9,7 +9,7 @@ from jmoe.cli.describe import describe
 from jmoe.cli.doctor import doctor
 from jmoe.cli.parity import parity
 from jmoe.interop import quantize_checkpoint
-from jmoe.interop.targets import TARGETS
+from jmoe.interop.export.targets import TARGETS
 
 __all__: list[str] = []
 

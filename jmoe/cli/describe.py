@@ -6,10 +6,10 @@ import math
 
 import jax
 
-from jmoe.interop.block import Block, all_moe_layers
-from jmoe.interop.checkpoint import Checkpoint
+from jmoe.interop.export.targets import known_exports
 from jmoe.interop.family import model_type_of
-from jmoe.interop.targets import known_exports
+from jmoe.interop.files.checkpoint import Checkpoint
+from jmoe.interop.mapping.find import Block, all_moe_layers
 from jmoe.quant.array import QuantizedArray
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jmoe import reference
-from jmoe.backends import selection
+from jmoe.backends import registry
 from jmoe.config import MoEConfig
 from jmoe.nn.layer import MoE
 from jmoe.reference.tolerances import relative_error, tolerance
@@ -27,7 +27,7 @@ def doctor() -> int:
     kinds = collections.Counter(device.device_kind for device in jax.local_devices())
     print("Devices:", ", ".join(f"{count} x {kind}" for kind, count in kinds.items()))
     status = 0
-    for backend in selection.NAMES:
+    for backend in registry.NAMES:
         for recipe in (None, "fp8_block"):
             is_sound, finding = _examine(backend, recipe)
             print(f"{backend:<7} {recipe or 'bfloat16':<10} {finding}", flush=True)
@@ -52,7 +52,7 @@ def _examine(backend: str, recipe: str | None) -> tuple[bool, str]:
     )
     try:
         y = np.asarray(layer(jnp.asarray(x))[0])
-    except selection.RefusedError as refusal:
+    except registry.RefusedError as refusal:
         return True, f"cannot run here: {refusal.reason}"
     except Exception as cause:  # Compilers and drivers raise every type.
         return False, f"FAILED with {type(cause).__name__}: {cause}"

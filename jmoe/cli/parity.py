@@ -8,13 +8,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jmoe.checks import check_count
-from jmoe.interop.arrays import is_torch, torch_to_numpy
-from jmoe.interop.assemble import read_layer
-from jmoe.interop.block import Block, block_places, decoder_moe_layers
-from jmoe.interop.checkpoint import Checkpoint
+from jmoe.interop.files.checkpoint import Checkpoint
+from jmoe.interop.mapping.find import Block, block_places, decoder_moe_layers
+from jmoe.interop.mapping.read import read_layer
+from jmoe.interop.pytorch.arrays import is_torch, torch_to_numpy
 from jmoe.nn.layer import MoE
 from jmoe.reference.tolerances import relative_error, tolerance
+from jmoe.utils.checks import check_count
 
 # Close scores fall either way, and in bfloat16 transformers rounds them first.
 _MOST_REROUTED = {"float32": 0.01, "bfloat16": 0.15}

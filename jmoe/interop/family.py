@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jmoe.checks import check_choice
 from jmoe.config import MoEConfig
-from jmoe.interop.settings import Settings
+from jmoe.interop.files.hf_config import Settings
+from jmoe.utils.checks import check_choice
 from jmoe.weights import BIASES, MATRICES
 
 # What may stand before a layer's prefix: a language model, a multimodal one, or a bare decoder.

@@ -3,9 +3,9 @@
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jmoe.interop.assemble import read_layer
-from jmoe.interop.block import Block, all_moe_layers
-from jmoe.interop.checkpoint import Checkpoint, Source
+from jmoe.interop.files.checkpoint import Checkpoint, Source
+from jmoe.interop.mapping.find import Block, all_moe_layers
+from jmoe.interop.mapping.read import read_layer
 from jmoe.nn.layer import MoE
 from jmoe.parallel import ExpertParallel
 from jmoe.quant.recipes import RecipeLike

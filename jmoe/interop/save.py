@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jmoe.interop.block import Block
-from jmoe.interop.checkpoint import Checkpoint, Source
-from jmoe.interop.edits import check_layer, edited_tensors
-from jmoe.interop.output import check_destination, writing
+from jmoe.interop.files.checkpoint import Checkpoint, Source
+from jmoe.interop.files.writer import check_destination, writing
+from jmoe.interop.mapping.find import Block
+from jmoe.interop.mapping.write import check_layer, edited_tensors
 from jmoe.nn.layer import MoE
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx import reprlib
 
-from jmoe.display import array_type
 from jmoe.nn.parts import Codes, Experts, Router
+from jmoe.utils.display import array_type
 from jmoe.weights import ExpertWeights
 
 # A transformation leaves the attributes sorted by name, so they print in this order.

@@ -9,12 +9,9 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jmoe import block, calibration, sharding
-from jmoe.backends.selection import check_backend
-from jmoe.checks import check_array, check_count, check_float_dtype, check_positive, known_values
+from jmoe.backends.registry import check_backend
 from jmoe.config import MoEConfig
-from jmoe.explain import explain
-from jmoe.nn import placing
+from jmoe.nn import placement as placing
 from jmoe.nn.display import condense
 from jmoe.nn.parts import (
     Experts,
@@ -26,16 +23,33 @@ from jmoe.nn.parts import (
     value_of,
     write_weights,
 )
+from jmoe.ops import calibration, moe
+from jmoe.ops.explain import explain
+from jmoe.ops.plan import Options, check_parallel, check_sharding
 from jmoe.parallel.expert_parallel import ExpertParallel, initial_slots, size_of
 from jmoe.parallel.placement import Placement
-from jmoe.plan import Options, check_parallel, check_spread
 from jmoe.quant.recipes import RecipeLike, as_recipe
 from jmoe.routing.protocol import takes
 from jmoe.routing.stats import MoEStats
-from jmoe.serving import change_recipe, dequantize_weights, quantize_weights
-from jmoe.tracing import standard_promotion
-from jmoe.weight_sharding import check_blocks, check_sizes
-from jmoe.weights import ExpertWeights, check_weights, compute_dtype, matrices
+from jmoe.sharding.specs import check_blocks, check_sizes
+from jmoe.utils import meshes
+from jmoe.utils.checks import (
+    check_array,
+    check_count,
+    check_float_dtype,
+    check_positive,
+    known_values,
+)
+from jmoe.utils.tracing import standard_promotion
+from jmoe.weights import (
+    ExpertWeights,
+    change_recipe,
+    check_weights,
+    compute_dtype,
+    dequantize_weights,
+    matrices,
+    quantize_weights,
+)
 
 _DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
 
@@ -125,12 +139,12 @@ class MoE(nnx.Module):
             afresh, so the router still learns. A token whose ids are all -1 routes as usual.
           token_ids: `[...]`, for hash routing.
         """
-        batch = block.Batch(x, mask, expert_ids, token_ids)
+        batch = moe.Batch(x, mask, expert_ids, token_ids)
         options = self._options(batch)
         training = not self.deterministic
         if training and self.rngs is not None:
             batch = batch._replace(key=self.rngs())
-        return block.run_block(self.config, options, training, self._parameters(), batch)
+        return moe.run_layer(self.config, options, training, self._parameters(), batch)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Lets `nnx.view` choose evaluation or training mode.
@@ -176,7 +190,7 @@ class MoE(nnx.Module):
         x = jax.ShapeDtypeStruct(
             shape, getattr(parameters.experts.up, "dtype", parameters.router.dtype)
         )
-        return explain(self.config, self._options(block.Batch(x)), parameters, num_tokens)  # type: ignore[arg-type]
+        return explain(self.config, self._options(moe.Batch(x)), parameters, num_tokens)  # type: ignore[arg-type]
 
     def quantize(self, recipe: RecipeLike = None) -> None:
         """Replaces the experts' float matrices by codes and scales, in place, for serving.
@@ -205,7 +219,7 @@ class MoE(nnx.Module):
         Args:
           x, mask, token_ids: As in a call.
         """
-        batch = block.Batch(x, mask, token_ids=token_ids)
+        batch = moe.Batch(x, mask, token_ids=token_ids)
         weights = calibration.calibrate(
             self.config, self._options(batch), self._parameters(), batch
         )
@@ -255,8 +269,8 @@ class MoE(nnx.Module):
     def _parts(self) -> list[Experts]:
         return [self.experts] if self.shared is None else [self.experts, self.shared]
 
-    def _parameters(self) -> block.Parameters:
-        return block.Parameters(
+    def _parameters(self) -> moe.Parameters:
+        return moe.Parameters(
             router=value_of(self.router.weight),
             router_bias=value_of(self.router.bias),
             selection_bias=value_of(self.router.selection_bias),
@@ -266,7 +280,7 @@ class MoE(nnx.Module):
             slot_experts=value_of(self.slot_experts),
         )
 
-    def _options(self, batch: block.Batch) -> Options:
+    def _options(self, batch: moe.Batch) -> Options:
         """Checks a call, and returns the choices that it runs with."""
         config, parameters, recipe = self.config, self._parameters(), as_recipe(self.recipe)
         if parameters.router.ndim > 2:
@@ -274,7 +288,7 @@ class MoE(nnx.Module):
                 f"this is a stack of {parameters.router.shape[:-2]} layers; use it under nnx.scan "
                 "or nnx.vmap, or take one out with jax.tree.map(lambda w: w[0], stack)"
             )
-        block.check_batch(config, batch)
+        moe.check_batch(config, batch)
         for weights, table in (
             (parameters.experts, parameters.slot_experts),
             (parameters.shared, None),
@@ -282,9 +296,9 @@ class MoE(nnx.Module):
             if weights is not None:
                 check_weights(weights, config.hidden_size, config.activation, recipe, table)
         dtype = compute_dtype(self.dtype, batch.x, *matrices(parameters.experts).values())
-        mesh = sharding.target_mesh(self.parallel, (batch, parameters))
+        mesh = meshes.target_mesh(self.parallel, (batch, parameters))
         options = Options(config.activation, recipe, self.backend, self.parallel, dtype, mesh)
-        check_spread(options, parameters.experts)
+        check_sharding(options, parameters.experts)
         expected = config.num_experts if self.slot_experts is None else self.slot_experts.shape[0]
         if (found := options.num_slots(parameters.experts.up)) != expected:
             raise ValueError(

@@ -15,7 +15,7 @@ from jmoe.activations import is_gated
 from jmoe.config import MoEConfig, num_choices
 from jmoe.parallel.expert_parallel import ExpertParallel
 from jmoe.quant.array import QuantizedArray
-from jmoe.weight_sharding import spec_for
+from jmoe.sharding.specs import spec_for
 from jmoe.weights import STATIC_SCALES, ExpertWeights
 
 

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jmoe.checks import check_array, check_float_dtype
 from jmoe.quant import blocks
 from jmoe.quant.elements import ELEMENTS, inf_as_nan
 from jmoe.quant.formats import Format, has_global_scale
 from jmoe.quant.scales import SCALE_KINDS
-from jmoe.sharding import sharded_alike
-from jmoe.tracing import standard_promotion, without_gradient
+from jmoe.utils.checks import check_array, check_float_dtype
+from jmoe.utils.meshes import sharded_alike
+from jmoe.utils.tracing import standard_promotion, without_gradient
 
 FROZEN_CODES = (
     "a gradient was asked of a QuantizedArray, whose codes are frozen; differentiate with respect "

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Literal
 
-from jmoe.checks import check_choice
 from jmoe.quant.elements import ELEMENTS
 from jmoe.quant.scales import SCALE_KINDS
+from jmoe.utils.checks import check_choice
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from jmoe.quant.rounding import encode, round_trip
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Deferred:
+class LazyQuantized:
     """Master weights that are yet to be quantized, so that unused experts need never be."""
 
     master: jax.Array
@@ -58,27 +58,27 @@ class View:
         return self.select(self.base.mT if self.is_transposed else self.base)
 
 
-Stored = jax.Array | QuantizedArray
-Operand = Stored | Deferred | View
+MaybeQuantized = jax.Array | QuantizedArray
+Operand = MaybeQuantized | LazyQuantized | View
 
 
-def deferred(weight: Stored, format: Format | None) -> Operand:
+def deferred(weight: MaybeQuantized, format: Format | None) -> Operand:
     """Marks float weights for quantization. Codes stay as they are."""
     if format is None or isinstance(weight, QuantizedArray):
         return weight
-    return Deferred(weight, format)
+    return LazyQuantized(weight, format)
 
 
-def stored(operand: Operand) -> Stored:
+def stored(operand: Operand) -> MaybeQuantized:
     """Carries out a deferred quantization, or copies a view."""
     if isinstance(operand, View):
         return operand.copy()
-    return encode(operand.master, operand.format) if isinstance(operand, Deferred) else operand
+    return encode(operand.master, operand.format) if isinstance(operand, LazyQuantized) else operand
 
 
 def widen(operand: Operand, dtype: DTypeLike) -> jax.Array:
     """The floats that an operand stands for."""
-    if isinstance(operand, Deferred):
+    if isinstance(operand, LazyQuantized):
         return round_trip(operand.master, operand.format, dtype)
     array = stored(operand)
     return dequantize(array, dtype) if isinstance(array, QuantizedArray) else array.astype(dtype)
@@ -86,4 +86,4 @@ def widen(operand: Operand, dtype: DTypeLike) -> jax.Array:
 
 def format_of(operand: Operand) -> Format | None:
     """An operand's format, or `None` for plain floats."""
-    return operand.format if isinstance(operand, QuantizedArray | Deferred) else None
+    return operand.format if isinstance(operand, QuantizedArray | LazyQuantized) else None

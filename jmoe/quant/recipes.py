@@ -2,12 +2,12 @@
 
 import dataclasses
 
-from jmoe.checks import check_choice
-from jmoe.display import brief_repr
 from jmoe.quant import formats
 from jmoe.quant.array import check_format
 from jmoe.quant.elements import ELEMENTS
 from jmoe.quant.formats import Format
+from jmoe.utils.checks import check_choice
+from jmoe.utils.display import brief_repr
 
 
 @dataclasses.dataclass(frozen=True)

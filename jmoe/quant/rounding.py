@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jmoe.checks import check_floats, known_values
 from jmoe.quant import blocks, scales
 from jmoe.quant.array import QuantizedArray, apply_scales, check_format, scale_factors
 from jmoe.quant.elements import ELEMENTS
 from jmoe.quant.formats import Format, has_global_scale, is_per_tensor, takes_static_scale
-from jmoe.sharding import sharded_alike
-from jmoe.tracing import standard_promotion, without_gradient
+from jmoe.utils.checks import check_floats, known_values
+from jmoe.utils.meshes import sharded_alike
+from jmoe.utils.tracing import standard_promotion, without_gradient
 
 
 class Scaled(NamedTuple):

@@ -12,11 +12,11 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jmoe.activations import GLU, Activation
-from jmoe.checks import known_values
 from jmoe.quant import QuantizedArray, Recipe
 from jmoe.quant.recipes import RecipeLike, as_recipe
 from jmoe.reference.linear import Linear, as_floats, round_both_ways, round_to
 from jmoe.routing.protocol import Routing
+from jmoe.utils.checks import known_values
 from jmoe.weights import MATRICES, ExpertWeights, compute_dtype, matrices
 
 

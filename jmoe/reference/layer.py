@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jmoe.block import Parameters
 from jmoe.config import MoEConfig
 from jmoe.nn.layer import MoE
+from jmoe.ops.moe import Parameters
 from jmoe.reference.experts import fused_moe
 from jmoe.reference.linear import matmul
 from jmoe.routing import protocol

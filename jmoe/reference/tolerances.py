@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jmoe.checks import check_float_dtype
 from jmoe.quant.recipes import Recipe, RecipeLike, as_recipe
+from jmoe.utils.checks import check_float_dtype
 
 
 class Tolerance(NamedTuple):

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmoe.checks import check_choice, check_count, check_flags, check_positive
 from jmoe.routing import steps
 from jmoe.routing.capacity import expert_capacity
 from jmoe.routing.protocol import Routing
-from jmoe.tracing import standard_promotion
+from jmoe.utils.checks import check_choice, check_count, check_flags, check_positive
+from jmoe.utils.tracing import standard_promotion
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jmoe.checks import (
+from jmoe.routing import steps
+from jmoe.routing.protocol import Routing
+from jmoe.utils.checks import (
     check_choice,
     check_count,
     check_expert_ids,
@@ -18,9 +20,7 @@ from jmoe.checks import (
     check_positive,
     known_values,
 )
-from jmoe.routing import steps
-from jmoe.routing.protocol import Routing
-from jmoe.tracing import standard_promotion
+from jmoe.utils.tracing import standard_promotion
 
 
 class _Table:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import jax
 
-from jmoe.checks import check_floats, check_integers
+from jmoe.utils.checks import check_floats, check_integers
 
 
 @jax.tree_util.register_dataclass

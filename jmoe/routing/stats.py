@@ -6,8 +6,8 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jmoe.display import brief_repr
 from jmoe.routing.protocol import Routing
+from jmoe.utils.display import brief_repr
 
 _LARGEST_LOG_PARTITION = 1e15  # Its square, summed over any batch, stays within float32.
 

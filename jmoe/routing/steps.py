@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmoe.checks import check_array, check_expert_ids, check_floats, check_integers
-from jmoe.display import brief_repr
 from jmoe.routing.protocol import Routing
+from jmoe.utils.checks import check_array, check_expert_ids, check_floats, check_integers
+from jmoe.utils.display import brief_repr
 
 _LARGEST_LOGIT = 1e38  # The difference of two such logits is still finite.
 _EXCLUDED = -3e38

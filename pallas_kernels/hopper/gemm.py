@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas_kernels import codes
-from jmoe.pallas_kernels.contract import (
+from jmoe.pallas_kernels.base import (
     BLOCK,
     Arrays,
     Gemm,

@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jmoe.pallas_kernels.contract import Arrays
+from jmoe.pallas_kernels.base import Arrays
 from jmoe.pallas_kernels.hopper.pipeline import Ring
 
 

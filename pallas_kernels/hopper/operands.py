@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from jmoe.pallas_kernels.codes import scale_as_float, split_pairs
-from jmoe.pallas_kernels.contract import (
+from jmoe.pallas_kernels.base import (
     BLOCK,
     Arrays,
     Gemm,
@@ -18,6 +17,7 @@ from jmoe.pallas_kernels.contract import (
     Term,
     gathered,
 )
+from jmoe.pallas_kernels.codes import scale_as_float, split_pairs
 from jmoe.pallas_kernels.hopper.tiles import GRANULE, WGMMA_ROWS
 
 Mode = Literal["floats", "fp8", "widen"]

@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jmoe.pallas_kernels.contract import Target
+from jmoe.pallas_kernels.base import Target
 from jmoe.pallas_kernels.hopper.tiles import Buffer, num_blocks
 
 # With two compute warpgroups, these share out the 3 x 168 registers that the block starts with. If

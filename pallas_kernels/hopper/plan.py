@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jmoe.pallas_kernels.contract import BLOCK, Gemm, Requantize, Store, SumRows, Target
+from jmoe.pallas_kernels.base import BLOCK, Gemm, Requantize, Store, SumRows, Target
 from jmoe.pallas_kernels.hopper.operands import WIDEST, Arranged, Mode
 from jmoe.pallas_kernels.hopper.staging import staging_buffers
 from jmoe.pallas_kernels.hopper.tiles import (

@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jmoe.pallas_kernels.contract import Arrays
+from jmoe.pallas_kernels.base import Arrays
 from jmoe.pallas_kernels.hopper.mainloops import columns_of
 from jmoe.pallas_kernels.hopper.pipeline import warpgroup
 from jmoe.pallas_kernels.hopper.tiles import Buffer

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from jmoe.pallas_kernels.contract import Target
+from jmoe.pallas_kernels.base import Target
 
 WGMMA_ROWS = 64
 GRANULE = 64  # K and N are padded to multiples of it. TMA fills and clips the rest of a tile.

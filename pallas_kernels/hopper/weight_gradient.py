@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jmoe.pallas_kernels.contract import BLOCK, Arrays, Factors, Matrix, Target, gathered
+from jmoe.pallas_kernels.base import BLOCK, Arrays, Factors, Matrix, Target, gathered
 from jmoe.pallas_kernels.hopper import mainloops
 from jmoe.pallas_kernels.hopper.mainloops import Scales, Steps, load_vector
 from jmoe.pallas_kernels.hopper.operands import WIDEST, pad, turned

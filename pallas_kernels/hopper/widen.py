@@ -8,8 +8,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jmoe.pallas_kernels.base import BLOCK, Arrays, Matrix
 from jmoe.pallas_kernels.codes import scale_as_float
-from jmoe.pallas_kernels.contract import BLOCK, Arrays, Matrix
 
 # Each thread holds four neighbouring codes, which it reads as one word.
 _LAYOUT = plgpu.Layout.WGMMA_UPCAST_2X

@@ -12,8 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jmoe.pallas_kernels.codes import scale_as_float, split_pairs
-from jmoe.pallas_kernels.contract import (
+from jmoe.pallas_kernels.base import (
     BLOCK,
     Gemm,
     Matrix,
@@ -23,6 +22,7 @@ from jmoe.pallas_kernels.contract import (
     SumRows,
     gathered,
 )
+from jmoe.pallas_kernels.codes import scale_as_float, split_pairs
 from jmoe.pallas_kernels.tpu import gather
 from jmoe.pallas_kernels.tpu.chips import LANES
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jmoe.pallas_kernels.contract import Target
+from jmoe.pallas_kernels.base import Target
 from jmoe.pallas_kernels.tpu import gather
 from jmoe.pallas_kernels.tpu.blocks import Inputs, Tiling
 from jmoe.pallas_kernels.tpu.chips import Chip, chip_of

@@ -4,7 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
-from jmoe.pallas_kernels.contract import Target
+from jmoe.pallas_kernels.base import Target
 
 LANES = 128
 _MIB = 2**20

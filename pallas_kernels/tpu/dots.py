@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jmoe.pallas_kernels.base import BLOCK, Matrix
 from jmoe.pallas_kernels.codes import scale_as_float
-from jmoe.pallas_kernels.contract import BLOCK, Matrix
 from jmoe.pallas_kernels.tpu.chips import Chip
 from jmoe.pallas_kernels.tpu.widen import repeat_lanes, widen_e2m1, widen_fp8
 

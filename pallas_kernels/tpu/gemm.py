@@ -7,7 +7,7 @@ tiles, and the grid ends at the last occupied one. Decoding differs only in its 
 
 from typing import Any
 
-from jmoe.pallas_kernels.contract import BLOCK, Gemm, Operands, Target
+from jmoe.pallas_kernels.base import BLOCK, Gemm, Operands, Target
 from jmoe.pallas_kernels.tpu import steps
 from jmoe.pallas_kernels.tpu.blocks import Inputs, Tiling
 from jmoe.pallas_kernels.tpu.call import over_row_tiles, vmem_bytes

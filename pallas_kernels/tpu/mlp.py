@@ -4,8 +4,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jmoe.pallas_kernels.contract import Gemm, Matrix, Operands, Requantize, Target
-from jmoe.pallas_kernels.front import Product
+from jmoe.pallas_kernels.api import Product
+from jmoe.pallas_kernels.base import Gemm, Matrix, Operands, Requantize, Target
 from jmoe.pallas_kernels.tpu import steps
 from jmoe.pallas_kernels.tpu.blocks import Inputs, Tiling
 from jmoe.pallas_kernels.tpu.call import over_row_tiles, vmem_bytes

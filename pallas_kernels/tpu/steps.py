@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jmoe.pallas_kernels import codes
-from jmoe.pallas_kernels.contract import Arrays, Matrix, Output, Requantize, Store, SumRows
+from jmoe.pallas_kernels.base import Arrays, Matrix, Output, Requantize, Store, SumRows
 from jmoe.pallas_kernels.tpu import dots, gather
 from jmoe.pallas_kernels.tpu.blocks import Inputs, Tiling
 from jmoe.pallas_kernels.tpu.chips import Chip

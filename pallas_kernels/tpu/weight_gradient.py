@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jmoe.pallas_kernels.contract import BLOCK, Factors, Matrix, Schedule, Target, gathered
+from jmoe.pallas_kernels.base import BLOCK, Factors, Matrix, Schedule, Target, gathered
 from jmoe.pallas_kernels.tpu import gather
 from jmoe.pallas_kernels.tpu.call import compiler_params, num_bytes
 from jmoe.pallas_kernels.tpu.chips import Chip, chip_of

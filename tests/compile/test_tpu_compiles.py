@@ -39,7 +39,7 @@ def lowered_text(generation, num_chips, *arguments, **keywords):
     # The two places that ask a mesh for its devices. This one has none, and its axis is Auto.
     with (
         mock.patch("jmoe.parallel.expert_parallel._check_axes"),
-        mock.patch("jmoe.sharding.auto_mesh", lambda mesh: mesh),
+        mock.patch("jmoe.utils.meshes.auto_mesh", lambda mesh: mesh),
     ):
         return lower_layer(described_tpus(generation, num_chips), *arguments, **keywords).as_text()
 

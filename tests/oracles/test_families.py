@@ -14,7 +14,7 @@ from torch_helpers import to_torch, torch, transformers
 
 from jmoe import interop
 from jmoe.interop.family import FAMILIES, family_of
-from jmoe.interop.settings import Settings
+from jmoe.interop.files.hf_config import Settings
 from jmoe.testing import relative_error
 
 X, COTANGENT, TOKEN_IDS = normal(2, 9, H), normal(2, 9, H, seed=7), np.arange(18).reshape(2, 9)

@@ -10,15 +10,15 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jmoe.backends import xla
 from jmoe.backends.cpu import library, primitive
 from jmoe.backends.cpu.calls import Kernels, Terms, ToRows, ToTokens, WeightsGradient
-from jmoe.backends.layout import Layout, take, window
-from jmoe.backends.protocol import BiasAndWeight, Epilogue, Factor, Problem, Stage
+from jmoe.backends.grouped.base import BiasAndWeight, Epilogue, Factor, Problem, Stage
+from jmoe.backends.grouped.permute import Layout, take, window
+from jmoe.backends.xla import gemm as xla
 from jmoe.quant.array import QuantizedArray
-from jmoe.quant.operands import Operand, Stored, View
+from jmoe.quant.operands import MaybeQuantized, Operand, View
 from jmoe.quant.rounding import encode_rows
-from jmoe.sharding import zeros_beside
+from jmoe.utils.meshes import zeros_beside
 
 # Rows are sorted by expert, so windows of them bound the memory and read few weights twice.
 WINDOW_ROWS = 4096
@@ -58,7 +58,7 @@ class Cpu:
         return 1
 
     def to_rows(
-        self, x: Stored, weights: Sequence[Operand], layout: Layout, epilogue: Epilogue
+        self, x: MaybeQuantized, weights: Sequence[Operand], layout: Layout, epilogue: Epilogue
     ) -> Any:
         kernels = self._kernels(xla.exact_dtype(x, weights))
         views = [w for w in weights if isinstance(w, View)]
@@ -79,7 +79,7 @@ class Cpu:
 
     def to_tokens(
         self,
-        rows: Stored,
+        rows: MaybeQuantized,
         weight: Operand,
         layout: Layout,
         epilogue: Epilogue,
@@ -93,7 +93,7 @@ class Cpu:
         return self._run(ToTokens(self._kernels(dtype), axis), layout, terms)[0]
 
     def through(
-        self, x: Stored, first: Stage, second: Stage, layout: Layout, dtype: np.dtype
+        self, x: MaybeQuantized, first: Stage, second: Stage, layout: Layout, dtype: np.dtype
     ) -> tuple[jax.Array, Any] | None:
         """Takes a long batch through the MLP in windows of rows, unless its products are kept."""
         format = first.epilogue.format
@@ -122,7 +122,12 @@ class Cpu:
         return lax.fori_loop(0, count, add_window, total), jax.tree.unflatten(tree, [None])
 
     def rows_gradient(
-        self, dy: Stored, weight: Operand, layout: Layout, epilogue: Epilogue, dtype: np.dtype
+        self,
+        dy: MaybeQuantized,
+        weight: Operand,
+        layout: Layout,
+        epilogue: Epilogue,
+        dtype: np.dtype,
     ) -> Any:
         # The product waits in memory for its epilogue. It could overflow in float16, and rounding
         # it before it is quantized would flip codes.
@@ -131,7 +136,11 @@ class Cpu:
         return _finish(epilogue, self._run(call, layout, dy, [weight]), layout)
 
     def tokens_gradient(
-        self, rows: Sequence[Stored], weights: Sequence[Operand], layout: Layout, dtype: np.dtype
+        self,
+        rows: Sequence[MaybeQuantized],
+        weights: Sequence[Operand],
+        layout: Layout,
+        dtype: np.dtype,
     ) -> jax.Array:
         terms = Terms(list(rows), list(weights))
         return self._run(ToTokens(self._kernels(dtype), 0), layout, terms)[0]

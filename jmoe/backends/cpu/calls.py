@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmoe.backends import xla
 from jmoe.backends.cpu.operands import Described, describe, or_empty, prefixed
-from jmoe.backends.layout import Layout
-from jmoe.backends.protocol import BiasAndWeight, Epilogue, Factor
-from jmoe.quant.operands import Operand, Stored
+from jmoe.backends.grouped.base import BiasAndWeight, Epilogue, Factor
+from jmoe.backends.grouped.permute import Layout
+from jmoe.backends.xla import gemm as xla
+from jmoe.quant.operands import MaybeQuantized, Operand
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,19 +66,23 @@ class ToRows:
     out_dtype: np.dtype
 
     def results(
-        self, layout: Layout, x: Stored, weights: Sequence[Operand]
+        self, layout: Layout, x: MaybeQuantized, weights: Sequence[Operand]
     ) -> list[jax.ShapeDtypeStruct]:
         shapes = ((layout.num_rows, w.shape[2 - self.weight_axis]) for w in weights)
         return [jax.ShapeDtypeStruct(shape, self.out_dtype) for shape in shapes]
 
-    def native(self, layout: Layout, x: Stored, weights: Sequence[Operand]) -> list[jax.Array]:
+    def native(
+        self, layout: Layout, x: MaybeQuantized, weights: Sequence[Operand]
+    ) -> list[jax.Array]:
         operands = [describe(operand, self.kernels.dtype) for operand in (x, *weights)]
         results = self.results(layout, x, weights)
         return self.kernels.call(
             "jmoe_to_rows", results, layout, operands, is_transposed=self.weight_axis == 1
         )
 
-    def portable(self, layout: Layout, x: Stored, weights: Sequence[Operand]) -> list[jax.Array]:
+    def portable(
+        self, layout: Layout, x: MaybeQuantized, weights: Sequence[Operand]
+    ) -> list[jax.Array]:
         cast = Epilogue(lambda tiles, *_: [tile.astype(self.out_dtype) for tile in tiles])
         return xla.to_rows(x, weights, layout, cast, self.kernels.dtype, self.weight_axis)
 
@@ -86,7 +90,7 @@ class ToRows:
 class Terms(NamedTuple):
     """The operands of `ToTokens`: pairs of rows and weights, an epilogue's, and earlier sums."""
 
-    rows: Sequence[Stored]
+    rows: Sequence[MaybeQuantized]
     weights: Sequence[Operand]
     row_weights: jax.Array | None = None
     bias: jax.Array | None = None

@@ -8,7 +8,7 @@ import numpy as np
 
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import Format
-from jmoe.quant.operands import Deferred, Operand, View
+from jmoe.quant.operands import LazyQuantized, Operand, View
 
 _WHOLE_AXIS = 2**30
 
@@ -35,7 +35,7 @@ def describe(operand: Operand, dtype: np.dtype, rounding: Format | None = None) 
 
     The kernels round it as they read it: to `rounding`, to its deferred format, or to `dtype`.
     """
-    if isinstance(operand, Deferred):
+    if isinstance(operand, LazyQuantized):
         return describe(operand.master, dtype, operand.format)
     attributes: dict[str, Any] = {"columns": np.int64(operand.shape[-1])}
     if isinstance(operand, QuantizedArray):

@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.sharding import PartitionSpec
 
-from jmoe.tracing import first_order, standard_promotion
+from jmoe.utils.tracing import first_order, standard_promotion
 
 
 class Call(Hashable, Protocol):

@@ -1,0 +1,165 @@
+"""A loop over the occupied row tiles of a layout, in plain XLA."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jmoe.backends.grouped.permute import Layout, take
+from jmoe.utils.meshes import zeros_beside
+from jmoe.utils.tracing import first_order
+
+Carry = TypeVar("Carry")
+
+_TALLEST, _FEW_ROWS = 512, 2
+# Below this many weights an expert, more heights cost more time to compile than they save.
+_SMALL_EXPERT = 2**17
+# A height that is this share of the next one saves too few rows to be worth compiling.
+_CLOSE = 0.9
+_MOVABLE = [jnp.float32, *[jnp.bfloat16] * (jax.version.__version_info__ >= (0, 12, 1))]
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """Some consecutive rows of one expert.
+
+    Attributes:
+      expert: The expert.
+      is_first: Whether the tile starts at the expert's first row.
+      rows: `[m]`, the rows, with `M` past the expert's last.
+      tokens: `[m]`, their tokens, with `T` past the expert's last row.
+      valid: `[m, 1]`, which of them are the expert's.
+    """
+
+    expert: jax.Array
+    is_first: jax.Array
+    rows: jax.Array
+    tokens: jax.Array
+    valid: jax.Array
+
+    def of_expert(self, tree: Any) -> Any:
+        """This expert's slice of every array `[E, ...]`."""
+        return jax.tree.map(
+            lambda x: lax.dynamic_index_in_dim(bits(x), self.expert, 0, False).view(x.dtype), tree
+        )
+
+
+def bits(x: jax.Array) -> jax.Array:
+    """An array in a dtype that XLA:CPU moves as it is. Most narrow floats it would widen first."""
+    if x.dtype in _MOVABLE:  # A view of a whole array is a copy of it.
+        return first_order(x)
+    return first_order(x).view(f"uint{8 * x.dtype.itemsize}")
+
+
+def tile_heights(
+    layout: Layout, expert_size: int, multiple: int = 1, *, single_rows: bool = False
+) -> tuple[int, ...]:
+    """The heights to compile a product for, in ascending order.
+
+    Each tile pays for reading its expert's weights, and then for all of its rows, used or not. So
+    one height fits nearly every expert under even routing, and the others catch skewed loads.
+
+    Args:
+      layout: The layout.
+      expert_size: The number of weights that one tile multiplies by.
+      multiple: What the tallest height, at which an expert is cut, must be a multiple of.
+      single_rows: Whether to add a height of 1, in which experts with few rows go row by row.
+    """
+    mean = layout.expected_size
+    usual = mean + 2 * math.sqrt(mean)
+    wanted = [usual]
+    if expert_size >= _SMALL_EXPERT:
+        eighth = min(mean, _TALLEST) / 8
+        wanted += [n * eighth for n in (1, 2, 4, 6, 8) if n > 1 or 8 * eighth == _TALLEST]
+        wanted += [1.5 * usual, 3 * usual, 8 * usual]
+    *lower, tallest = sorted({_round_up(min(rows, layout.num_tokens, _TALLEST)) for rows in wanted})
+    heights = (*lower, multiple * math.ceil(tallest / multiple))
+    close = {low for low, high in itertools.pairwise(heights) if low >= _CLOSE * high}
+    heights = tuple(height for height in heights if height not in close)
+    if not single_rows or expert_size < _SMALL_EXPERT:
+        return heights
+    if min(layout.num_rows, layout.num_tokens) <= _FEW_ROWS:
+        return (1,)
+    return (1, *(height for height in heights if height > _FEW_ROWS))
+
+
+def _round_up(rows: float) -> int:
+    """To a height that XLA:CPU multiplies well. With one row, it would widen the weights first."""
+    step = 4 if rows <= 4 else 16
+    return step * math.ceil(rows / step)
+
+
+def for_each_tile(
+    layout: Layout,
+    heights: tuple[int, ...],
+    compute: Callable[[Tile], Any],
+    store: Callable[[Tile, Any, Carry], Carry],
+    init: Carry,
+) -> Carry:
+    """Computes and stores each tile that holds rows, in one loop for each height."""
+    table = _Table(layout, heights)
+
+    def visit(index: int, steps: jax.Array, i: jax.Array, carry: Carry) -> Carry:
+        tile = table.tile(steps[i], heights[index])
+        run = functools.partial(compute, tile)
+        zeros = jax.tree.map(lambda x: zeros_beside(steps, x.shape, x.dtype), jax.eval_shape(run))
+        # Always true. Without a conditional, XLA converts all experts' weights to slice one out.
+        return store(tile, lax.cond(tile.valid[0, 0], run, lambda: zeros), carry)
+
+    for index in range(len(heights)):
+        chosen = table.height_index == index
+        (steps,) = jnp.nonzero(chosen, size=len(chosen))
+        init = lax.fori_loop(0, chosen.sum(), functools.partial(visit, index, steps), init)
+    return init
+
+
+def for_each_tile_in_order(
+    layout: Layout,
+    heights: tuple[int, ...],
+    compute: Callable[[Tile], Any],
+    store: Callable[[Tile, Any, Carry], Carry],
+    init: Carry,
+) -> Carry:
+    """The same, expert by expert, for results whose shape does not depend on the height."""
+    table = _Table(layout, heights)
+    branches = [lambda i, height=height: compute(table.tile(i, height)) for height in heights]
+
+    def visit(i: jax.Array, carry: Carry) -> Carry:
+        result = lax.switch(table.height_index[i], branches, i)
+        return store(table.tile(i, heights[0]), result, carry)
+
+    return lax.fori_loop(0, table.count, visit, init)
+
+
+class _Table:
+    """The tiles of a layout. An expert is cut at the tallest height, or else into single rows."""
+
+    def __init__(self, layout: Layout, heights: tuple[int, ...]) -> None:
+        tallest, few = heights[-1], _FEW_ROWS if heights[0] == 1 else 1
+        cuts = jnp.where(layout.sizes <= few, 1, tallest)
+        counts = -(-layout.sizes // cuts)
+        ends = jnp.cumsum(counts)
+        steps = jnp.arange(
+            min(layout.num_rows // tallest + few * layout.num_experts, layout.num_rows)
+        )
+        self.layout, self.tokens, self.count = layout, layout.tokens, ends[-1]
+        self.experts = jnp.sum(steps[:, None] >= ends, axis=1, dtype=jnp.int32)
+        firsts, sizes, cuts = take((ends - counts, layout.sizes, cuts), self.experts)
+        self.offsets = (steps - firsts) * cuts
+        self.sizes = jnp.minimum(sizes - self.offsets, cuts)
+        # -1 past the last tile, where the size is not positive.
+        self.height_index = jnp.sum(self.sizes[:, None] > jnp.array([0, *heights[:-1]]), 1) - 1
+
+    def tile(self, step: jax.Array, height: int) -> Tile:
+        layout, expert, offset = self.layout, self.experts[step], self.offsets[step]
+        position = jnp.arange(height, dtype=jnp.int32)
+        valid = position < self.sizes[step]
+        rows = jnp.where(valid, layout.starts[expert] + offset + position, layout.num_rows)
+        tokens = jnp.where(valid, take(self.tokens, rows), layout.num_tokens)
+        return Tile(expert, offset == 0, rows, tokens, valid[:, None])

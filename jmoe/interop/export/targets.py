@@ -1,0 +1,174 @@
+"""How each program that loads a quantized checkpoint wants each format spelled."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jmoe.interop.family import FAMILIES, Naming
+from jmoe.interop.mapping.quantized import powers_of_two
+from jmoe.quant.array import QuantizedArray
+from jmoe.quant.formats import Format
+from jmoe.quant.recipes import RECIPES
+from jmoe.utils.checks import check_choice
+
+Suffixed = dict[str, Any]  # Tensors, by what each adds to the float tensor's name.
+
+
+@dataclasses.dataclass(frozen=True)
+class Spelling:
+    """One format for one target.
+
+    Attributes:
+      tensors: From a quantized matrix to its tensors.
+      config: The `quantization_config`, without its exclusions.
+      exclusion_keys: The keys under which that lists the modules that stay floats.
+      label: If set, the target reads no config, but a file that labels each quantized tensor so.
+      column_multiple: What the number of columns must be a multiple of, if more than the block.
+      partial_rows: Whether a matrix outside the experts may end in a partial block of rows.
+      only_for: If set, the one family that is spelled so, with its experts in one tensor.
+    """
+
+    tensors: Callable[[QuantizedArray], Suffixed]
+    config: dict[str, Any]
+    exclusion_keys: tuple[str, ...] = ("modules_to_not_convert", "ignored_layers")
+    label: str | None = None
+    column_multiple: int = 1
+    partial_rows: bool = False
+    only_for: str | None = None
+
+
+def _scale_inv(q: QuantizedArray) -> Suffixed:
+    return {"": q.values, "_scale_inv": q.scales}
+
+
+def _float_scale_inv(q: QuantizedArray) -> Suffixed:
+    return {"": q.values, "_scale_inv": powers_of_two(np.asarray(q.scales))}
+
+
+def _scale(q: QuantizedArray) -> Suffixed:
+    return {"": q.values, "_scale": q.scales}
+
+
+def _scalar_scale(q: QuantizedArray) -> Suffixed:
+    return {"": q.values, "_scale": q.scales.reshape(1)}
+
+
+def _packed(q: QuantizedArray) -> Suffixed:
+    tensors = {"_packed": q.values, "_scale": q.scales}
+    if q.global_scale is not None:
+        tensors["_global_scale"] = 1 / q.global_scale.reshape(1)
+    return tensors
+
+
+def _packed_words(q: QuantizedArray) -> Suffixed:
+    shape = np.array(q.shape, np.int64)
+    return {"_packed": q.values.view(jnp.int32), "_scale": q.scales, "_shape": shape}
+
+
+def _blocks(q: QuantizedArray) -> Suffixed:
+    return {"_blocks": q.values.reshape(*q.scales.shape, -1), "_scales": q.scales}
+
+
+def _compressed(
+    tensors: Callable[[QuantizedArray], Suffixed],
+    format: str,
+    weights: dict[str, Any],
+    activations: dict[str, Any] | None = None,
+) -> Spelling:
+    common = {"num_bits": 8, "type": "float", "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "format": format,
+        "weights": common | {"dynamic": False} | weights,
+        "input_activations": activations and common | {"dynamic": True} | activations,
+    }
+    config = {"quant_method": "compressed-tensors", "quantization_status": "compressed"}
+    return Spelling(
+        tensors, config | {"format": format, "config_groups": {"group_0": group}}, ("ignore",)
+    )
+
+
+_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
+_BLOCK = _FP8 | {"weight_block_size": [128, 128]}
+_MXFP8 = _FP8 | {"quant_method": "mxfp8", "weight_block_size": [1, 32], "scale_fmt": "ue8m0"}
+_TRANSFORMERS = {
+    "fp8_block": Spelling(_scale_inv, _BLOCK),
+    "fp8_block_ue8m0": Spelling(_float_scale_inv, _BLOCK | {"scale_fmt": "ue8m0"}),
+    "mxfp8": Spelling(_scale_inv, _MXFP8),
+    "mxfp4": Spelling(
+        _blocks, {"quant_method": "mxfp4"}, ("modules_to_not_convert",), only_for="gpt_oss"
+    ),
+}
+_SGLANG = _TRANSFORMERS | {
+    name: dataclasses.replace(_TRANSFORMERS[name], partial_rows=True)
+    for name in ("fp8_block", "fp8_block_ue8m0")
+}
+_GROUP, _FLOAT = {"strategy": "group", "group_size": 128}, "float-quantized"
+_MX = _GROUP | {"group_size": 32, "scale_dtype": "torch.uint8", "zp_dtype": "torch.uint8"}
+_NV = {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
+_INT4, _TOKEN = _GROUP | {"num_bits": 4, "type": "int"}, {"strategy": "token"}
+
+TARGETS: dict[str, dict[str, Spelling]] = {
+    "transformers": _TRANSFORMERS,
+    "vllm": _SGLANG
+    | {"mxfp8": Spelling(_scale, _MXFP8), "fp8_tensor": Spelling(_scalar_scale, _FP8)},
+    "sglang": _SGLANG,
+    "vllm-ascend": {"mxfp8": Spelling(_scale, {}, label="W8A8_MXFP8", column_multiple=64)},
+    "compressed-tensors": {
+        "fp8_block": _compressed(
+            _scale, _FLOAT, {"strategy": "block", "block_structure": [128, 128]}, _GROUP
+        ),
+        "fp8_channel": _compressed(_scale, _FLOAT, {"strategy": "channel"}, _TOKEN),
+        "fp8_tensor": _compressed(
+            _scalar_scale, _FLOAT, {"strategy": "tensor"}, {"strategy": "tensor"}
+        ),
+        "mxfp8": _compressed(_scale, "mxfp8-quantized", _MX, _MX),
+        "mxfp4": _compressed(_packed, "mxfp4-pack-quantized", _MX | {"num_bits": 4}),
+        "nvfp4": _compressed(_packed, "nvfp4-pack-quantized", _NV | {"num_bits": 4}),
+        "w4a16": _compressed(_packed_words, "pack-quantized", _INT4),
+    },
+}
+
+# Engines load these families through code of their own, with other names for scales.
+_ONLY_TRANSFORMERS = ("deepseek_v4",)
+
+
+def choose_spelling(format: str, target: str, model_type: str | None) -> tuple[Format, Spelling]:
+    """The weights' format and its spelling, or an error that lists what is known to load."""
+    check_choice("format", format, RECIPES)
+    check_choice("target", target, TARGETS)
+    known = known_exports(model_type)
+    if (weights := RECIPES[format].weights) is not None and format in known.get(target, ()):
+        return weights, TARGETS[target][format]
+    choices = "; ".join(f"{name} with {', '.join(formats)}" for name, formats in known.items())
+    raise ValueError(
+        f"no spelling of {model_type or 'a model'} in {format} is known to load in {target}, so "
+        "nothing was written. "
+        + (
+            f"Those that are known: {choices}"
+            if known
+            else "Its experts are published fused or transposed, and loaders drop such scales; "
+            "keep the floats, and quantize them on loading with recipe="
+        )
+    )
+
+
+def known_exports(model_type: str | None) -> dict[str, list[str]]:
+    """The formats that each target loads for a family. `None` stands for one tensor an expert."""
+    wanted = model_type if model_type and not _is_plain(FAMILIES[model_type].namings[0]) else None
+    known = {
+        target: [format for format, spelling in spellings.items() if spelling.only_for == wanted]
+        for target, spellings in TARGETS.items()
+        if target == "transformers" or model_type not in _ONLY_TRANSFORMERS
+    }
+    return {target: formats for target, formats in known.items() if formats}
+
+
+def _is_plain(naming: Naming) -> bool:
+    """Whether each matrix is a tensor of its own, `[out, in]`."""
+    names = list(naming.tensors.values())
+    is_fused = len(set(names)) < len(names) or "{expert}" not in naming.tensors["experts.up"]
+    return not (is_fused or naming.transposed)
