@@ -1,6 +1,7 @@
 """Seeded inputs and comparisons that several test files share."""
 
 import dataclasses
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import jmoe
 from jmoe.backends.cpu import library
 from jmoe.testing import relative_error
 
+ROOT = Path(__file__).parents[1]
 CONFIG = jmoe.MoEConfig(
     hidden_size=48, intermediate_size=20, num_experts=8, routing=jmoe.routing.TopK(2)
 )
