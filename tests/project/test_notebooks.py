@@ -3,11 +3,11 @@
 import json
 import re
 import runpy
-from pathlib import Path
 
 import pytest
+from helpers import ROOT
 
-FOLDER = Path(__file__).parents[1] / "notebooks"
+FOLDER = ROOT / "notebooks"
 
 # Each runs in its notebook's kernel, after the last cell.
 CLAIMS = {

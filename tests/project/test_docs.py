@@ -2,13 +2,12 @@
 
 import importlib
 import re
-from pathlib import Path
 
 import pytest
+from documented import PUBLIC_MODULES, code_blocks
+from helpers import ROOT
 from launch import launch
-from test_compatibility import MODULES
 
-ROOT = Path(__file__).parents[1]
 HOSTS = ROOT / "docs/hosts.md"
 JOIN_A_JOB = f"""
 import argparse, sys
@@ -18,10 +17,6 @@ launch.add_host_options(parser := argparse.ArgumentParser())
 jax.config.update("jax_enable_recoverability", True)
 launch.join(parser.parse_args())
 """
-
-
-def code_blocks(page):
-    return re.findall(r"^```py\w*\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
 def pages():
@@ -44,13 +39,13 @@ def test_code_for_several_hosts_runs_in_two_processes():
     assert launch(["-c", JOIN_A_JOB + block], processes=2, timeout=300) == [0, 0]
 
 
-@pytest.mark.parametrize("suffix", MODULES)
-def test_api_page_lists_exactly_the_public_names(suffix):
-    module = importlib.import_module(f"jmoe{suffix}")
-    section = (ROOT / "docs/api.md").read_text().split(f"## `jmoe{suffix}`\n")[1].split("\n## ")[0]
+@pytest.mark.parametrize("path", PUBLIC_MODULES)
+def test_api_page_lists_exactly_the_public_names(path):
+    module = importlib.import_module(path)
+    section = (ROOT / "docs/api.md").read_text().split(f"## `{path}`\n")[1].split("\n## ")[0]
     first_cells = "".join(re.findall(r"^\| (`.*?`) \|", section, re.M))
     listed = set(re.findall(r"`(\w+)[^`]*`", first_cells))
-    assert listed == {name for name in module.__all__ if f".{name}" not in MODULES}
+    assert listed == {name for name in module.__all__ if f"{path}.{name}" not in PUBLIC_MODULES}
 
 
 def test_example_learns():

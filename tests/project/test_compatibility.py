@@ -1,24 +1,24 @@
 """What a release promises to keep: its public signatures, and the files that users saved with it.
 
-`python tests/test_compatibility.py` prints the signatures. Lines and defaulted arguments may be
-added to `data/api.txt`. Nothing in `data/0.1` is ever made anew.
+`PYTHONPATH=tests python tests/project/test_compatibility.py` prints the signatures. Lines and
+arguments with a default may be added to `tests/data/api.txt`. The files in `tests/data/0.1` are
+never regenerated.
 """
 
-import dataclasses
-import importlib
 import inspect
-from pathlib import Path
 
 import jax
 import pytest
+from documented import public_members, public_objects
 from flax import nnx, serialization
-from helpers import assert_close
+from helpers import ROOT, assert_close
 
 import jmoe
 from jmoe import cli
 
-DATA = Path(__file__).with_name("data")
-MODULES = ["", ".routing", ".quant", ".parallel", ".interop", ".plot", ".reference", ".testing"]
+DATA = ROOT / "tests/data"
+
+pytestmark = pytest.mark.newest
 
 
 class Opaque:
@@ -36,22 +36,17 @@ def signature(function):
 
 
 def members(cls):
-    own = [base for base in cls.__mro__ if base.__module__.startswith("jmoe")]
-    fields = {f.name for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
-    for name in sorted({name for base in own for name in vars(base)} - fields):
-        if name == "__call__" or not name.startswith(("_", "tree_")):
-            value = getattr(cls, name)
-            yield f".{name}{signature(value) if inspect.isroutine(value) else ''}"
+    for name in public_members(cls):
+        value = getattr(cls, name)
+        yield f".{name}{signature(value) if inspect.isroutine(value) else ''}"
 
 
 def public_api():
-    for module in (importlib.import_module(f"jmoe{suffix}") for suffix in MODULES):
-        for name in sorted(module.__all__):
-            value, path = getattr(module, name), f"{module.__name__}.{name}"
-            is_class = inspect.isclass(value) and not issubclass(value, nnx.Variable)
-            made_by = value.__init__ if value is jmoe.MoE else value  # Flax hides its signature.
-            yield path + (signature(made_by) if is_class or inspect.isfunction(value) else "")
-            yield from (path + member for member in (members(value) if is_class else ()))
+    for path, value in public_objects():
+        is_class = inspect.isclass(value) and not issubclass(value, nnx.Variable)
+        made_by = value.__init__ if value is jmoe.MoE else value  # Flax hides its signature.
+        yield path + (signature(made_by) if is_class or inspect.isfunction(value) else "")
+        yield from (path + member for member in (members(value) if is_class else ()))
     for name, command in cli._parser()._actions[-1].choices.items():
         words = (action.option_strings or [action.dest] for action in command._actions[1:])
         yield " ".join(["jmoe", name, *("/".join(each) for each in words)])

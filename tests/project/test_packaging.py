@@ -14,11 +14,11 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from test_docs import code_blocks
+from documented import code_blocks
+from helpers import ROOT
 
 import jmoe
 
-ROOT = Path(__file__).parents[1]
 FOLDERS = {"jmoe": "jmoe", "parallel": "jmoe/parallel", "pallas_kernels": "jmoe/pallas_kernels"}
 HEAVY = (
     r"(torch|transformers|matplotlib|chex|huggingface_hub|libtpu|nvidia|jax_plugins|jax_cuda\w+"

@@ -16,7 +16,7 @@ PEERS_ON_GPU = ("ragged_dot_mgpu", "torch grouped_mm")
 
 @pytest.mark.parametrize("backend", PALLAS_BACKENDS[1:])
 def test_dry_run(backend, tmp_path):
-    script = Path(__file__).parents[1] / "benchmarks/kernels.py"
+    script = Path(__file__).parents[2] / "benchmarks/kernels.py"
     result = subprocess.run(
         [sys.executable, script, "--dry-run"], capture_output=True, text=True, cwd=tmp_path
     )
