@@ -46,7 +46,7 @@ lint: .venv/ready
 # The Hopper interpreter needs a newer jax than the environment with PyTorch may have.
 test-model: .venv/ready .venv-hopper/ready
 	.venv/bin/python $(PYTEST) -m model tests/oracles tests/test_docs.py tests/test_notebooks.py
-	mkdir -p build && .venv/bin/python benchmarks/granite_inputs.py build/granite.npz
+	mkdir -p build && .venv/bin/python -m benchmarks.accuracy.granite_inputs build/granite.npz
 	.venv-hopper/bin/python $(PYTEST) -m model tests/test_granite_kernels.py
 
 test-newest: .venv-newest/ready
@@ -77,12 +77,12 @@ test-install: .venv-build/ready
 include .ci/cpu_kernels.mk
 
 benchmark-hopper: .venv-hopper/ready
-	JAX_PLATFORMS=cpu .venv-hopper/bin/python benchmarks/hopper_static.py
-	JAX_PLATFORMS=cpu .venv-hopper/bin/python benchmarks/wide.py gpu
+	JAX_PLATFORMS=cpu .venv-hopper/bin/python -m benchmarks.gpu.memory
+	JAX_PLATFORMS=cpu .venv-hopper/bin/python -m benchmarks.parallel.deepseek_v3 gpu
 
 benchmark-tpu: .venv-tpu/ready
-	$(TPU_PYTHON) benchmarks/tpu_static.py
-	$(TPU_PYTHON) benchmarks/wide.py tpu
+	$(TPU_PYTHON) -m benchmarks.tpu.bundles
+	$(TPU_PYTHON) -m benchmarks.parallel.deepseek_v3 tpu
 
 # Without libtpu's, which not every package index can supply.
 environments: .venv/ready .venv-newest/ready .venv-hopper/ready $(LIBRARY)

@@ -62,7 +62,7 @@ def work(task: str, source: str, out: str) -> None:
 
 def measure(task: str, source: object, out: Path) -> list[float]:
     """Medians: peak bytes above the imports, seconds, CPU seconds, and the layer's bytes."""
-    command, runs = [sys.executable, __file__, task, str(source), str(out)], []
+    command, runs = [sys.executable, "-m", __spec__.name, task, str(source), str(out)], []
     for _ in range(REPEATS):
         shutil.rmtree(out, ignore_errors=True)
         runs.append(json.loads(subprocess.check_output(command)))

@@ -1,8 +1,6 @@
 import gc
 import os
-import sys
 from importlib.metadata import version
-from pathlib import Path
 
 # The suite's time is nearly all compilation, which these flags more than halve. Any XLA_FLAGS, even
 # an empty one, replaces them. All must be set before JAX starts a backend.
@@ -18,8 +16,6 @@ os.environ["XLA_FLAGS"] = " ".join(
     ]
 )
 gc.set_threshold(100_000)  # Tracing makes millions of objects, and little garbage.
-# Last, or its kernels.py would hide the package that transformers imports.
-sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 
 import jax
 import pytest

@@ -1,25 +1,23 @@
-"""The dry run of `benchmarks/kernels.py`, which must work on the day that a GPU is at hand."""
+"""The dry run of `benchmarks.gpu.kernels`, which must work on the day that a GPU is at hand."""
 
 import functools
 import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
-from helpers import PALLAS_BACKENDS
-from worker import Worker
+from helpers import PALLAS_BACKENDS, ROOT
+
+from benchmarks.common.worker import Worker
 
 PEERS_ON_GPU = ("ragged_dot_mgpu", "torch grouped_mm")
 
 
 @pytest.mark.parametrize("backend", PALLAS_BACKENDS[1:])
-def test_dry_run(backend, tmp_path):
-    script = Path(__file__).parents[2] / "benchmarks/kernels.py"
-    result = subprocess.run(
-        [sys.executable, script, "--dry-run"], capture_output=True, text=True, cwd=tmp_path
-    )
+def test_dry_run(backend):
+    command = [sys.executable, "-m", "benchmarks.gpu.kernels", "--dry-run"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert result.returncode == 0, result.stdout + result.stderr
     rows = [line.split(" | ") for line in result.stdout.splitlines() if line.startswith("| ")][1:]
     errors = {row[1]: row[2] for row in rows}

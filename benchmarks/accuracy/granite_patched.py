@@ -1,0 +1,75 @@
+"""Granite with its MoE blocks in jmoe: its greedy tokens, its speed, and each recipe's loss.
+
+With names of recipes as arguments, it measures only the loss under those.
+"""
+
+import copy
+import functools
+import inspect
+import statistics
+import sys
+import textwrap
+import timeit
+from pydoc_data.topics import topics
+
+import torch
+import transformers
+
+import jmoe
+from benchmarks.accuracy import granite_inputs
+from jmoe.quant.recipes import RECIPES
+
+PROMPT, NEW_TOKENS = "A mixture-of-experts layer works by", 32
+ROUNDS = 5
+
+
+def load() -> tuple[transformers.PreTrainedModel, torch.Tensor]:
+    """The float32 model, and the prompt's token ids."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(granite_inputs.MODEL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(granite_inputs.MODEL, dtype="float32")
+    return model, tokenizer(PROMPT, return_tensors="pt").input_ids
+
+
+def generate(model: transformers.PreTrainedModel, prompt: torch.Tensor) -> list[int]:
+    """The greedy continuation."""
+    tokens = model.generate(prompt, do_sample=False, max_new_tokens=NEW_TOKENS)
+    return tokens[0, prompt.shape[1] :].tolist()
+
+
+def compare_tokens(model: transformers.PreTrainedModel, prompt: torch.Tensor) -> None:
+    """Generates with and without the patch, in turns. The first round compiles, so is untimed."""
+    models = {"transformers": model, "jmoe": jmoe.interop.patch_model(copy.deepcopy(model))}
+    tokens = {name: generate(one, prompt) for name, one in models.items()}
+    seconds: dict[str, list[float]] = {name: [] for name in models}
+    for _ in range(ROUNDS):
+        for name, one in models.items():
+            seconds[name].append(timeit.timeit(functools.partial(generate, one, prompt), number=1))
+    for name in models:
+        print(f"{name:<12} {statistics.median(seconds[name]):.2f} s: {tokens[name]}")
+    print(f"The same {NEW_TOKENS} tokens: {tokens['jmoe'] == tokens['transformers']}", flush=True)
+
+
+@torch.no_grad()
+def main(recipes: list[str]) -> None:
+    model, prompt = load()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(granite_inputs.MODEL)
+    texts = topics["objects"], inspect.getsource(textwrap)
+    token_ids = torch.tensor([tokenizer(t).input_ids[: granite_inputs.TOKENS] for t in texts])
+    exact = model(token_ids, labels=token_ids)
+    if not recipes:
+        compare_tokens(model, prompt)
+
+    print("| Recipe | Loss | KL divergence | Same top token |\n|---|---|---|---|")
+    print(f"| transformers | {exact.loss:.4f} | | |")
+    expected = exact.logits.log_softmax(-1)
+    for recipe in recipes or (None, *RECIPES):
+        result = jmoe.interop.patch_model(model, recipe=recipe)(token_ids, labels=token_ids)
+        divergence = (expected.exp() * (expected - result.logits.log_softmax(-1))).sum(-1).mean()
+        same = (result.logits.argmax(-1) == expected.argmax(-1)).float().mean()
+        print(
+            f"| `{recipe}` | {result.loss:.4f} | {abs(divergence):.4f} | {same:.1%} |", flush=True
+        )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,171 @@
+"""Compiling for devices that are not there."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.experimental import topologies
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.stages import Compiled, Lowered
+
+import jmoe
+from benchmarks.common.sorted_layer import sorted_layer
+from jmoe.parallel import ExpertParallel
+from jmoe.sharding.specs import spec_for
+
+_TOPOLOGIES = {
+    "v5e": "v5e:2x4",
+    "v5p": "v5p:2x2x1",
+    "v6e": "v6e:2x4",
+    "tpu7x": "tpu7x:2x2x1",
+    "v6e pod": "v6e:16x16",
+}
+# The kind of a device, and its cores.
+_TPU_KINDS = {
+    "v5e": ("TPU v5 lite", 1),
+    "v5p": ("TPU v5", 2),
+    "v6e": ("TPU v6 lite", 1),
+    "tpu7x": ("TPU7x", 1),
+}
+_H100 = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+dnn_version_info { major: 9 minor: 29 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  driver_version: "13.0.0"
+  runtime_version: "13.0.0"
+  dnn_version: "9.29.0"
+  core_count: 132
+  fpus_per_core: 128
+  clock_rate_ghz: 1.98
+  device_memory_size: 84942979072
+  memory_bandwidth: 3352320000000
+  l2_cache_size: 52428800
+  threads_per_warp: 32
+  threads_per_block_limit: 1024
+  threads_per_core_limit: 2048
+  registers_per_block_limit: 65536
+  registers_per_core_limit: 65536
+  shared_memory_per_block: 49152
+  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472
+  block_dim_limit_x: 2147483647
+  block_dim_limit_y: 65535
+  block_dim_limit_z: 65535
+}
+"""
+
+
+@functools.cache
+def gpus() -> list[jax.Device]:
+    """Eight H100s."""
+    found = topologies.get_topology_desc(platform="cuda", target_config=_H100, topology="1x1x8")
+    return found.devices
+
+
+@functools.cache
+def tpus(generation: str) -> list[jax.Device]:
+    """A topology's devices. This loads libtpu, which can query a cloud metadata server."""
+    has_routes = len(Path("/proc/net/route").read_text().splitlines()) > 1
+    if has_routes or os.environ.get("TPU_SKIP_MDS_QUERY") != "1":
+        raise RuntimeError("libtpu must run without a network; use the Makefile's TPU targets")
+    return topologies.get_topology_desc(_TOPOLOGIES[generation], "tpu").devices
+
+
+def described_tpus(generation: str, count: int) -> AbstractMesh:
+    """A mesh that needs no libtpu. Programs lower for it, but do not compile."""
+    device = AbstractDevice(*_TPU_KINDS[generation], "tpu")
+    return AbstractMesh((count,), ("expert",), (AxisType.Auto,), abstract_device=device)
+
+
+def lower_for(mesh: Mesh | AbstractMesh, function: Callable[..., Any], *arguments: Any) -> Lowered:
+    """Lowers for the shapes of the arguments, with arrays of experts sharded over the mesh."""
+
+    def place(x: Any) -> jax.ShapeDtypeStruct:
+        sharding = NamedSharding(mesh, PartitionSpec("expert") if x.ndim == 3 else PartitionSpec())
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    platforms = None if isinstance(mesh, Mesh) else (mesh.abstract_device.platform,)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        traced = jax.jit(function).trace(*jax.tree.map(place, arguments))
+        return traced.lower(lowering_platforms=platforms)
+
+
+def compile_for(
+    devices: Sequence[jax.Device], function: Callable[..., Any], *arguments: Any
+) -> Compiled:
+    return lower_for(_mesh(devices), function, *arguments).compile()
+
+
+def lower_layer(
+    mesh: Mesh | AbstractMesh,
+    config: jmoe.MoEConfig,
+    num_tokens: int,
+    *,
+    train: bool,
+    recipe: Any = None,
+    dtype: Any = jnp.bfloat16,
+    dispatch: str = "auto",
+) -> Lowered:
+    """Lowers both passes with master weights, or the forward one with frozen weights."""
+
+    def make_layer() -> jmoe.MoE:
+        layer = jmoe.MoE(config, param_dtype=dtype, recipe=recipe, rngs=nnx.Rngs(0))
+        if recipe is not None and not train:
+            layer.quantize()
+        return layer
+
+    def loss(layer: jmoe.MoE, x: jax.Array) -> jax.Array:
+        return jnp.sum(layer(x)[0].astype(jnp.float32) ** 2)
+
+    layer = nnx.eval_shape(make_layer)
+    layer.parallel = ExpertParallel(mesh, dispatch=dispatch) if mesh.size > 1 else None
+    x = jax.ShapeDtypeStruct((num_tokens, config.hidden_size), dtype)
+    return lower_for(mesh, jax.grad(loss, (0, 1)) if train else loss, layer, x)
+
+
+def compile_layer(
+    devices: Sequence[jax.Device], config: jmoe.MoEConfig, num_tokens: int, **keywords: Any
+) -> Compiled:
+    """Compiles what `lower_layer` gives."""
+    return lower_layer(_mesh(devices), config, num_tokens, **keywords).compile()
+
+
+def abstract_layer(config: jmoe.MoEConfig, parallel: ExpertParallel, **keywords: Any) -> jmoe.MoE:
+    """A layer of shapes and shardings. The mesh's axes must be Auto."""
+    layer = nnx.eval_shape(lambda: jmoe.MoE(config, rngs=nnx.Rngs(0), **keywords))
+    layer.parallel = parallel
+    for path, variable in nnx.to_flat_state(nnx.state(layer)):
+        spec = spec_for(parallel, path[1]) if path[0] == "experts" else PartitionSpec()
+        variable.set_value(variable.get_value().update(sharding=NamedSharding(parallel.mesh, spec)))
+    return layer
+
+
+def compile_peer(
+    device: jax.Device, config: jmoe.MoEConfig, num_tokens: int, matmul: Callable[..., jax.Array]
+) -> Compiled:
+    """Compiles the same training step as `compile_layer`, around a peer's grouped matmul."""
+    e, h, i = config.num_experts, config.hidden_size, config.intermediate_size
+
+    def loss(x: jax.Array, router: jax.Array, *weights: jax.Array) -> jax.Array:
+        routing = config.routing(jnp.dot(x, router, preferred_element_type=jnp.float32))
+        return jnp.sum(sorted_layer(matmul, x, routing, list(weights)).astype(jnp.float32) ** 2)
+
+    shapes = (num_tokens, h), (h, e), (e, h, i), (e, h, i), (e, i, h)
+    arrays = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
+    return compile_for([device], jax.grad(loss, range(len(arrays))), *arrays)
+
+
+def temporary_mib(compiled: Compiled) -> float:
+    return compiled.memory_analysis().temp_size_in_bytes / 2**20
+
+
+def _mesh(devices: Sequence[jax.Device]) -> Mesh:
+    return Mesh(np.array(devices), ("expert",))

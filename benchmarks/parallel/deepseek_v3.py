@@ -1,0 +1,85 @@
+"""Compiles a DeepSeek-V3 layer's training step for 8 H100s or 256 TPU chips. Nothing runs."""
+
+import argparse
+import dataclasses
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.stages import Compiled
+
+from benchmarks.common.aot import abstract_layer, gpus, tpus
+from benchmarks.common.shapes import SHAPES
+from jmoe.parallel import ExpertParallel
+from jmoe.parallel.expert_parallel import token_axes
+
+CONFIG = dataclasses.replace(SHAPES["deepseek"], shared_intermediate_size=2048, selection_bias=True)
+TOKENS_PER_DEVICE = 4096
+
+
+def compile_step(parallel: ExpertParallel, recipe: str | None, **compiler_options: Any) -> Compiled:
+    """Both passes in bfloat16 or under a recipe, and Adam on float32 master weights."""
+    layer = abstract_layer(CONFIG, parallel, recipe=recipe, dtype=jnp.bfloat16)
+    graph, parameters, rest = nnx.split(layer, nnx.Param, ...)
+    by_token = NamedSharding(parallel.mesh, PartitionSpec(token_axes(parallel)))
+    shape = (TOKENS_PER_DEVICE * parallel.mesh.size, CONFIG.hidden_size)
+    x = jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=by_token)
+
+    def loss(parameters: Any, x: jax.Array, rest: Any) -> jax.Array:
+        y, stats = nnx.merge(graph, parameters, rest)(x)
+        return jnp.mean(y.astype(jnp.float32) ** 2) + 1e-3 * stats.balance_loss
+
+    def step(parameters: Any, moments: Any, x: jax.Array, rest: Any) -> Any:
+        gradients, dx = jax.grad(loss, (0, 1))(parameters, x, rest)
+        state = optax.ScaleByAdamState(jnp.ones((), jnp.int32), *moments)
+        updates, state = optax.scale_by_adam().update(gradients, state)
+        return jax.tree.map(lambda p, u: p - 1e-4 * u, parameters, updates), state[1:], dx
+
+    with jax.sharding.use_abstract_mesh(parallel.mesh.abstract_mesh):
+        lowered = jax.jit(step, donate_argnums=(0, 1)).lower(parameters, (parameters,) * 2, x, rest)
+        return lowered.compile(compiler_options)
+
+
+def on_gpus(recipe: str | None) -> Compiled:
+    return compile_step(ExpertParallel(Mesh(gpus(), ("expert",))), recipe)
+
+
+def on_tpus(recipe: str | None) -> Compiled:
+    """Four replicas of 64 ranks, on a v6e pod."""
+    mesh = Mesh(np.reshape(tpus("v6e pod"), (4, 64)), ("data", "expert"))
+    parallel = ExpertParallel(mesh, data_axes=("data",))
+    return compile_step(parallel, recipe, xla_tpu_enable_async_all_to_all=True)
+
+
+def total_gib(compiled: Compiled) -> float:
+    """A device's arguments, results and temporaries."""
+    sizes = compiled.memory_analysis()
+    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return (held + sizes.temp_size_in_bytes) / 2**30
+
+
+def products_in_flight(program: str) -> list[int]:
+    """For each dispatch of a scheduled program, the kernels between its start and its end."""
+    entry = program[program.index("\nENTRY") :]
+    spans = (
+        entry[start.end() : entry.index(f"all-to-all-done({start[1]})")]
+        for start in re.finditer(r"(%\S+) = .* all-to-all-start\(.*/dispatch/", entry)
+    )
+    return [len(re.findall(r'_target="(?:tpu_custom_call|mosaic_gpu)', span)) for span in spans]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("machine", choices=("gpu", "tpu"))
+    compiled = (on_gpus if parser.parse_args().machine == "gpu" else on_tpus)("fp8_block")
+    print(f"jax {jax.__version__}: {total_gib(compiled):.1f} GiB on each device")
+    print(f"products during each dispatch: {products_in_flight(compiled.as_text())}")
+
+
+if __name__ == "__main__":
+    main()
