@@ -6,6 +6,7 @@ from jmoe.interop.family import Family, Naming, register_family
 from jmoe.interop.load import load_moe, moe_layers
 from jmoe.interop.pytorch.model import from_torch, patch_model, to_torch
 from jmoe.interop.save import save_checkpoint
+from jmoe.utils.moved import register_old_names
 
 __all__ = [
     "Family",
@@ -20,3 +21,5 @@ __all__ = [
     "save_checkpoint",
     "to_torch",
 ]
+
+register_old_names()  # For the pickles of earlier releases.

@@ -37,6 +37,14 @@ class _Program:
     def names(self) -> list[str]:
         return sorted({slot.name for _, slot in self.slots})
 
+    @functools.cached_property
+    def by_mode(self) -> dict[bool, "_Program"]:
+        fields = self.config, self.slots, self.recipe, self.backend
+        return {training: _shared_program(*fields, training) for training in (False, True)}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
 
 # The names in slots are relative, so a model's blocks share their programs and compile only once.
 _shared_program = functools.cache(_Program)
@@ -46,17 +54,14 @@ def patch_block(model: Any, block: Block, recipe: Recipe, backend: str) -> None:
     """Replaces the `forward` of a block and of its router."""
     module = model.get_submodule(block.prefix[:-1])
     slots = {path: make_slot(block.naming, path, s.shape) for path, s in block.slots.items()}
-    programs = {
-        training: _shared_program(block.config, tuple(slots.items()), recipe, backend, training)
-        for training in (False, True)
-    }
+    program = _Program(block.config, tuple(slots.items()), recipe, backend, training=False)
     # transformers collects the logits for its balance loss with a hook on the router.
     owner, _, _ = slots["router.weight"].name.partition(".")
     router = getattr(module, owner)
     names = [slots[path].name for path in ("router.weight", "router.bias") if path in slots]
     router.forward = functools.partial(_logits, module, names)
     returns_pair = family_of(block.tensors.settings).returns_pair
-    module.forward = functools.partial(_forward, module, router, programs, returns_pair)
+    module.forward = functools.partial(_forward, module, router, program, returns_pair)
 
 
 def _logits(module: Any, names: list[str], x: Any) -> Any:
@@ -67,12 +72,13 @@ def _logits(module: Any, names: list[str], x: Any) -> Any:
 def _forward(
     module: Any,
     router: Any,
-    programs: dict[bool, _Program],
+    program: _Program,
     returns_pair: bool,
     hidden_states: Any,
     input_ids: Any = None,
 ) -> Any:
-    program, x = programs[module.training], hidden_states.reshape(-1, hidden_states.shape[-1])
+    program = program.by_mode[module.training]
+    x = hidden_states.reshape(-1, hidden_states.shape[-1])
     logits, count = router(x), len(x)
     # A power of two, so that prompts of every length share a few compilations.
     padding = (1 << max(count - 1, 0).bit_length()) - count
