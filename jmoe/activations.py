@@ -13,6 +13,7 @@ from jax import lax
 
 from jmoe.utils.checks import check_choice, check_positive
 from jmoe.utils.display import brief_repr
+from jmoe.utils.equality import ComparedByState
 
 # A callable takes (gate, up) if experts are gated, and (up) if not.
 Activation = str | Callable[..., jax.Array]
@@ -30,8 +31,8 @@ _FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class GLU:
+@dataclasses.dataclass(frozen=True, eq=False)
+class GLU(ComparedByState):
     """A gated activation: `function(gate) * (up + up_offset)`, with optional clamps.
 
     Attributes:
@@ -110,7 +111,7 @@ def is_gated(activation: Activation) -> bool:
 def function_name(activation: Activation) -> str:
     """The name of the nonlinearity inside a built-in activation, or `"custom"`."""
     function = as_function(activation)
-    if isinstance(function, GLU):
+    if type(function) is GLU:  # A subclass may compute anything, whatever its fields say.
         return function.function
     return activation if isinstance(activation, str) else "custom"
 

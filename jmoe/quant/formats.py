@@ -56,7 +56,7 @@ INT4 = Format("int4", (1, 128))
 def transposed(format: Format) -> Format:
     """The format whose blocks run along the other axis."""
     rows, columns = format.block
-    return dataclasses.replace(format, block=(columns, rows))
+    return Format(format.element, (columns, rows), format.scale)
 
 
 def is_per_tensor(format: Format) -> bool:

@@ -31,7 +31,7 @@ class Recipe:
     __repr__ = brief_repr
 
     def __post_init__(self) -> None:
-        for name, format in _parts(self).items():
+        for name, format in formats_of(self).items():
             check_format(format, name)
             if name != "weights" and format.block[0] != 1 and not formats.is_per_tensor(format):
                 raise ValueError(
@@ -49,12 +49,14 @@ class Recipe:
         for name, recipe in RECIPES.items():
             if recipe == self:
                 return name
-        parts = [f"{name} {format}" for name, format in _parts(self).items()]
+        parts = [f"{name} {format}" for name, format in formats_of(self).items()]
         return ", ".join(parts) or "unquantized"
 
 
-def _parts(recipe: Recipe) -> dict[str, Format]:
-    return {name: format for name, format in vars(recipe).items() if format is not None}
+def formats_of(recipe: Recipe) -> dict[str, Format]:
+    """Returns the formats that a recipe sets, by the name of their field."""
+    names = ("weights", "activations", "gradients")
+    return {name: format for name in names if (format := getattr(recipe, name)) is not None}
 
 
 RECIPES = {

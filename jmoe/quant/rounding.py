@@ -1,6 +1,5 @@
 """From floats to codes and scales."""
 
-import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -144,7 +143,7 @@ def encode_rows(
     q = encode(x[:, None], format, static, None if amax is None else amax[:, None, None])
     q = jax.tree.map(lambda part: part[:, 0], q)
     if is_per_tensor(format):
-        q.format = dataclasses.replace(format, block=(1, None))
+        q.format = Format(format.element, (1, None), format.scale)
     return q
 
 

@@ -120,7 +120,7 @@ _GATED = {
 def _activate(activation: Activation, *arguments: jax.Array) -> jax.Array:
     if isinstance(activation, str):
         activation = _GATED.get(activation) or _FUNCTIONS[activation]
-    if not isinstance(activation, GLU):
+    if type(activation) is not GLU:  # A subclass of GLU is a custom activation too.
         return activation(*arguments)
     (gate, up), limit = arguments, activation.limit or math.inf
     if activation.clamp == "before":

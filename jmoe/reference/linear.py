@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jmoe.quant import Format, QuantizedArray, Recipe
+from jmoe.quant.recipes import formats_of
 from jmoe.reference.rounding import decode, fake_quantize
 
 
@@ -85,7 +86,7 @@ class Linear:
     def __call__(
         self, x: jax.Array, w: jax.Array, factor: jax.Array, scale: jax.Array | None = None
     ) -> jax.Array:
-        if self.recipe == Recipe():
+        if not formats_of(self.recipe):
             return factor * matmul(x, round_to(w, self.dtype).T)
         return _quantized(self, x, w, factor, scale)
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jmoe.quant.recipes import Recipe, RecipeLike, as_recipe
+from jmoe.quant.recipes import RecipeLike, as_recipe, formats_of
 from jmoe.utils.checks import check_float_dtype
 
 
@@ -30,7 +30,7 @@ def tolerance(dtype: DTypeLike, recipe: RecipeLike = None) -> Tolerance:
     """The bounds that jmoe keeps when it computes in `dtype` under `recipe`."""
     check_float_dtype("dtype", dtype)
     name = jax.dtypes.canonicalize_dtype(dtype).name
-    return _TOLERANCES[name if as_recipe(recipe) == Recipe() else "recipe"]
+    return _TOLERANCES["recipe" if formats_of(as_recipe(recipe)) else name]
 
 
 def relative_error(actual: Any, expected: Any) -> float:

@@ -14,7 +14,7 @@ from jmoe.utils.checks import check_choice, check_count, check_flags, check_posi
 from jmoe.utils.tracing import standard_promotion
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Sinkhorn(steps.BuiltIn):
     """Top-k routing that, in training, first evens the batch out by Sinkhorn iterations.
 
@@ -71,7 +71,7 @@ class Sinkhorn(steps.BuiltIn):
         return steps.weigh(steps.LOG_SCORES[self.score](logits), ids, normalize=self.normalize)
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ExpertChoice(steps.BuiltIn):
     """Each expert picks the tokens with the highest softmax for it, which is also the weight.
 

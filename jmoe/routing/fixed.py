@@ -52,7 +52,7 @@ def _freeze_ids(method: object, name: str, shape: tuple[str, str]) -> np.ndarray
     return ids
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Hash(steps.BuiltIn):
     """Looks a token's experts up by its token id, as the first layers of DeepSeek-V4 do.
 
@@ -119,7 +119,7 @@ class Hash(steps.BuiltIn):
             )
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Static(steps.BuiltIn):
     """Gives the same routing on every call, for tests.
 
@@ -154,7 +154,7 @@ class Static(steps.BuiltIn):
         check_expert_ids("expert_ids", self.expert_ids, num_experts)
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class LoadBalanced(steps.BuiltIn):
     """Deals slots to the experts in turn, each with weight 1, for benchmarks.
 

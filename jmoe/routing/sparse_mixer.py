@@ -12,7 +12,7 @@ from jmoe.utils.checks import check_count, check_positive
 from jmoe.utils.tracing import standard_promotion
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class SparseMixer(steps.BuiltIn):
     """Picks one expert in each of k rounds, among those whose logits are close to the best left.
 

@@ -9,12 +9,13 @@ from jax import lax
 from jmoe.routing.protocol import Routing
 from jmoe.utils.checks import check_array, check_expert_ids, check_floats, check_integers
 from jmoe.utils.display import brief_repr
+from jmoe.utils.equality import ComparedByState
 
 _LARGEST_LOGIT = 1e38  # The difference of two such logits is still finite.
 _EXCLUDED = -3e38
 
 
-class BuiltIn:
+class BuiltIn(ComparedByState):
     """A method that can tell, before any call, whether it suits a number of experts."""
 
     __repr__ = brief_repr

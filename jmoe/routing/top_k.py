@@ -13,7 +13,7 @@ from jmoe.utils.checks import check_choice, check_count, check_flags, check_floa
 from jmoe.utils.tracing import standard_promotion
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class TopK(steps.BuiltIn):
     """Sends each token to the k experts with the highest scores. Ties go to the lower id.
 
