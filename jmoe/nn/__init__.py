@@ -1,3 +1,11 @@
-"""The Flax NNX modules. Nothing else in jmoe imports Flax."""
+"""The Flax NNX modules. They hold the variables, and leave the computation to `jmoe.ops`.
+
+- `layer.py`: `MoE`, where a call of the layer starts.
+- `parts.py`: `Router`, `Experts` and the variable types, and how their arrays are initialized.
+- `display.py`: how a layer prints.
+- `recipes.py`: `apply_recipe`, which quantizes the layers of a whole model.
+- `placement.py`: moving experts between slots, and `by_expert` and `by_slot`.
+- `state.py`: finding a layer's variables in any `nnx.State`.
+"""
 
 __all__: list[str] = []

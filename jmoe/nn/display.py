@@ -1,4 +1,4 @@
-"""How a layer prints: the choices that were made for it, then one line for each array."""
+"""How a layer prints: its settings that are not defaults, then one line for each array."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from jmoe.nn.parts import Codes, Experts, Router
 from jmoe.utils.display import array_type
 from jmoe.weights import ExpertWeights
 
-# A transformation leaves the attributes sorted by name, so they print in this order.
+# The order is fixed here, because a JAX transformation leaves the attributes sorted by name.
 _ORDER = (
     *("config", "recipe", "backend", "parallel", "dtype", "deterministic"),
     *("router", "experts", "shared", "shared_gate", "slot_experts", "rngs"),
@@ -25,9 +25,18 @@ _DEFAULTS = {"backend": "auto", "deterministic": False}
 
 
 def condense(items: Iterator[Any], layer: nnx.Module) -> Iterator[Any]:
-    """Shortens what Flax's `__nnx_repr__` yields for a layer: a heading, then its attributes."""
+    """Shortens the lines that Flax would print for a layer.
+
+    Args:
+      items: What `nnx.Module.__nnx_repr__` yields: a heading, then one item for each attribute.
+      layer: The layer that is being printed.
+
+    Yields:
+      The heading, short lines for the attributes of `MoE`, and a subclass's attributes unchanged.
+    """
     yield next(items)
-    # Lazily, so that Flax still notices a cycle through an attribute that a subclass has added.
+    # Lines are yielded only while `items` is running. Once it ends, Flax no longer notices a cycle
+    # through an attribute that a subclass has added.
     for index, item in enumerate(items):
         if index == 0:
             yield from (line for name in _ORDER for line in _lines(name, getattr(layer, name)))
@@ -36,6 +45,7 @@ def condense(items: Iterator[Any], layer: nnx.Module) -> Iterator[Any]:
 
 
 def _lines(name: str, value: Any) -> Iterator[reprlib.Attr]:
+    """Yields the lines of one attribute: none for a default, and several for a submodule."""
     if value is None or (name in _DEFAULTS and value == _DEFAULTS[name]):
         return
     if type(value) in _PARTS:
@@ -53,13 +63,14 @@ def _lines(name: str, value: Any) -> Iterator[reprlib.Attr]:
         yield reprlib.Attr(name, value)
 
 
-def _describe(held: nnx.Variable | Codes) -> str:
-    array = (held.values if isinstance(held, Codes) else held).get_value()
-    # A mapped layer can hold anything, such as shardings or axis numbers.
+def _describe(variable: nnx.Variable | Codes) -> str:
+    """Returns an array's type and sharding, such as `float32[8, 20, 48] over P('expert')`."""
+    array = (variable.values if isinstance(variable, Codes) else variable).get_value()
+    # After `jax.tree.map`, a variable can hold anything, such as a sharding or an axis number.
     if not (hasattr(array, "shape") and hasattr(array, "dtype")):
         return repr(array)
     text = array_type(array)
-    if isinstance(held, Codes):
-        text = f"codes{[*array.shape[:-1], held.num_columns]} in {held.format}"
+    if isinstance(variable, Codes):
+        text = f"codes{[*array.shape[:-1], variable.num_columns]} in {variable.format}"
     spec = getattr(getattr(array, "sharding", None), "spec", None) or ()
     return f"{text} over {spec}" if any(spec) else text

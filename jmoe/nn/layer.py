@@ -1,4 +1,8 @@
-"""The Mixture-of-Experts layer."""
+"""The Mixture-of-Experts layer as a Flax NNX module.
+
+`MoE` owns the variables and checks each call. It computes nothing itself: `__call__` reads the
+variables into plain arrays and hands them to the pure functions of `jmoe/ops/moe.py`.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,7 +19,7 @@ from jmoe.nn import placement as placing
 from jmoe.nn.display import condense
 from jmoe.nn.parts import (
     Experts,
-    Maker,
+    ParamFactory,
     Router,
     SlotTable,
     fork_routing_stream,
@@ -28,7 +32,7 @@ from jmoe.ops.explain import explain
 from jmoe.ops.plan import Options, check_parallel, check_sharding
 from jmoe.parallel.expert_parallel import ExpertParallel, initial_slots, size_of
 from jmoe.parallel.placement import Placement
-from jmoe.quant.recipes import RecipeLike, as_recipe
+from jmoe.quant.recipes import Recipe, RecipeLike, as_recipe
 from jmoe.routing.protocol import takes
 from jmoe.routing.stats import MoEStats
 from jmoe.sharding.specs import check_blocks, check_sizes
@@ -55,20 +59,34 @@ _DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
 
 
 class MoE(nnx.Module):
-    """A Mixture-of-Experts layer: `y, stats = layer(x)`.
+    """A Mixture-of-Experts layer: a router sends each token to k of E small MLPs, the experts.
+
+    A token's output is the weighted sum of its experts' outputs. In shapes, H is the hidden size, I
+    the intermediate size, E the number of experts and k the number of experts for each token.
 
     Args:
-      config: What the layer computes.
-      recipe: A `Recipe` or its name, such as `"fp8_block"`. The parameters stay floats, and are
-        quantized on each call, until `quantize` is called.
-      backend: `"hopper"`, `"tpu"`, `"cpu"`, `"xla"`, or `"auto"` for the first that accepts.
-      parallel: How to spread the layer over a mesh. Parameters are created already sharded.
-      dtype: The dtype of the experts' computation and of the output. `None` promotes the input and
-        the parameters. Routing is always float32.
+      config: What the layer computes: its sizes, routing method and activation.
+      recipe: The low-precision formats to compute in, as a `jmoe.quant.Recipe` or a name such as
+        `"fp8_block"`. The parameters stay floats, and are quantized on each call, until `quantize`
+        is called. `None` quantizes nothing.
+      backend: The kernels that run the experts: `"hopper"`, `"tpu"`, `"cpu"` or `"xla"`. `"auto"`
+        takes the first of these that supports the call.
+      parallel: How to spread the layer over a mesh. The parameters are created already sharded.
+      dtype: The dtype of the experts' computation and of the output. `None` promotes the dtypes of
+        the input and the parameters. Routing is always computed in float32.
       param_dtype: The dtype of the parameters.
-      kernel_init: Initializes each matrix as `[in, out]`, as in `nnx.Linear`.
-      rngs: `params` draws the parameters. `routing` is forked if the config has jitter or its
-        routing method takes a key.
+      kernel_init: Initializes each matrix, which it sees as `[in, out]`, as in `nnx.Linear`.
+      rngs: Its `params` stream draws the parameters. Its `routing` stream is forked if the config
+        has jitter or the routing method takes a key.
+
+    Example:
+      >>> config = jmoe.MoEConfig(
+      ...     hidden_size=16, intermediate_size=8, num_experts=4, routing=jmoe.routing.TopK(k=2)
+      ... )
+      >>> layer = jmoe.MoE(config, rngs=nnx.Rngs(0))
+      >>> y, stats = layer(jnp.ones((3, 16)))
+      >>> y.shape, stats.expert_ids.shape
+      ((3, 16), (3, 2))
     """
 
     def __init__(
@@ -101,21 +119,19 @@ class MoE(nnx.Module):
         self.backend = backend
         self.parallel = parallel
         self.dtype = dtype
-        self.deterministic = False  # `train()` and `eval()` set this.
+        self.deterministic = False  # Flax's `train()` and `eval()` set this attribute.
 
-        make = Maker(kernel_init, rngs, param_dtype, parallel.mesh if parallel else None)
-        width = config.shared_intermediate_size
-        self.router = Router(config, make)
-        self.experts = Experts(config, config.intermediate_size, make, slots, parallel)
-        self.shared = Experts(config, width, make) if width else None
+        factory = ParamFactory(kernel_init, rngs, param_dtype, parallel.mesh if parallel else None)
+        shared_size = config.shared_intermediate_size
+        self.router = Router(config, factory)
+        self.experts = Experts(config, config.intermediate_size, factory, slots, parallel)
+        self.shared = Experts(config, shared_size, factory) if shared_size else None
         self.shared_gate = (
-            nnx.Param(make.matrices(1, config.hidden_size)[0]) if config.shared_gate else None
+            nnx.Param(factory.matrices(1, config.hidden_size)[0]) if config.shared_gate else None
         )
         is_placed = parallel is not None and parallel.num_slots is not None
-        self.slot_experts = SlotTable(make.integers(slots)) if is_placed else nnx.data(None)
-        if parallel:
-            shard_width = config.intermediate_size // size_of(parallel, parallel.tensor_axis)
-            check_blocks(parallel, read_weights(self.experts), as_recipe(recipe), shard_width)
+        self.slot_experts = SlotTable(factory.integers(slots)) if is_placed else nnx.data(None)
+        self._check_blocks(read_weights(self.experts), as_recipe(recipe))
         is_random = config.input_jitter > 0 or takes(config.routing, "key")
         self.rngs = fork_routing_stream(rngs) if is_random else None
 
@@ -127,17 +143,21 @@ class MoE(nnx.Module):
         expert_ids: jax.Array | None = None,
         token_ids: jax.Array | None = None,
     ) -> tuple[jax.Array, MoEStats]:
-        """Returns the output `[..., H]` and the routing's statistics.
+        """Routes each token to its experts, and sums their weighted outputs.
 
         A token that holds NaN or inf gives a row of NaN and is otherwise treated as padding.
 
         Args:
-          x: Tokens `[..., H]`.
-          mask: `[...]`, true for real tokens. The others cost no expert work, give zeros, and stay
-            out of every statistic and gradient, whatever they hold.
-          expert_ids: `[..., k]`, a recorded `stats.expert_ids` to replay. The weights are computed
-            afresh, so the router still learns. A token whose ids are all -1 routes as usual.
-          token_ids: `[...]`, for hash routing.
+          x: The tokens, `[..., H]`.
+          mask: `[...]`, true for real tokens and false for padding. Padding costs no expert work,
+            gives zeros, and stays out of every statistic and gradient, whatever it holds.
+          expert_ids: `[..., k]`, an earlier call's `stats.expert_ids`, to use in place of the
+            router's choice. The routing weights are computed afresh, so the router still learns. A
+            token whose ids are all -1 is routed as usual.
+          token_ids: `[...]`, each token's id in the vocabulary, which `jmoe.routing.Hash` needs.
+
+        Returns:
+          The output `[..., H]`, and a `MoEStats` with the chosen experts and the auxiliary losses.
         """
         batch = moe.Batch(x, mask, expert_ids, token_ids)
         options = self._options(batch)
@@ -147,10 +167,11 @@ class MoE(nnx.Module):
         return moe.run_layer(self.config, options, training, self._parameters(), batch)
 
     def set_view(self, deterministic: bool | None = None) -> None:
-        """Lets `nnx.view` choose evaluation or training mode.
+        """Switches between evaluation and training mode. `nnx.view` calls this method.
 
         Args:
-          deterministic: Whether to route without jitter, sampling or Sinkhorn balancing.
+          deterministic: Whether to route without jitter, sampling or Sinkhorn balancing. `None`
+            keeps the current mode.
         """
         if deterministic is not None:
             self.deterministic = deterministic
@@ -159,9 +180,11 @@ class MoE(nnx.Module):
     def update_selection_bias(self, expert_load: jax.Array, *, rate: float = 1e-3) -> None:
         """Takes one step of loss-free balancing: `bias += rate * sign(mean load - load)`.
 
+        The step makes busy experts less likely to be chosen. It needs `selection_bias=True`.
+
         Args:
-          expert_load: A step's `stats.expert_load`, in the shape of the bias. A traced load that is
-            not finite leaves the bias as it is.
+          expert_load: A training step's `stats.expert_load`, in the shape of the bias: `[E]` for
+            one layer. A traced load that is not finite leaves the bias unchanged.
           rate: The size of the step. It may be traced, to follow a schedule.
         """
         if (bias := self.router.selection_bias) is None:
@@ -173,16 +196,22 @@ class MoE(nnx.Module):
             check_positive("rate", known.item(), or_zero=True)
         if (counts := known_values(expert_load)) is not None and not np.isfinite(counts).all():
             raise ValueError(f"expert_load={counts} is not finite; pass a step's stats.expert_load")
-        # Compared as sum against E * load, since a rounded mean would move an even load's bias.
+        # The sum is compared with E * load, since a rounded mean would move an even load's bias.
         load = jnp.asarray(expert_load, jnp.float32)
         direction = jnp.sign(load.sum(axis=-1, keepdims=True) - load.shape[-1] * load)
         step = jnp.where(jnp.isfinite(load).all(), jnp.asarray(rate, jnp.float32) * direction, 0)
         bias.set_value(bias.get_value() + step)
 
     def explain(self, num_tokens: int) -> str:
-        """Says how a call with `num_tokens` tokens would run, and why other backends would not.
+        """Describes how a call would run, without running it.
 
-        With `dtype=None`, it supposes an input that is no wider than the parameters.
+        Args:
+          num_tokens: The number of tokens in the call. If the layer's `dtype` is `None`, the tokens
+            are assumed to be no more precise than the parameters.
+
+        Returns:
+          A line of text for each choice, such as the backend and the dispatch, and the reason why
+          each preferred backend was passed over.
         """
         check_count("num_tokens", num_tokens, minimum=0)
         parameters = self._parameters()
@@ -195,16 +224,21 @@ class MoE(nnx.Module):
     def quantize(self, recipe: RecipeLike = None) -> None:
         """Replaces the experts' float matrices by codes and scales, in place, for serving.
 
-        The router and biases stay floats, and gradients still reach them and the input. The codes
-        are new variables, without any metadata that was set on the matrices.
+        The router and the biases stay floats, and gradients still reach them and the input. The
+        codes are new `FrozenWeight` variables, without any metadata that was set on the matrices.
 
         Args:
-          recipe: Becomes the layer's recipe. `None` keeps the one that it has.
+          recipe: The layer's new recipe, which must have a format for weights. `None` keeps the
+            current recipe.
         """
         self._set_weights(*self._under_recipe(recipe or self.recipe, quantize=True))
 
     def dequantize(self, param_dtype: DTypeLike = jnp.float32) -> None:
-        """Replaces codes and scales by float parameters, in place. The recipe stays."""
+        """Replaces codes and scales by trainable float parameters, in place. The recipe stays.
+
+        Args:
+          param_dtype: The dtype of the new parameters.
+        """
         check_float_dtype("param_dtype", param_dtype)
         weights = [dequantize_weights(read_weights(part), param_dtype) for part in self._parts()]
         self._set_weights(self.recipe, weights)
@@ -212,12 +246,14 @@ class MoE(nnx.Module):
     def calibrate(
         self, x: jax.Array, *, mask: jax.Array | None = None, token_ids: jax.Array | None = None
     ) -> None:
-        """Fixes static activation scales that cover a batch, for a per-tensor or NVFP4 recipe.
+        """Fixes the activations' scales in advance, at values that cover a batch.
 
-        Scales only ever grow, so call it once for each calibration batch.
+        The recipe's activations must be per tensor or NVFP4. The scales only ever grow, so call
+        this method once for each calibration batch.
 
         Args:
-          x, mask, token_ids: As in a call.
+          x: Tokens `[..., H]` like those that the layer will serve.
+          mask, token_ids: As in `__call__`.
         """
         batch = moe.Batch(x, mask, token_ids=token_ids)
         weights = calibration.calibrate(
@@ -227,7 +263,11 @@ class MoE(nnx.Module):
 
     @property
     def placement(self) -> Placement | tuple[Placement, ...] | None:
-        """Which expert each slot holds now: one for each layer of a stack, `None` without ranks."""
+        """The `Placement` that says which expert each slot of each rank holds now.
+
+        A stack of layers gives a tuple with one placement for each layer. A layer that does not
+        divide its experts among ranks gives `None`.
+        """
         return placing.current(self)
 
     def set_placement(
@@ -240,26 +280,31 @@ class MoE(nnx.Module):
     ) -> None:
         """Moves experts between ranks, with their scales and biases. Call it outside `jit`.
 
-        A layer that was made with `num_slots=` needs no new compilation. If the move fails,
-        nothing has changed. From now on, save the layer through `jmoe.by_expert`.
+        A layer that was made with `num_slots=` needs no new compilation. If the move fails, the
+        layer is unchanged. After a move, save the layer through `jmoe.by_expert`.
 
         Args:
-          placement: Where the experts are to live. A stack of layers takes one for each layer.
-          source: Supplies the experts that no live rank has: the same layer as `load_moe` gives
-            it, or a state from `jmoe.by_expert`, which may be on the host.
-          optimizer: What must move along in training, or replicas drift apart: an `nnx.Optimizer`,
-            an Optax state, a state such as a moving average, or any pytree of those. It is changed
-            in place.
-          model: What that optimizer was made for, if not this layer alone.
+          placement: The expert that each slot is to hold. A stack of layers takes one placement for
+            each layer.
+          source: Supplies the experts that no live rank holds. Pass the same layer as `load_moe`
+            gives it, or a state from `jmoe.by_expert`, which may be on the host.
+          optimizer: Training state that must move with the experts, or else replicas drift apart:
+            an `nnx.Optimizer`, an Optax state, a state such as a moving average of the weights, or
+            any pytree of those. It is changed in place.
+          model: The module that `optimizer` was made for, if that is more than this layer.
         """
         if isinstance(source, MoE):
             source = placing.by_expert(source, nnx.state(source))
         placing.move(self, placement, source, optimizer, self if model is None else model)
 
     def mark_dead(self, rank: int) -> None:
-        """Stops using a rank's experts. Nothing moves, and `set_placement` can bring it back.
+        """Stops using the experts of one rank, whose replicas on other ranks take over.
 
-        Their replicas take over. Slots whose expert has none are counted in `stats.lost`.
+        No weights move, and `set_placement` can bring the rank back. Assignments to an expert that
+        is left without a copy are counted in `stats.lost`.
+
+        Args:
+          rank: The rank's index along the mesh's expert axis.
         """
         placing.mark_dead(self, rank)
 
@@ -267,9 +312,11 @@ class MoE(nnx.Module):
         return condense(super().__nnx_repr__(), self)
 
     def _parts(self) -> list[Experts]:
+        """Returns the routed experts and, if the layer has one, the shared expert."""
         return [self.experts] if self.shared is None else [self.experts, self.shared]
 
     def _parameters(self) -> moe.Parameters:
+        """Returns the values of all variables, as the pure functions of `jmoe.ops` take them."""
         return moe.Parameters(
             router=value_of(self.router.weight),
             router_bias=value_of(self.router.bias),
@@ -281,7 +328,7 @@ class MoE(nnx.Module):
         )
 
     def _options(self, batch: moe.Batch) -> Options:
-        """Checks a call, and returns the choices that it runs with."""
+        """Checks a call's arguments and the weights, and returns the call's static choices."""
         config, parameters, recipe = self.config, self._parameters(), as_recipe(self.recipe)
         if parameters.router.ndim > 2:
             raise ValueError(
@@ -289,12 +336,12 @@ class MoE(nnx.Module):
                 "or nnx.vmap, or take one out with jax.tree.map(lambda w: w[0], stack)"
             )
         moe.check_batch(config, batch)
-        for weights, table in (
+        for weights, slot_experts in (
             (parameters.experts, parameters.slot_experts),
             (parameters.shared, None),
         ):
             if weights is not None:
-                check_weights(weights, config.hidden_size, config.activation, recipe, table)
+                check_weights(weights, config.hidden_size, config.activation, recipe, slot_experts)
         dtype = compute_dtype(self.dtype, batch.x, *matrices(parameters.experts).values())
         mesh = meshes.target_mesh(self.parallel, (batch, parameters))
         options = Options(config.activation, recipe, self.backend, self.parallel, dtype, mesh)
@@ -307,22 +354,29 @@ class MoE(nnx.Module):
             )
         return options
 
+    def _check_blocks(self, routed: ExpertWeights, recipe: Recipe) -> None:
+        """Requires that sharding the routed experts cuts through no block of the recipe."""
+        if parallel := self.parallel:
+            shard_size = self.config.intermediate_size // size_of(parallel, parallel.tensor_axis)
+            check_blocks(parallel, routed, recipe, shard_size)
+
     def _under_recipe(
         self, recipe: RecipeLike, *, quantize: bool
     ) -> tuple[RecipeLike, list[ExpertWeights]]:
-        """The recipe and weights that `_set_weights` should be given to change to a recipe."""
+        """Returns the arguments of `_set_weights` for a change of recipe, and changes nothing.
+
+        Every check happens in this first step, so that `apply_recipe` can change all layers or
+        none.
+        """
         new, old = as_recipe(recipe), as_recipe(self.recipe)
         weights = [change_recipe(read_weights(part), old, new) for part in self._parts()]
-        if self.parallel:
-            width = self.config.intermediate_size // size_of(
-                self.parallel, self.parallel.tensor_axis
-            )
-            check_blocks(self.parallel, weights[0], new, width)
+        self._check_blocks(weights[0], new)
         if quantize:
             weights = [quantize_weights(arrays, new) for arrays in weights]
         return None if recipe is None else new, weights
 
     def _set_weights(self, recipe: RecipeLike, weights: list[ExpertWeights]) -> None:
+        """Stores a recipe, and new weights for each module of `_parts`."""
         self.recipe = recipe
         for part, arrays in zip(self._parts(), weights, strict=True):
             write_weights(part, arrays)

@@ -1,8 +1,12 @@
-"""The modules that hold a layer's arrays. Their attribute names are the paths in a checkpoint."""
+"""The submodules and variable types that hold a layer's arrays, and the code that initializes them.
+
+The attribute names here are the paths in a saved state, and the class names appear in pickles, so
+neither may change.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -20,19 +24,47 @@ from jmoe.weights import STATIC_SCALES, ExpertWeights
 
 
 class SelectionBias(nnx.Variable):
-    """The float32 bias of loss-free balancing. It is no `nnx.Param`, so optimizers leave it be."""
+    """The variable type of the float32 bias that loss-free balancing adds to the router's scores.
+
+    It is not an `nnx.Param`, so optimizers leave it alone. `MoE.update_selection_bias` changes it.
+
+    Example:
+      >>> config = jmoe.MoEConfig(
+      ...     hidden_size=16, intermediate_size=8, num_experts=4,
+      ...     routing=jmoe.routing.TopK(k=2), selection_bias=True,
+      ... )
+      >>> layer = jmoe.MoE(config, rngs=nnx.Rngs(0))
+      >>> layer.update_selection_bias(jnp.array([6, 2, 2, 2]), rate=0.5)
+      >>> nnx.state(layer, jmoe.SelectionBias)["router"]["selection_bias"][...].tolist()
+      [-0.5, 0.5, 0.5, 0.5]
+    """
 
 
 class FrozenWeight(nnx.Variable):
-    """Codes, their scales, or a static scale. It is no `nnx.Param`, so it gets no gradient."""
+    """The variable type of quantized weights: their codes, their scales, and calibrated scales.
+
+    It is not an `nnx.Param`, so it gets no gradient and optimizers leave it alone.
+
+    Example:
+      >>> config = jmoe.MoEConfig(
+      ...     hidden_size=16, intermediate_size=8, num_experts=4, routing=jmoe.routing.TopK(k=2)
+      ... )
+      >>> layer = jmoe.MoE(config, rngs=nnx.Rngs(0))
+      >>> layer.quantize("fp8_channel")
+      >>> sorted(nnx.state(layer, jmoe.FrozenWeight)["experts"]["up"])
+      ['scales', 'values']
+    """
 
 
 class SlotTable(nnx.Variable):
-    """The expert in each slot. It is an array, so that a new placement needs no compilation."""
+    """The variable type of `slot_experts`, the id of the expert in each slot.
+
+    The table is an array, not a static attribute, so that a new placement needs no compilation.
+    """
 
 
 class Codes(nnx.Module):
-    """A `QuantizedArray` with one variable for each array, as Flax's tools expect of a state."""
+    """A `QuantizedArray` as a module, because Flax's tools expect one array in each variable."""
 
     def __init__(self, q: QuantizedArray) -> None:
         self.values, self.scales = FrozenWeight(q.values), FrozenWeight(q.scales)
@@ -40,7 +72,7 @@ class Codes(nnx.Module):
         self.format, self.num_columns = q.format, q.shape[-1]
 
     def get_value(self) -> QuantizedArray:
-        """The array that this holds."""
+        """Returns the `QuantizedArray`, as `nnx.Variable.get_value` returns a variable's array."""
         return QuantizedArray(
             value_of(self.values),
             value_of(self.scales),
@@ -51,18 +83,20 @@ class Codes(nnx.Module):
 
 
 def value_of(variable: nnx.Variable | Codes | None) -> Any:
-    """The array in a variable that may be absent."""
+    """Returns the pytree in a variable, or `None` if the layer has no such variable."""
     return None if variable is None else variable.get_value()
 
 
 @dataclasses.dataclass(frozen=True)
-class Maker:
-    """Creates arrays where they are to live, so that no device ever holds all experts.
+class ParamFactory:
+    """Creates a layer's arrays already sharded, so that no device ever holds all experts.
 
     Attributes:
-      kernel_init, rngs, dtype: What new matrices are drawn with.
-      mesh: The mesh to place them on, if any.
-      spec: How to shard them over it.
+      kernel_init: Initializes one matrix `[in, out]`, as in `nnx.Linear`.
+      rngs: Its `params` stream gives a key to each call of `matrices`.
+      dtype: The dtype of the parameters.
+      mesh: The mesh to create the arrays on, or `None` for the default device.
+      spec: How to shard the arrays over the mesh. The default replicates them.
     """
 
     kernel_init: nnx.Initializer
@@ -72,41 +106,52 @@ class Maker:
     spec: PartitionSpec = dataclasses.field(default_factory=PartitionSpec)
 
     def matrices(self, out_size: int, in_size: int, experts: tuple[int, ...] = (0,)) -> jax.Array:
-        """`[out, in]` for each expert. The initializer sees `[in, out]`, as in `nnx.Linear`."""
+        """Draws `[len(experts), out_size, in_size]`: one matrix for each id in `experts`.
+
+        An id that is repeated gets the same matrix each time, so replicas start out equal.
+        """
         shape = (in_size, out_size)
-        return self._make(
+        return self._create_on_mesh(
             _draw_matrices, self.rngs.params(), self.kernel_init, experts, shape, self.dtype
         )
 
     def integers(self, values: tuple[int, ...]) -> jax.Array:
-        """An int32 array."""
-        return self._make(_integers, None, values)
+        """Returns `values` as an int32 array."""
+        return self._create_on_mesh(_integers, None, values)
 
     def zeros(self, *shape: int, dtype: DTypeLike | None = None) -> jax.Array:
-        """Zeros, by default in the dtype of the parameters."""
-        return self._make(_zeros, None, shape, dtype or self.dtype)
+        """Returns an array of zeros, by default in the dtype of the parameters."""
+        return self._create_on_mesh(_zeros, None, shape, dtype or self.dtype)
 
-    def _make(self, function: Callable[..., jax.Array], key: Any, *static: Any) -> jax.Array:
+    def _create_on_mesh(
+        self, function: Callable[..., jax.Array], key: jax.Array | None, *static: Hashable
+    ) -> jax.Array:
+        """Returns `function(key, *static)`, computed directly into its sharding."""
         if self.mesh is None:
             return _create(key, function, static, None)
-        placement = NamedSharding(self.mesh, self.spec)
-        # An eager call takes its devices from out_shardings, which an enclosing trace ignores.
-        return jax.jit(_create, static_argnums=(1, 2, 3), out_shardings=placement)(
-            key, function, static, placement
+        sharding = NamedSharding(self.mesh, self.spec)
+        # The sharding is given twice. An eager call takes its devices from `out_shardings`, and an
+        # enclosing trace, which ignores `out_shardings`, sees the constraint inside `_create`.
+        return jax.jit(_create, static_argnums=(1, 2, 3), out_shardings=sharding)(
+            key, function, static, sharding
         )
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _create(
-    key: Any, function: Callable[..., jax.Array], static: Any, placement: NamedSharding | None
+    key: jax.Array | None,
+    function: Callable[..., jax.Array],
+    static: tuple[Hashable, ...],
+    sharding: NamedSharding | None,
 ) -> jax.Array:
+    """Returns `function(key, *static)`, constrained to `sharding` on Explicit or Auto mesh axes."""
     array = function(key, *static)
-    if placement is None:
+    if sharding is None:
         return array
-    explicit = placement.mesh.explicit_axes
-    if explicit and set(jax.tree.leaves(tuple(placement.spec))) <= set(explicit):
-        return jax.sharding.reshard(array, placement)
-    return jax.lax.with_sharding_constraint(array, placement)
+    explicit = sharding.mesh.explicit_axes
+    if explicit and set(jax.tree.leaves(tuple(sharding.spec))) <= set(explicit):
+        return jax.sharding.reshard(array, sharding)
+    return jax.lax.with_sharding_constraint(array, sharding)
 
 
 def _draw_matrices(
@@ -117,7 +162,7 @@ def _draw_matrices(
     dtype: DTypeLike,
 ) -> jax.Array:
     def draw(key: jax.Array) -> jax.Array:
-        # In float32: bfloat16 has too few values to sample a distribution from.
+        # The matrix is drawn in float32, since bfloat16 has too few values to sample well from.
         matrix = init(key, shape, jnp.float32)
         if not hasattr(matrix, "T"):
             raise TypeError(
@@ -138,7 +183,7 @@ def _integers(_: None, values: tuple[int, ...]) -> jax.Array:
 
 
 def fork_routing_stream(rngs: nnx.Rngs) -> nnx.RngStream:
-    """A layer's own source of noise for training."""
+    """Returns a layer's own stream of keys, for jitter and for routing methods that sample."""
     if "routing" not in rngs and "default" not in rngs:
         raise ValueError(
             "this layer draws noise in training, and rngs has no stream for it; "
@@ -148,55 +193,75 @@ def fork_routing_stream(rngs: nnx.Rngs) -> nnx.RngStream:
 
 
 class Router(nnx.Module):
-    """`weight [E, H]`, and the optional `bias [E]` and `selection_bias [E]`."""
+    """The router's variables: `weight [E, H]` and, if the config has them, two biases `[E]`.
 
-    def __init__(self, config: MoEConfig, make: Maker) -> None:
+    `bias` is learned and added to the logits. `selection_bias` only steers the choice of experts. E
+    counts the zero experts too.
+    """
+
+    def __init__(self, config: MoEConfig, factory: ParamFactory) -> None:
         size = num_choices(config)
-        self.weight = nnx.Param(make.matrices(size, config.hidden_size)[0])
-        self.bias = nnx.Param(make.zeros(size)) if config.router_bias else None
+        self.weight = nnx.Param(factory.matrices(size, config.hidden_size)[0])
+        self.bias = nnx.Param(factory.zeros(size)) if config.router_bias else None
         self.selection_bias = (
-            SelectionBias(make.zeros(size, dtype=jnp.float32)) if config.selection_bias else None
+            SelectionBias(factory.zeros(size, dtype=jnp.float32)) if config.selection_bias else None
         )
 
 
 class Experts(nnx.Module):
-    """One variable, or `None`, for each field of `ExpertWeights`. Its rows hold `experts`."""
+    """The variables of a set of experts: one, or `None`, for each field of `ExpertWeights`.
+
+    Args:
+      config: Gives the hidden size, and says whether there are a gate matrix and biases.
+      intermediate_size: The width inside an expert. The shared expert has its own.
+      factory: Creates the arrays.
+      slot_experts: The id of the expert at each index of the first axis.
+      parallel: Says how to shard each array. `None` replicates them.
+    """
 
     def __init__(
         self,
         config: MoEConfig,
-        width: int,
-        make: Maker,
-        experts: tuple[int, ...] = (0,),
+        intermediate_size: int,
+        factory: ParamFactory,
+        slot_experts: tuple[int, ...] = (0,),
         parallel: ExpertParallel | None = None,
     ) -> None:
-        def maker(name: str) -> Maker:
-            return dataclasses.replace(make, spec=spec_for(parallel, name)) if parallel else make
+        def factory_for(name: str) -> ParamFactory:
+            if parallel is None:
+                return factory
+            return dataclasses.replace(factory, spec=spec_for(parallel, name))
 
-        hidden = config.hidden_size
-        shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+        i, h = intermediate_size, config.hidden_size
+        shapes = {"gate": (i, h), "up": (i, h), "down": (h, i)}
         if not is_gated(config.activation):
             del shapes["gate"]
-        arrays = {name: maker(name).matrices(*shape, experts) for name, shape in shapes.items()}
+        arrays = {
+            name: factory_for(name).matrices(*shape, slot_experts) for name, shape in shapes.items()
+        }
         if config.expert_bias:
             for name, (out_size, _) in shapes.items():
-                arrays[f"{name}_bias"] = maker(f"{name}_bias").zeros(len(experts), out_size)
+                bias = f"{name}_bias"
+                arrays[bias] = factory_for(bias).zeros(len(slot_experts), out_size)
         write_weights(self, ExpertWeights(**arrays))
 
 
 def read_weights(experts: Experts) -> ExpertWeights:
-    """The arrays in a module's variables."""
+    """Returns the values of a module's variables."""
     names = (field.name for field in dataclasses.fields(ExpertWeights))
     return ExpertWeights(**{name: value_of(getattr(experts, name)) for name in names})
 
 
 def write_weights(experts: Experts, weights: ExpertWeights) -> None:
-    """Puts arrays into a module, each in the type of variable that suits it."""
+    """Stores weights in a module, as `Codes`, `FrozenWeight` or `nnx.Param` as each requires.
+
+    A float array that the module holds already keeps its variable, and so its metadata.
+    """
     for name, value in vars(weights).items():
         if value is None:
             setattr(experts, name, nnx.data(None))
         elif isinstance(value, QuantizedArray):
             setattr(experts, name, Codes(value))
         elif value is not value_of(getattr(experts, name, None)):
-            kind = FrozenWeight if name in STATIC_SCALES else nnx.Param
-            setattr(experts, name, kind(value))
+            variable_type = FrozenWeight if name in STATIC_SCALES else nnx.Param
+            setattr(experts, name, variable_type(value))

@@ -19,17 +19,29 @@ def apply_recipe(
     exclude: Pattern | Iterable[Pattern] = (),
     quantize: bool = False,
 ) -> list[str]:
-    """Gives every `MoE` in a model a recipe, in place, and returns the names of those it changed.
+    """Gives every `MoE` in a model a quantization recipe, in place.
 
-    If any layer cannot take the recipe, none is changed.
+    If any layer cannot take the recipe, no layer is changed.
 
     Args:
-      model: Any NNX module. A layer's name is its path with dots, such as `"layers.3.mlp"`.
-      recipe: A `Recipe` or its name, or `None` for no recipe. Weights that are codes stay codes.
-      exclude: Layers to leave as they are. Each entry is a name, a glob, a compiled regex, or a
-        regex after `"re:"`. It must match the whole name of a layer or of a module around it. An
-        entry that matches no layer is an error.
-      quantize: Whether to call `MoE.quantize` too, so that the layers hold only codes and scales.
+      model: Any NNX module. A layer's name is its path joined with dots, such as `"layers.3.mlp"`.
+      recipe: A `jmoe.quant.Recipe` or its name, or `None` to remove the layers' recipes. Weights
+        that are already quantized stay as they are.
+      exclude: The layers to leave unchanged. Each entry is a name, a glob, a compiled regex, or a
+        regex after `"re:"`. It must match the whole name of a layer or of a module around the
+        layer. An entry that matches no layer is an error.
+      quantize: Whether to call `MoE.quantize` too, so that the experts hold only codes and scales.
+
+    Returns:
+      The names of the layers that were changed.
+
+    Example:
+      >>> config = jmoe.MoEConfig(
+      ...     hidden_size=16, intermediate_size=8, num_experts=4, routing=jmoe.routing.TopK(k=2)
+      ... )
+      >>> model = nnx.Dict(layers=nnx.List([jmoe.MoE(config, rngs=nnx.Rngs(i)) for i in range(3)]))
+      >>> jmoe.apply_recipe(model, "mxfp8", exclude="layers.0")
+      ['layers.1', 'layers.2']
     """
     layers = {
         ".".join(map(str, path)): node
@@ -58,6 +70,7 @@ def apply_recipe(
 
 
 def _compile(pattern: Pattern) -> re.Pattern[str]:
+    """Turns one entry of `exclude` into a regex."""
     if isinstance(pattern, re.Pattern):
         return pattern
     if not isinstance(pattern, str):
@@ -71,6 +84,6 @@ def _compile(pattern: Pattern) -> re.Pattern[str]:
 
 
 def _enclosing(name: str) -> list[str]:
-    """A layer's name and those of the modules around it."""
+    """Returns a layer's name and the names of the modules around it: `a`, `a.b` for `a.b`."""
     parts = name.split(".")
     return [".".join(parts[: i + 1]) for i in range(len(parts))]
