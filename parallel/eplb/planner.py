@@ -1,4 +1,9 @@
-"""Plans which experts get replicas, and which rank holds each slot."""
+"""`plan_placement`, which chooses the experts to replicate and the rank of every replica.
+
+It works on tables: a placement's `slot_experts` in the shape `[num_ranks, slots_per_rank]`. It
+first plans a fresh table. Given a previous placement, it then looks for a table close to that one
+whose busiest rank is nearly as good. `homes` is `[num_groups]`, the node of each group of experts.
+"""
 
 import dataclasses
 import warnings
@@ -9,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from jmoe.parallel.eplb.local_search import improve
 from jmoe.parallel.eplb.node_groups import Nodes, better_homes, fresh_homes, kept_homes
-from jmoe.parallel.eplb.packing import copies, pack, rank_totals, refill
+from jmoe.parallel.eplb.packing import count_held, pack, rank_loads, refill
 from jmoe.parallel.eplb.reuse import bring_back, keep_slots, match, match_ranks
 from jmoe.parallel.placement import Placement, as_load, by_rank, check_counts
 
@@ -29,37 +34,53 @@ def plan_placement(
     alive: ArrayLike | None = None,
     previous: Placement | None = None,
 ) -> Placement:
-    """Places every expert, and replicas of the busy ones, so that the busiest rank has least to do.
+    """Places every expert, and replicas of the busy ones, to even out the ranks' loads.
 
-    The same arguments give the same plan, so every host can plan for itself. No rank holds an
-    expert twice, unless it has more slots than experts to choose from.
+    It runs in NumPy on the host. The same arguments give the same plan, so every host can plan for
+    itself. No rank holds an expert twice, unless it has more slots than experts to choose from.
 
     Args:
       load: `[E]`, each expert's tokens in any unit, such as a sum of `stats.expert_load`.
       num_ranks: The size of the expert axis, dead ranks included.
-      num_slots: The slots of all ranks, dead ones included. Those beyond E hold replicas.
+      num_slots: The number of slots on all ranks, dead ones included. A slot holds one expert, so
+        the slots beyond E hold replicas.
       num_groups: The number of equal groups of consecutive experts, as in `TopK`.
       num_nodes: The number of equal nodes of consecutive ranks. With several groups and nodes, a
         group and its replicas stay within one node. If the live nodes cannot hold whole groups,
-        the plan ignores nodes, with a warning.
-      alive: Bool `[num_ranks]`, the ranks to use. `None` means those that are alive in `previous`,
-        or else all.
+        the plan ignores the nodes and warns.
+      alive: Bool `[num_ranks]`, the ranks to use. `None` means the live ranks of `previous`, or
+        else all ranks.
       previous: The placement in use, which may lack experts. The plan then moves few experts, and
-        its busiest rank is within 2% of a fresh plan's. An expert that stays on a rank keeps its
-        slot.
+        the load of its busiest rank is within 2% of a fresh plan's. An expert that stays on a rank
+        keeps its slot.
+
+    Returns:
+      A placement in which every expert has a slot on a live rank.
+
+    Raises:
+      ValueError: If a load is negative or not finite, if the sizes do not divide or do not match
+        `previous`, or if the live ranks have fewer than E slots.
+
+    Example:
+      >>> load = [60, 20, 20, 20]
+      >>> placement = jmoe.parallel.plan_placement(load, num_ranks=2, num_slots=6)
+      >>> placement.rank_load(load).tolist()
+      [60.0, 60.0]
+      >>> int(np.sum(placement.slot_experts == 0))  # The busy expert has two replicas.
+      2
     """
     load = as_load(load)
     _check_sizes(load.size, num_ranks, num_slots, num_groups, num_nodes)
     if previous is not None:
         _check_previous(previous, load.size, num_ranks, num_slots)
         alive = previous.alive if alive is None else alive
-    alive, width = as_alive(alive, num_ranks), num_slots // num_ranks
-    _check_room(load.size, alive, width)
+    alive, slots_per_rank = as_alive(alive, num_ranks), num_slots // num_ranks
+    _check_room(load.size, alive, slots_per_rank)
 
-    num_groups, nodes = _hierarchy(load.size, alive, width, num_groups, num_nodes)
+    num_groups, nodes = _hierarchy(load.size, alive, slots_per_rank, num_groups, num_nodes)
     # Scaling keeps sums finite, and the floor spreads spare slots evenly over idle experts.
     scaled = np.maximum(load / (load.max() or 1), 1e-12)
-    planner = _Planner(scaled, num_groups, nodes, (num_ranks, width))
+    planner = _Planner(scaled, num_groups, nodes, (num_ranks, slots_per_rank))
     table = planner.fresh()
     if previous is not None:
         target = planner.peak(table) * (1 + _SLACK) if load.any() else np.inf
@@ -68,12 +89,12 @@ def plan_placement(
 
 
 def count_moves(old: Placement, new: Placement) -> int:
-    """How many slots get an expert that they did not hold."""
+    """Returns how many slots hold an expert in `new` that they did not hold in `old`."""
     return int(np.count_nonzero((new.slot_experts != old.slot_experts) & (new.slot_experts >= 0)))
 
 
 def as_alive(alive: ArrayLike | None, num_ranks: int) -> np.ndarray:
-    """The mask of live ranks, checked."""
+    """Returns `alive` as bool `[num_ranks]`, or raises. `None` means all ranks."""
     mask = np.ones(num_ranks, bool) if alive is None else np.asarray(alive)
     # Integers are refused, since a list of ranks could pass for a mask.
     if mask.dtype != bool or mask.shape != (num_ranks,):
@@ -86,7 +107,14 @@ def as_alive(alive: ArrayLike | None, num_ranks: int) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class _Planner:
-    """Makes tables `[ranks, slots of a rank]`, node by node. The global policy has one node."""
+    """Makes tables node by node. A plan that ignores nodes has one group on one node.
+
+    Attributes:
+      load: `[E]`, each expert's load, all above zero.
+      num_groups: The number of groups of experts.
+      nodes: The nodes that have a live rank.
+      shape: The shape of a table.
+    """
 
     load: np.ndarray
     num_groups: int
@@ -94,25 +122,28 @@ class _Planner:
     shape: tuple[int, int]
 
     def peak(self, table: np.ndarray) -> float:
-        return rank_totals(table, self.load).max()
+        """Returns the load of the busiest rank."""
+        return rank_loads(table, self.load).max()
 
     def fresh(self) -> np.ndarray:
+        """Returns the most even table that it can find, whatever the ranks hold now."""
         choices = fresh_homes(self._by_group(self.load), self.nodes)
         return min(map(self._pack, choices), key=self.peak)
 
     def revise(self, previous: np.ndarray, target: float, fresh: np.ndarray) -> np.ndarray:
-        """A table near `previous` with no rank above `target`, which `fresh` is known to meet."""
-        group_load, overlap = self._by_group(self.load), self._overlap(previous)
-        for homes in better_homes(kept_homes(overlap, self.nodes), group_load, self.nodes):
+        """Returns a table near `previous` with no rank above `target`, which `fresh` must meet."""
+        group_load, group_slots = self._by_group(self.load), self._group_slots(previous)
+        for homes in better_homes(kept_homes(group_slots, self.nodes), group_load, self.nodes):
             if (np.bincount(homes, group_load) / self.nodes.sizes).max() <= target:
                 table = self._repair(homes, previous, target)
                 if self.peak(table) <= target:
                     return keep_slots(table, previous)
 
-        # The search got stuck. Nodes of one size can trade their parts of the fresh plan freely.
-        homes, sizes = self._overlap(fresh).argmax(axis=1), self.nodes.sizes
-        shared = np.stack([overlap[homes == node].sum(axis=0) for node in range(sizes.size)])
-        sources, traded = match(np.where(sizes[:, None] == sizes, shared, -1)), fresh.copy()
+        # The search missed the target, so fall back on the fresh table. Nodes of equal size may
+        # trade their parts of it, and each takes the part of which it already holds most.
+        homes, sizes = self._group_slots(fresh).argmax(axis=1), self.nodes.sizes
+        in_common = np.stack([group_slots[homes == node].sum(axis=0) for node in range(sizes.size)])
+        sources, traded = match(np.where(sizes[:, None] == sizes, in_common, -1)), fresh.copy()
         for ranks, source in zip(self.nodes.ranks, sources, strict=True):
             traded[ranks] = fresh[self.nodes.ranks[source]]
         table = self._repair(np.argsort(sources)[homes], previous, target, fallback=traded)
@@ -133,22 +164,26 @@ class _Planner:
         target: float,
         fallback: np.ndarray | None = None,
     ) -> np.ndarray:
+        """Returns `previous`, changed on each node until it follows `homes` and meets `target`.
+
+        A node that misses the target takes its rows of `fallback` instead, if that is given.
+        """
         table = np.full(self.shape, -1)
         for ranks, experts in self._members(homes):
             load, old = self.load[experts], _renumber(previous[ranks], experts)
             new = improve(refill(old, load), load, target, old)
-            if fallback is not None and rank_totals(new, load).max() > target:
+            if fallback is not None and rank_loads(new, load).max() > target:
                 new = match_ranks(_renumber(fallback[ranks], experts), load, old)
             table[ranks] = experts[bring_back(new, load, target, old)]
         return table
 
-    def _overlap(self, table: np.ndarray) -> np.ndarray:
-        """`[groups, nodes]`: the slots that each group has on each node."""
-        held = copies(table, self.load.size)
+    def _group_slots(self, table: np.ndarray) -> np.ndarray:
+        """Returns `[num_groups, num_nodes]`: how many slots each group has on each node."""
+        held = count_held(table, self.load.size)
         return np.stack([self._by_group(held[r].sum(axis=0)) for r in self.nodes.ranks], axis=1)
 
     def _members(self, homes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each node's ranks and experts."""
+        """Yields each node's ranks and experts."""
         expert_homes = np.repeat(homes, self.load.size // self.num_groups)
         for node, ranks in enumerate(self.nodes.ranks):
             yield ranks, np.flatnonzero(expert_homes == node)
@@ -158,19 +193,19 @@ class _Planner:
 
 
 def _renumber(table: np.ndarray, experts: np.ndarray) -> np.ndarray:
-    """Turns expert ids into indices into a node's `experts`, and empties the slots of others."""
+    """Turns expert ids into indices into a node's `experts`, and all other ids into -1."""
     return np.where(np.isin(table, experts), np.searchsorted(experts, table), -1)
 
 
 def _hierarchy(
-    num_experts: int, alive: np.ndarray, width: int, num_groups: int, num_nodes: int
+    num_experts: int, alive: np.ndarray, slots_per_rank: int, num_groups: int, num_nodes: int
 ) -> tuple[int, Nodes]:
-    """The number of groups to plan with, and the nodes that they go to."""
+    """Returns the number of groups to plan with, and the nodes that they go to."""
     live = np.flatnonzero(alive)
     if num_groups > 1 and num_nodes > 1:
         node_of = live // (alive.size // num_nodes)
         ranks = [live[node_of == node] for node in np.unique(node_of)]
-        slots, group_size = [own.size * width for own in ranks], num_experts // num_groups
+        slots, group_size = [own.size * slots_per_rank for own in ranks], num_experts // num_groups
         nodes = Nodes(ranks, np.array(slots) // group_size)
         if nodes.can_hold(num_groups):
             return num_groups, nodes
@@ -206,12 +241,12 @@ def _check_sizes(
         )
 
 
-def _check_room(num_experts: int, alive: np.ndarray, width: int) -> None:
+def _check_room(num_experts: int, alive: np.ndarray, slots_per_rank: int) -> None:
     if not (num_live := int(alive.sum())):
         raise ValueError("alive is False for every rank; a placement needs at least one live rank")
-    if num_live * width < num_experts:
+    if (live_slots := num_live * slots_per_rank) < num_experts:
         raise ValueError(
-            f"{num_live} live ranks have {num_live * width} slots, too few for {num_experts} "
+            f"{num_live} live ranks have {live_slots} slots, too few for {num_experts} "
             f"experts; use num_slots={-(-num_experts // num_live) * alive.size} or more"
             + ("" if alive.all() else ", or bring a rank back")
         )
@@ -228,7 +263,7 @@ def _check_previous(previous: Placement, num_experts: int, num_ranks: int, num_s
 
 
 def check_placement(name: str, value: object) -> None:
-    """Requires a Placement."""
+    """Raises TypeError unless `value`, the argument called `name`, is a `Placement`."""
     if not isinstance(value, Placement):
         raise TypeError(
             f"{name} must be a Placement, such as layer.placement, not {type(value).__name__}"
