@@ -1,4 +1,18 @@
-"""Expert parallelism: where experts live, and how rows travel to them and back."""
+"""Expert parallelism: which rank holds each expert, and how tokens get there and back.
+
+A rank is a position along the mesh's expert axis, and a slot is a place for one expert on a rank.
+This package imports nothing else of jmoe. It knows neither weights nor number formats.
+
+- `expert_parallel.py`: `ExpertParallel`, the user's description of how a layer uses a mesh.
+- `protocol.py`: `Dispatcher` and `Traffic`, the interface for sending tokens between ranks.
+- `dispatch/`: the built-in dispatchers, and the code that runs any dispatcher.
+- `schedule.py`: choosing a call's dispatcher, chunks and overlap.
+- `placement.py`: `Placement`, the expert in each slot.
+- `slots.py`: turning expert ids into slot ids, and moving arrays between slots.
+- `eplb/`: `plan_placement`, which evens out the ranks' loads.
+- `balancer.py`: `Balancer`, which decides when a new placement is worth the move.
+- `recovery.py`: `Survivors`, which repeats a step after a process dies.
+"""
 
 from jmoe.parallel.balancer import Balancer
 from jmoe.parallel.eplb.planner import plan_placement

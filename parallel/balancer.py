@@ -1,4 +1,4 @@
-"""Decides, while a layer runs, when a new placement is worth its move."""
+"""`Balancer`, which decides while a layer runs whether a new placement is worth the move."""
 
 import math
 import numbers
@@ -18,16 +18,31 @@ class Balancer:
 
     It runs on the host, outside `jit`. Hosts that give it the same loads get the same proposals.
 
-    A proposal must take more off the busiest rank than the estimate's noise could explain, and more
-    than `min_gain + move_cost * (the fraction of the slots that move)` of that rank's load.
+    The gain of a placement is the fraction by which it lowers the load of the busiest rank. A
+    placement is proposed only if its gain is more than noise in the estimate could explain, and
+    more than `min_gain + move_cost * (the fraction of the slots that move)`.
 
     Args:
-      decay: How much of its weight a step keeps at each later update. The estimate covers about
-        `1 / (1 - decay)` updates, and 1 never forgets.
+      decay: The factor by which each update multiplies the weight of the earlier ones. The estimate
+        covers about `1 / (1 - decay)` updates, and with 1 it never forgets.
       min_gain: The least gain that is worth an interruption.
       move_cost: The time to move every slot, as a fraction of the experts' computing time from one
         change of placement to the next.
-      num_groups, num_nodes: As in `plan_placement`.
+      num_groups: The number of groups of experts, as in `plan_placement`.
+      num_nodes: The number of nodes, as in `plan_placement`.
+
+    Raises:
+      ValueError: If a setting is out of range.
+
+    Example:
+      >>> placement = jmoe.parallel.Placement([0, 1, 2, 3], num_experts=4, num_ranks=2)
+      >>> balancer = jmoe.parallel.Balancer()
+      >>> balancer.update([90, 90, 10, 10])  # A step's stats.expert_load.
+      >>> placement = balancer.propose(placement)
+      >>> placement.rank_load(balancer.load).tolist()
+      [100.0, 100.0]
+      >>> print(balancer.propose(placement))
+      None
     """
 
     def __init__(
@@ -44,7 +59,7 @@ class Balancer:
         self._move_cost = _checked("move_cost", move_cost)
         check_counts(num_groups=num_groups, num_nodes=num_nodes)
         self._num_groups, self._num_nodes = num_groups, num_nodes
-        # Decayed sums: of one for each update, of the loads, and of their squared surprises.
+        # Decayed sums over the updates: of 1, of the loads, and of their squared deviations.
         self._weight, self._total, self._variance = 0.0, np.zeros(0), np.zeros(0)
 
     @property
@@ -53,25 +68,39 @@ class Balancer:
         return self._total / self._weight if self._weight else None
 
     def update(self, expert_load: ArrayLike) -> None:
-        """Adds a step's `stats.expert_load` `[E]`, or the sum of several. It waits for the step."""
+        """Adds a load to the estimate. Reading it from the device waits for its step to finish.
+
+        Args:
+          expert_load: `[E]`, a step's `stats.expert_load`, or the sum over several steps.
+
+        Raises:
+          ValueError: If the load holds a negative or non-finite number, or its shape differs from
+            that of earlier loads. The estimate is then unchanged.
+        """
         load = as_load(expert_load, self._total.size or None)
         if not self._weight:
             self._total, self._variance = np.zeros_like(load), np.zeros_like(load)
-        # A batch of another size is no surprise, so only the shares are compared.
+        # The estimate is scaled to this batch, so that a change of batch size is not noise.
         total = self._total.sum()
-        surprise = load - self._total / total * load.sum() if total else 0.0
+        deviation = load - self._total / total * load.sum() if total else 0.0
         self._weight = self._decay * self._weight + 1
         self._total = self._decay * self._total + load
-        self._variance = self._decay**2 * self._variance + surprise**2
+        self._variance = self._decay**2 * self._variance + deviation**2
 
     def propose(self, placement: Placement, *, alive: ArrayLike | None = None) -> Placement | None:
-        """A placement to change to, or `None` if the gain is not worth the move.
-
-        There is always one if `placement` lacks experts or `alive` differs from its live ranks.
+        """Plans a placement for the estimated load, and returns it if it is worth the move.
 
         Args:
           placement: The placement in use.
-          alive: Bool `[num_ranks]`, the ranks to use. `None` means those of `placement`.
+          alive: Bool `[num_ranks]`, the ranks to use. `None` means the live ranks of `placement`.
+
+        Returns:
+          The placement to change to, or `None` to keep the one in use. It is never `None` if
+          `placement` lacks an expert, or if `alive` differs from its live ranks.
+
+        Raises:
+          ValueError: If the placement and the loads have different numbers of experts, or if the
+            live ranks have too few slots.
         """
         check_placement("placement", placement)
         load = self._total if self._weight else np.zeros(placement.num_experts)

@@ -1,4 +1,4 @@
-"""The user's description of how a layer is spread over a mesh."""
+"""`ExpertParallel`, which says how a layer uses a mesh, and the axes and sizes that follow."""
 
 import dataclasses
 import math
@@ -17,34 +17,54 @@ DISPATCHERS: dict[str, type[Dispatcher]] = {
     "low_latency": LowLatency,
     "all_gather": AllGather,
 }
+# Under these choices every rank already has every token, so no dispatcher is needed.
 _WITHOUT_DISPATCH = ("replicated", "split_active")
 
 
 @dataclasses.dataclass(frozen=True)
 class ExpertParallel:
-    """Spreads experts over one mesh axis, and tokens over that axis and the data axes.
+    """Shards experts over one mesh axis, and tokens over that axis and the data axes.
 
-    Rank r of `expert_axis` holds the r-th consecutive share of the experts. The router and a shared
-    expert are replicated. The mesh's axes may be Explicit or Auto. Inside a `shard_map` of your own
-    over all the axes named here, a call takes each device's tokens and experts.
+    A rank is a position along `expert_axis`. Until a `Placement` says otherwise, rank r holds the
+    r-th consecutive share of the experts. The router and a shared expert are replicated.
+
+    The mesh's axes may be Explicit or Auto. Inside your own `shard_map` over all the axes named
+    here, a call takes each device's tokens and experts.
 
     Attributes:
-      mesh: The devices.
-      expert_axis: The axis that experts are sharded over.
-      data_axes: Further axes that tokens are sharded over, and experts replicated over.
+      mesh: The devices to run on.
+      expert_axis: The axis that the experts are sharded over.
+      data_axes: Further axes that the tokens are sharded over, and the experts replicated over.
       tensor_axis: An axis that each expert's intermediate size is sharded over.
       fsdp: Whether the matrices' hidden size is sharded over `data_axes` between calls.
       dispatch: How tokens reach their experts: `"all_to_all"`, `"ragged"`, `"low_latency"`,
-        `"all_gather"`, a subclass of `Dispatcher`, or `"auto"` to let jmoe choose. For tokens that
-        are replicated over `expert_axis`: `"replicated"`, where each rank computes its own experts,
-        or `"split_active"`, where all hold all experts and share out those that have tokens.
-      num_slots: How many experts the ranks hold together. More than E makes room for replicas.
-      headroom: The multiple of an even load that `all_to_all` and `ragged` take in one round.
-      fp8_combine: Whether the experts' outputs travel back in FP8, with a scale for each 128.
-      overlap: Whether transfers overlap the shared expert and another micro-batch's products.
+        `"all_gather"`, a subclass of `Dispatcher`, or `"auto"` to let jmoe choose. Two more choices
+        are for tokens that are replicated over `expert_axis`. Under `"replicated"`, each rank
+        computes its own experts. Under `"split_active"`, every rank holds all experts, and the
+        ranks divide up the experts that have tokens.
+      num_slots: How many experts the ranks hold together. A number above the layer's `num_experts`
+        makes room for replicas. `None` means one slot for each expert.
+      headroom: The multiple of an even load that `"all_to_all"` and `"ragged"` take in one round.
+        Tokens that do not fit go in further rounds, so none is dropped.
+      fp8_combine: Whether the experts' outputs are sent back in FP8, with a scale for every 128
+        values.
+      overlap: Whether communication overlaps the shared expert and the other half of the batch.
         `None` lets jmoe choose.
-      max_tokens: The most tokens that a device sends at once. More go in chunks, which the backward
-        pass recomputes.
+      max_tokens: The most tokens that a device sends at once. A larger batch runs in chunks, which
+        the backward pass recomputes.
+
+    Raises:
+      TypeError: If `mesh` is not a `jax.sharding.Mesh`.
+      ValueError: If an axis is not in the mesh or is named twice, or if a setting is invalid.
+
+    Example:
+      >>> parallel = jmoe.parallel.ExpertParallel(jax.make_mesh((4,), ("expert",)))
+      >>> config = jmoe.MoEConfig(
+      ...     hidden_size=16, intermediate_size=32, num_experts=8, routing=jmoe.routing.TopK(k=2)
+      ... )
+      >>> layer = jmoe.MoE(config, parallel=parallel, rngs=nnx.Rngs(0))
+      >>> layer.experts.up[...].addressable_shards[0].data.shape  # Two experts on each rank.
+      (2, 32, 16)
     """
 
     mesh: Mesh
@@ -124,40 +144,46 @@ def _round_up(count: int, multiple: int) -> int:
 
 
 def all_axes(parallel: ExpertParallel) -> tuple[str, ...]:
-    """Every axis that has a role."""
+    """Returns every mesh axis that `parallel` names: data, then expert, then tensor."""
     tensor = () if parallel.tensor_axis is None else (parallel.tensor_axis,)
     return (*parallel.data_axes, parallel.expert_axis, *tensor)
 
 
 def token_axes(parallel: ExpertParallel) -> tuple[str, ...]:
-    """The axes that tokens are sharded over, major to minor."""
+    """Returns the axes that the tokens are sharded over, from major to minor."""
     if parallel.dispatch in _WITHOUT_DISPATCH:
         return parallel.data_axes
     return (*parallel.data_axes, parallel.expert_axis)
 
 
 def summed_axes(parallel: ExpertParallel) -> tuple[str, ...]:
-    """The axes whose devices hold the same tokens, and each compute a part of their output."""
+    """Returns the axes whose devices hold the same tokens, and whose outputs must be summed."""
     return tuple(axis for axis in all_axes(parallel) if axis not in token_axes(parallel))
 
 
 def slot_axis(parallel: ExpertParallel) -> str | None:
-    """The axis that experts are sharded over, unless every rank holds them all."""
+    """Returns the axis that the experts are sharded over, or `None` if every rank holds all."""
     return None if parallel.dispatch == "split_active" else parallel.expert_axis
 
 
 def size_of(parallel: ExpertParallel, *axes: str | None) -> int:
-    """The number of devices along some axes together."""
+    """Returns the product of the sizes of the mesh `axes`, skipping any that is `None`."""
     return math.prod(parallel.mesh.shape[axis] for axis in axes if axis is not None)
 
 
 def num_ranks(parallel: ExpertParallel) -> int:
-    """Among how many ranks the experts are divided."""
+    """Returns the number of shards of the experts, which is 1 if every rank holds them all."""
     return size_of(parallel, slot_axis(parallel))
 
 
 def initial_slots(parallel: ExpertParallel, num_experts: int) -> np.ndarray:
-    """The expert in each slot of a new layer. Spare slots repeat those of the next rank."""
+    """Returns int32 `[num_slots]`: the expert in each slot of a new layer.
+
+    Each rank holds consecutive experts, and its spare slots replicate the experts that follow them.
+
+    Raises:
+      ValueError: If there are too few slots, or if they do not divide over the ranks.
+    """
     ranks, num_slots = num_ranks(parallel), parallel.num_slots or num_experts
     if num_slots < num_experts:
         raise ValueError(
@@ -170,5 +196,5 @@ def initial_slots(parallel: ExpertParallel, num_experts: int) -> np.ndarray:
             f"{parallel.expert_axis!r}; give a layer num_slots={_round_up(num_experts, ranks)} "
             "to fill the ranks with replicas"
         )
-    firsts = np.arange(ranks)[:, None] * num_experts // ranks
-    return ((firsts + np.arange(num_slots // ranks)) % num_experts).astype(np.int32).ravel()
+    first_expert = np.arange(ranks)[:, None] * num_experts // ranks
+    return ((first_expert + np.arange(num_slots // ranks)) % num_experts).astype(np.int32).ravel()

@@ -1,4 +1,4 @@
-"""Which expert each slot of each rank holds."""
+"""`Placement`, the expert in each slot of each rank, with its file format and its checks."""
 
 import dataclasses
 import json
@@ -12,37 +12,54 @@ from numpy.typing import ArrayLike
 
 _FORMAT, _VERSION = "jmoe.placement", 1
 _FIELDS = ("num_experts", "num_ranks", "slot_experts")
-_RANKS_AT_EACH_END = 16  # Of a printed table.
+_RANKS_AT_EACH_END = 16  # A printed placement shows this many of its first and of its last ranks.
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Placement:
-    """An immutable table of the expert in each slot. Equal tables compare and hash equal.
+    """Says which expert each slot of each rank holds. It is an immutable, hashable value.
 
-    An expert in several slots has replicas, which share its tokens evenly. An expert may also have
-    no slot, as after the death of the only rank that held it.
+    A slot is a place for one expert on a rank. An expert that is in several slots has replicas,
+    which share its tokens evenly. An expert may also have no slot, as after the death of the only
+    rank that held it. `plan_placement` makes a placement, and `MoE.set_placement` applies one.
 
     Args:
-      slot_experts: Integers `[num_slots]`, rank by rank, with -1 in every slot of a dead rank.
-      num_experts: The number of experts of the layer.
-      num_ranks: The number of ranks, dead ones included. Each has as many slots as the others.
+      slot_experts: Integers `[num_slots]`: the expert in each slot, rank by rank, with -1 in every
+        slot of a dead rank.
+      num_experts: The number of experts in the layer.
+      num_ranks: The number of ranks, dead ones included. All have the same number of slots.
+
+    Raises:
+      TypeError: If `slot_experts` does not hold integers.
+      ValueError: If the slots do not divide over the ranks, an id is out of range, a rank is only
+        partly dead, or no rank is alive.
+
+    Example:
+      >>> placement = jmoe.parallel.Placement([0, 1, 0, 2], num_experts=3, num_ranks=2)
+      >>> print(placement)
+      Placement of 3 experts in 4 slots on 2 ranks
+        rank 0: 0 1
+        rank 1: 0 2
+      >>> placement.rank_load([10, 1, 2]).tolist()  # The two replicas of expert 0 share its load.
+      [6.0, 7.0]
     """
 
     num_experts: int
     num_ranks: int
-    _table: bytes  # Unlike an array's flag, bytes stay read-only through copying and pickling.
+    # `slot_experts` as bytes, since a read-only array becomes writable when copied or pickled.
+    _table: bytes
 
     def __init__(self, slot_experts: ArrayLike, *, num_experts: int, num_ranks: int) -> None:
         check_counts(num_experts=num_experts, num_ranks=num_ranks)
-        table = np.asarray(slot_experts)
-        _check_table(table, num_experts, num_ranks)
+        slot_experts = np.asarray(slot_experts)
+        _check_slot_experts(slot_experts, num_experts, num_ranks)
         object.__setattr__(self, "num_experts", int(num_experts))
         object.__setattr__(self, "num_ranks", int(num_ranks))
-        object.__setattr__(self, "_table", table.astype(np.int32).tobytes())
+        object.__setattr__(self, "_table", slot_experts.astype(np.int32).tobytes())
 
     @property
     def slot_experts(self) -> np.ndarray:
-        """Read-only int32 `[num_slots]`, rank by rank; -1 on a dead rank."""
+        """The expert in each slot, as read-only int32 `[num_slots]`. A dead rank's slots are -1."""
         return np.frombuffer(self._table, np.int32)
 
     @property
@@ -52,26 +69,42 @@ class Placement:
 
     @property
     def alive(self) -> np.ndarray:
-        """Bool `[num_ranks]`: the ranks that hold experts."""
+        """Whether each rank holds experts, as bool `[num_ranks]`."""
         return by_rank(self)[:, 0] >= 0
 
     @property
     def missing(self) -> tuple[int, ...]:
-        """The experts that have no slot, in order."""
+        """The experts that have no slot, in ascending order."""
         return tuple(np.setdiff1d(np.arange(self.num_experts), self.slot_experts).tolist())
 
     def rank_load(self, load: ArrayLike) -> np.ndarray:
-        """Each rank's share, float64 `[num_ranks]`, of the experts' `load` `[num_experts]`.
+        """Computes each rank's load, with every expert's load split evenly over its replicas.
 
-        The load of a missing expert falls on no rank.
+        Args:
+          load: `[num_experts]`, each expert's tokens in any unit, such as `stats.expert_load`.
+
+        Returns:
+          Float64 `[num_ranks]`. The load of a missing expert falls on no rank.
+
+        Raises:
+          ValueError: If `load` has another shape, or holds a negative or non-finite number.
         """
-        table = by_rank(self)
-        replicas = np.bincount(table[table >= 0], minlength=self.num_experts)
+        experts = by_rank(self)
+        replicas = np.bincount(experts[experts >= 0], minlength=self.num_experts)
         shares = as_load(load, self.num_experts) / np.maximum(replicas, 1)
-        return np.where(table >= 0, shares[table], 0).sum(axis=1)
+        return np.where(experts >= 0, shares[experts], 0).sum(axis=1)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes versioned JSON. A reader sees the old file or the new one, never a part."""
+        """Writes the placement as versioned JSON.
+
+        The write is atomic: a reader sees the old file or the new one, and never a part of either.
+
+        Args:
+          path: The file to write or replace.
+
+        Raises:
+          FileNotFoundError: If the file's folder does not exist.
+        """
         path = Path(path)
         if not path.parent.is_dir():
             raise FileNotFoundError(f"cannot save {path}: create the folder {path.parent} first")
@@ -82,7 +115,7 @@ class Placement:
             "num_ranks": self.num_ranks,
             "slot_experts": self.slot_experts.tolist(),
         }
-        # A name of its own, since every host may save to the same shared folder at once.
+        # The draft has a unique name, since every host may save to a shared folder at once.
         draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
         try:
             with draft.open("w", encoding="utf-8") as file:
@@ -95,7 +128,17 @@ class Placement:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Placement":
-        """Reads what `save` wrote."""
+        """Reads a placement from a file.
+
+        Args:
+          path: A file that `save` wrote.
+
+        Returns:
+          A placement equal to the one that was saved.
+
+        Raises:
+          ValueError: If the file is not a placement, is damaged, or is of a newer version.
+        """
         record = _read_record(Path(path))
         if absent := [name for name in _FIELDS if name not in record]:
             raise _damaged(path, f"it has no {absent[0]!r}")
@@ -105,7 +148,7 @@ class Placement:
             raise _damaged(path, error) from error
 
     def __repr__(self) -> str:
-        table = np.array2string(
+        experts = np.array2string(
             self.slot_experts,
             max_line_width=10**6,
             separator=", ",
@@ -113,7 +156,7 @@ class Placement:
             threshold=64,
             edgeitems=8,
         )
-        return f"Placement({table}, num_experts={self.num_experts}, num_ranks={self.num_ranks})"
+        return f"Placement({experts}, num_experts={self.num_experts}, num_ranks={self.num_ranks})"
 
     def __str__(self) -> str:
         digits, rank_digits = len(str(self.num_experts - 1)), len(str(self.num_ranks - 1))
@@ -130,24 +173,24 @@ class Placement:
         return "\n".join([f"Placement of {sizes}", *lines])
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """What a notebook shows."""
+        """Makes a notebook show one line for each rank."""
         printer.text(str(self))
 
 
 def by_rank(placement: Placement) -> np.ndarray:
-    """The table as `[num_ranks, slots of a rank]`."""
+    """Returns the placement's `slot_experts` as `[num_ranks, slots_per_rank]`."""
     return placement.slot_experts.reshape(placement.num_ranks, -1)
 
 
 def check_counts(**counts: object) -> None:
-    """Requires positive integers."""
+    """Raises ValueError unless every keyword argument is a positive integer."""
     for name, value in counts.items():
         if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
             raise ValueError(f"{name}={value!r} must be an integer of at least 1")
 
 
 def as_load(load: ArrayLike, num_experts: int | None = None) -> np.ndarray:
-    """One layer's load as float64 `[E]`, checked."""
+    """Returns one layer's `load` as float64 `[num_experts]`, or raises if it is not a load."""
     values = np.asarray(load)
     if not np.can_cast(values.dtype, np.float64, "same_kind"):
         raise TypeError(
@@ -167,20 +210,22 @@ def as_load(load: ArrayLike, num_experts: int | None = None) -> np.ndarray:
     return values
 
 
-def _check_table(table: np.ndarray, num_experts: int, num_ranks: int) -> None:
-    if table.ndim != 1 or not table.size or table.size % num_ranks:
+def _check_slot_experts(slot_experts: np.ndarray, num_experts: int, num_ranks: int) -> None:
+    if slot_experts.ndim != 1 or not slot_experts.size or slot_experts.size % num_ranks:
         raise ValueError(
-            f"slot_experts has shape {list(table.shape)}; expected a flat list with equally many "
-            f"slots for each of the {num_ranks} ranks"
+            f"slot_experts has shape {list(slot_experts.shape)}; expected a flat list with "
+            f"equally many slots for each of the {num_ranks} ranks"
         )
-    if table.dtype.kind not in "iu":
-        raise TypeError(f"slot_experts has dtype {table.dtype}; use an integer dtype such as int32")
-    if (bad := table[(table < -1) | (table >= num_experts)]).size:
+    if slot_experts.dtype.kind not in "iu":
+        raise TypeError(
+            f"slot_experts has dtype {slot_experts.dtype}; use an integer dtype such as int32"
+        )
+    if (bad := slot_experts[(slot_experts < -1) | (slot_experts >= num_experts)]).size:
         raise ValueError(
             f"slot_experts holds {bad[0]}, but there are {num_experts} experts; "
             f"use ids from 0 to {num_experts - 1}, or -1 on a dead rank"
         )
-    empty = table.reshape(num_ranks, -1) < 0
+    empty = slot_experts.reshape(num_ranks, -1) < 0
     if (partly := np.flatnonzero(empty.any(axis=1) & ~empty.all(axis=1))).size:
         raise ValueError(
             f"rank {partly[0]} has -1 in only some of its slots; fill a live rank with experts "

@@ -1,8 +1,9 @@
-"""Steps that outlive the death of a process.
+"""`Survivors`, which repeats a step on the remaining processes when one process dies.
 
-When a peer dies, a collective fails on some survivors and hangs on others. So a step runs in a
-thread that can be abandoned, and the caller's thread is its watchdog: it keeps meeting the other
-processes at `live_devices`, which is where JAX tells them all, alike, who has died.
+When a process dies, a collective fails on some of the others and hangs on the rest. So each attempt
+at a step runs in a thread that can be abandoned, while the caller's thread watches it. The watching
+threads of all processes hold *meetings*: each publishes its attempt's status and calls JAX's
+`live_devices`, which waits for all live processes and tells each the same set of dead ones.
 """
 
 import atexit
@@ -24,24 +25,45 @@ Result = TypeVar("Result")
 
 _logger = logging.getLogger(__name__)
 # Seconds between meetings during a long step. A step that ends is noticed at once.
-_PATIENCE = 1.0
+_MEETING_INTERVAL = 1.0
+# The statuses of an attempt. One that has succeeded publishes none.
 _RUNNING, _LATE, _RAISED = "running", "late", "raised "
-# Every process goes to the same meetings in the same order, so a number names one for all.
+# Every process goes to the same meetings in the same order, so all number them alike.
 _meetings = itertools.count()
 # Set once `run` has raised with a step still running somewhere, whose collectives are then open.
 _out_of_step = threading.Event()
 
 
 class Survivors:
-    """Runs each step on the devices of the live processes, and again if one dies meanwhile.
+    """Runs each step on the devices of the live processes, and repeats it if one of them dies.
 
-    Set `jax_enable_recoverability` before `jax.distributed.initialize`, whose
-    `heartbeat_timeout_seconds` is how long a death goes unnoticed. Every process must then make the
-    same calls in the same order, from one thread. Process 0 is the coordinator, and must live. A
-    process that has died cannot rejoin.
+    Turn on `jax_enable_recoverability`, and then call `jax.distributed.initialize`, whose
+    `heartbeat_timeout_seconds` is how long a death goes unnoticed. From then on, every process must
+    make the same calls to this object in the same order, from one thread. Process 0 is the
+    coordinator and must stay alive. A process that has died cannot rejoin.
 
     Args:
-      timeout: Seconds that a step may take, with its compilation, while all processes are alive.
+      timeout: The seconds that a step may take, compilation included, while no process has died.
+
+    Raises:
+      RuntimeError: If this process has not joined a job with recoverability turned on.
+      ValueError: If `timeout` is not a positive number.
+
+    Example:
+      A step builds its own mesh from the devices that it is given.
+
+      >>> def step(devices, tokens):
+      ...     mesh = jax.sharding.Mesh(devices, ("expert",))
+      ...     sharding = jax.NamedSharding(mesh, jax.P("expert"))
+      ...     return jax.make_array_from_process_local_data(sharding, tokens).sum()
+      >>> int(step(jax.devices(), np.ones(8)))
+      8
+
+      Each process of a job then runs it like this.
+
+      >>> survivors = jmoe.parallel.Survivors(timeout=60)  # doctest: +SKIP
+      >>> total = survivors.run(step, np.ones(8))  # doctest: +SKIP
+      >>> survivors.exit()  # doctest: +SKIP
     """
 
     def __init__(self, *, timeout: float = 600.0) -> None:
@@ -66,16 +88,25 @@ class Survivors:
         return self._devices
 
     def run(self, step: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
-        """Returns `step(devices, *args, **kwargs)`, once it has finished on every live process.
+        """Calls `step(devices, *args, **kwargs)`, and waits for it on every live process.
 
-        If a process dies, the attempt is dropped on all others, and `step` is called again with
-        fewer `devices`. So it must not change or donate its arguments, and must make its own mesh
-        and arrays. It runs in a new thread, which contexts such as `jax.set_mesh` do not reach.
+        If a process dies, all the others drop their attempt and call `step` again with fewer
+        `devices`. The step runs in a new thread, outside contexts such as `jax.set_mesh`.
+
+        Args:
+          step: A function whose first argument is the tuple of live devices. It must build its own
+            mesh and arrays from them, and must neither change nor donate its arguments.
+          *args: Further arguments of `step`.
+          **kwargs: Keyword arguments of `step`.
+
+        Returns:
+          What `step` returned on this process, with its arrays computed.
 
         Raises:
           TimeoutError: On every process, if none has died and the step outlasts the timeout.
-          Exception: What the step raised, if no process has died. The others raise RuntimeError.
-          RuntimeError: If an earlier call raised while its step was still running somewhere.
+          Exception: Whatever the step raised on this process, if no process has died.
+          RuntimeError: If the step raised on another process, or if an earlier call raised while
+            its step was still running somewhere.
         """
         if _out_of_step.is_set():
             raise RuntimeError(
@@ -89,26 +120,32 @@ class Survivors:
                 return attempt.result
 
     def exit(self, status: int = 0) -> NoReturn:
-        """Leaves the job and raises SystemExit. Every process calls it after its last step.
+        """Leaves the job and ends this process. Every process calls it after its last step.
 
-        Process 0 waits to be last. If a dropped attempt still hangs, the process ends without
-        running its `atexit` handlers, so close your files first.
+        Process 0 waits until the others have left. If a dropped attempt still hangs, the process
+        ends without running its `atexit` handlers, so close your files first.
+
+        Args:
+          status: The exit status of the process.
+
+        Raises:
+          SystemExit: Always.
         """
         if jax.process_index() == 0:
-            # The others abort if the coordinator goes first. Leaving looks to it like dying.
+            # The others abort if the coordinator exits first. A process that leaves counts as dead.
             while any(device.process_index for device in self._devices):
                 self._devices = _live(self._devices)
         jax.distributed.shutdown()
         if any(isinstance(thread, _Attempt) for thread in threading.enumerate()):
-            # It wakes when a peer exits, and aborts the process if Python is shutting down then.
+            # A hung attempt wakes when a peer exits, and aborts a Python that is shutting down.
             atexit.register(_exit_now, status)
         sys.exit(status)
 
     def _watch(self, attempt: "_Attempt") -> bool:
-        """Whether the attempt finished everywhere. False means that a process died."""
+        """Returns True once the attempt has finished everywhere, or False if a process died."""
         deadline = time.monotonic() + self._timeout
         while True:
-            attempt.join(min(_PATIENCE, self._timeout))
+            attempt.join(min(_MEETING_INTERVAL, self._timeout))
             if attempt.is_alive():
                 status = _LATE if time.monotonic() > deadline else _RUNNING
             else:
@@ -120,7 +157,10 @@ class Survivors:
             self._raise_failures(attempt, statuses)
 
     def _meet(self, status: str) -> dict[int, str] | None:
-        """The status of each process that has not succeeded, or `None` if one has died."""
+        """Publishes this process's `status`, and waits for the other live processes to do so.
+
+        Returns the status of each process that has not succeeded, or `None` if a process has died.
+        """
         folder = f"jmoe/survivors/{next(_meetings)}/"
         key = f"{folder}{jax.process_index()}" if status else None
         if key:
@@ -140,6 +180,7 @@ class Survivors:
         return {int(k.rsplit("/")[-1]): v for k, v in self._store.key_value_dir_get(folder)}
 
     def _raise_failures(self, attempt: "_Attempt", statuses: dict[int, str]) -> None:
+        """Raises if the attempt has raised or timed out on any process."""
         raised = [item for item in sorted(statuses.items()) if item[1].startswith(_RAISED)]
         is_late = _LATE in statuses.values()
         if (raised or is_late) and len(raised) < len(statuses):
@@ -155,7 +196,7 @@ class Survivors:
 
 
 class _Attempt(threading.Thread):
-    """One call in a daemon thread, since nothing can interrupt a collective that hangs."""
+    """Runs one call in a daemon thread, since nothing can interrupt a collective that hangs."""
 
     def __init__(self, call: Callable[[], Any]) -> None:
         super().__init__(name="jmoe step", daemon=True)
@@ -179,7 +220,7 @@ def _exit_now(status: int) -> NoReturn:
 
 
 def _live(devices: tuple[jax.Device, ...]) -> tuple[jax.Device, ...]:
-    """Waits until each process of `devices` has either called this too or died."""
+    """Returns the live `devices`, once each of their processes has called this too or died."""
     failed = set()
     try:
         with multihost_utils.live_devices(list(devices)) as live:

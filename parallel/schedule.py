@@ -1,30 +1,42 @@
-"""Which dispatcher a call uses and what overlaps, each with its reason."""
+"""Makes the static choices of a parallel call: its chunks, its dispatcher and what overlaps.
+
+A device's tokens are cut into chunks, which run one after another to bound memory. A chunk may be
+cut into two micro-batches, so that one is sent while the experts compute on the other. Each choice
+comes with a reason, which `MoE.explain` prints.
+"""
 
 import dataclasses
 import math
 from typing import NamedTuple
 
-from jmoe.parallel import expert_parallel
 from jmoe.parallel.dispatch.all_to_all import chance_of_a_copy
-from jmoe.parallel.expert_parallel import DISPATCHERS, ExpertParallel
+from jmoe.parallel.expert_parallel import DISPATCHERS, ExpertParallel, num_ranks, token_axes
 from jmoe.parallel.protocol import Dispatcher, Traffic
 
-# DeepEP's low-latency buffers hold 128 tokens a rank. Ours grow with the ranks too.
+# The largest batch for `low_latency`, on one rank and on all together. DeepEP's low-latency buffers
+# also hold 128 tokens for each rank. The second limit bounds the buffers when there are many ranks.
 _DECODING_TOKENS, _DECODING_ROWS = 128, 8192
+# If a rank needs this fraction of all tokens, sorting them out saves too little.
 _NEARLY_ALL = 0.9
-# Each micro-batch reads all weights. SGLang lost 27% by splitting 32 tokens and won 25% at 256.
+# Each micro-batch reads all the weights, so a small batch is better left whole. SGLang lost 27% by
+# splitting 32 tokens, and gained 25% at 256.
 _FEWEST_TO_SPLIT = 256
 
 
 class Decision(NamedTuple):
-    """Whether something is on, and why."""
+    """Whether an option is on, and the reason in words."""
 
     on: bool
     reason: str
 
 
 class Overlap(NamedTuple):
-    """What runs while tokens travel."""
+    """The two kinds of computation that can overlap communication.
+
+    Attributes:
+      shared_expert: Whether the shared expert runs during the dispatch.
+      micro_batches: Whether one half of the tokens is sent while the other half is computed.
+    """
 
     shared_expert: Decision
     micro_batches: Decision
@@ -32,14 +44,18 @@ class Overlap(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class DispatchSchedule:
-    """How one device's tokens go to their experts.
+    """How one device's tokens reach their experts.
 
     Attributes:
-      num_chunks, chunk_tokens: The tokens are padded to these chunks, which run one after another.
-      name, reason: The dispatch, and why `"auto"` chose it.
+      num_chunks: The number of chunks, which run one after another.
+      chunk_tokens: The number of tokens in a chunk. The tokens are padded to fill all chunks.
+      name: The name of the dispatch, or `"local"` if there is only one rank.
+      reason: Why `"auto"` chose that dispatch, or `None` if `"auto"` made no choice.
       overlap: What overlaps within a chunk.
-      dispatcher: For one micro-batch, or `None` if no token travels.
-      overflow: For further rounds, which take a whole chunk, or `None` if there can be none.
+      dispatcher: The dispatcher of the first round, sized for one micro-batch. It is `None` if no
+        token leaves its device.
+      overflow: The dispatcher of further rounds, sized for a whole chunk. It is `None` if the first
+        round takes any routing.
     """
 
     num_chunks: int
@@ -54,21 +70,30 @@ class DispatchSchedule:
 def decide_overlap(
     asked: bool | None,
     *,
-    travels: bool,
+    dispatches: bool,
     platform: str,
     has_shared: bool,
     num_tokens: int,
     needs_all_rows: bool,
 ) -> Overlap:
-    """The one place that turns either overlap on or off. The first reason that holds wins."""
+    """Turns each kind of overlap on or off, and gives the first objection that holds as the reason.
+
+    Args:
+      asked: The user's `ExpertParallel.overlap`.
+      dispatches: Whether tokens are sent to other ranks.
+      platform: The devices' platform, such as `"cpu"` or `"tpu"`.
+      has_shared: Whether the layer has a shared expert.
+      num_tokens: The number of tokens in one chunk of one device.
+      needs_all_rows: Whether each expert must see all of its rows at once.
+    """
     against_both = {
-        "no token travels": not travels,
+        "no token travels": not dispatches,
         "overlap=False": asked is False,
         "a CPU runs collectives and products in turn": asked is None and platform == "cpu",
     }
     fewest = 2 if asked else _FEWEST_TO_SPLIT
     against_shared = {"there is no shared expert": not has_shared}
-    against_halves = {
+    against_micro_batches = {
         "a per-tensor scale needs all of an expert's rows at once": needs_all_rows,
         f"a rank has fewer than {fewest} tokens": num_tokens < fewest,
     }
@@ -79,12 +104,12 @@ def decide_overlap(
 
     return Overlap(
         decide(against_shared, "it runs during the dispatch"),
-        decide(against_halves, "one half travels while the other is multiplied"),
+        decide(against_micro_batches, "one half travels while the other is multiplied"),
     )
 
 
 def choose_dispatch(traffic: Traffic) -> tuple[str, str]:
-    """The name that `"auto"` stands for, and the reason."""
+    """Returns the name of the dispatcher that `"auto"` takes for `traffic`, and the reason."""
     tokens, chance = traffic.num_tokens, chance_of_a_copy(traffic)
     if chance >= _NEARLY_ALL:
         return "all_gather", f"a rank needs {chance:.0%} of the tokens"
@@ -103,27 +128,38 @@ def make_schedule(
     has_shared: bool = False,
     needs_all_rows: bool = False,
 ) -> DispatchSchedule:
-    """Schedules the `num_tokens` tokens of one device. Without `parallel`, nothing else matters."""
+    """Returns the schedule for one device's tokens.
+
+    Args:
+      parallel: How the layer uses a mesh. With `None`, the schedule is one local chunk.
+      num_tokens: The number of tokens on one device.
+      k: The number of assignments of each token.
+      experts_per_rank: The number of slots on each rank.
+      platform: The devices' platform, such as `"cpu"` or `"tpu"`.
+      has_shared: Whether the layer has a shared expert.
+      needs_all_rows: Whether each expert must see all of its rows at once, as it must to compute a
+        per-tensor scale. Each chunk then takes a single round, without micro-batches.
+    """
     num_tokens = max(num_tokens, 1)
     num_chunks = -(-num_tokens // ((parallel and parallel.max_tokens) or num_tokens))
     tokens = -(-num_tokens // num_chunks)
-    ranks = expert_parallel.num_ranks(parallel) if parallel else 1
-    stays = parallel is not None and parallel.expert_axis in expert_parallel.summed_axes(parallel)
+    ranks = num_ranks(parallel) if parallel else 1
+    has_all_tokens = parallel is not None and parallel.expert_axis not in token_axes(parallel)
     overlap = decide_overlap(
         parallel.overlap if parallel else None,
-        travels=ranks > 1 and not stays,
+        dispatches=ranks > 1 and not has_all_tokens,
         platform=platform,
         has_shared=has_shared,
         num_tokens=tokens,
         needs_all_rows=needs_all_rows,
     )
-    if parallel is None or ranks == 1 or stays:
-        name = str(parallel.dispatch) if parallel and stays else "local"
+    if parallel is None or ranks == 1 or has_all_tokens:
+        name = str(parallel.dispatch) if parallel and has_all_tokens else "local"
         return DispatchSchedule(num_chunks, tokens, name, None, overlap)
 
-    parts = 2 if overlap.micro_batches.on else 1
-    tokens += -tokens % parts
-    whole = Traffic(
+    num_micro_batches = 2 if overlap.micro_batches.on else 1
+    tokens += -tokens % num_micro_batches
+    traffic = Traffic(
         axis=parallel.expert_axis,
         num_ranks=ranks,
         num_tokens=tokens,
@@ -132,11 +168,14 @@ def make_schedule(
         headroom=math.inf if needs_all_rows else parallel.headroom,
     )
     chosen, reason = (
-        choose_dispatch(whole) if parallel.dispatch == "auto" else (parallel.dispatch, None)
+        choose_dispatch(traffic) if parallel.dispatch == "auto" else (parallel.dispatch, None)
     )
-    name, kind = (
-        (chosen, DISPATCHERS[chosen]) if isinstance(chosen, str) else (chosen.__name__, chosen)
+    if isinstance(chosen, str):
+        name, dispatcher_type = chosen, DISPATCHERS[chosen]
+    else:
+        name, dispatcher_type = chosen.__name__, chosen
+    dispatcher = dispatcher_type(
+        dataclasses.replace(traffic, num_tokens=tokens // num_micro_batches)
     )
-    dispatcher = kind(dataclasses.replace(whole, num_tokens=tokens // parts))
-    overflow = None if dispatcher.pair_limit is None else kind(whole)
+    overflow = None if dispatcher.pair_limit is None else dispatcher_type(traffic)
     return DispatchSchedule(num_chunks, tokens, name, reason, overlap, dispatcher, overflow)

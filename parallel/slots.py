@@ -1,87 +1,134 @@
-"""From experts to the slots that hold them, and between those slots. All runs inside `shard_map`.
+"""Maps experts to the slots that hold them, and moves arrays between slots, in traced code.
 
-A table is int32 `[num_slots]`: the expert in each slot, or -1 on a dead rank.
+A slot is a place for one expert on a rank. `slot_experts` is int32 `[num_slots]`, rank by rank: the
+expert in each slot, or -1 on a dead rank. An expert that is in several slots has replicas.
+`slot_experts` may be traced, so one compiled program serves every placement.
+
+A function that takes an `axis` runs inside a `shard_map` whose ranks lie along that mesh axis.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+Tree = TypeVar("Tree")
+
 
 def _count(ids: jax.Array, num_experts: int) -> jax.Array:
+    """Returns int32 `[num_experts]`: how often each expert occurs in `ids`."""
     return jnp.sum(ids.reshape(-1, 1) == jnp.arange(num_experts), axis=0, dtype=jnp.int32)
 
 
-def place(ids: jax.Array, table: jax.Array, shard: jax.Array | int) -> jax.Array:
-    """Expert ids as slot ids, with -1 where an expert has no slot.
+def place(ids: jax.Array, slot_experts: jax.Array, shard: jax.Array | int) -> jax.Array:
+    """Turns expert ids into slot ids, dealing each expert's tokens to its replicas in turn.
 
-    An expert's tokens go to its replicas in turn. Each `shard` of the tokens starts at another.
+    Args:
+      ids: `[T, k]`, each token's experts, with -1 for an empty assignment.
+      slot_experts: `[num_slots]`, the expert in each slot.
+      shard: The index of this device's shard of the tokens. Each shard starts dealing at another
+        replica, so that small batches do not all go to the first one.
+
+    Returns:
+      int32 `[T, k]`, with -1 where the assignment is empty or its expert has no slot.
     """
-    num_experts = len(table)  # No fewer than there are.
-    replicas, load = _count(table, num_experts), _count(ids, num_experts)
-    slots = jnp.argsort(jnp.where(table < 0, num_experts, table))
+    num_experts = len(slot_experts)  # An upper bound, which is all that the counts need.
+    replicas, load = _count(slot_experts, num_experts), _count(ids, num_experts)
+    slots_by_expert = jnp.argsort(jnp.where(slot_experts < 0, num_experts, slot_experts))
     order = jnp.argsort(jnp.where(ids < 0, num_experts, ids).ravel())
     position = jnp.zeros_like(order).at[order].set(jnp.arange(ids.size)).reshape(ids.shape)
     turn = position - (jnp.cumsum(load) - load)[ids] + shard
     index = (jnp.cumsum(replicas) - replicas)[ids] + turn % jnp.maximum(replicas[ids], 1)
-    return jnp.where((ids >= 0) & (replicas[ids] > 0), slots[index], -1).astype(jnp.int32)
+    return jnp.where((ids >= 0) & (replicas[ids] > 0), slots_by_expert[index], -1).astype(jnp.int32)
 
 
-def count_lost(ids: jax.Array, table: jax.Array, num_experts: int) -> jax.Array:
-    """How many of the ids name an expert that has no slot."""
-    return jnp.sum(_count(ids, num_experts), where=_count(table, num_experts) == 0, dtype=jnp.int32)
+def count_lost(ids: jax.Array, slot_experts: jax.Array, num_experts: int) -> jax.Array:
+    """Returns how many of the expert ids `[T, k]` name an expert that has no slot."""
+    load = _count(ids, num_experts)
+    return jnp.sum(load, where=_count(slot_experts, num_experts) == 0, dtype=jnp.int32)
 
 
 def own_share_of_active(ids: jax.Array, num_experts: int, axis: str) -> jax.Array:
-    """Keeps the ids in this rank's consecutive share of the experts that have tokens."""
+    """Returns `ids [T, k]` with -1 for the experts that other ranks compute under `split_active`.
+
+    The active experts, those that have a token, are divided into one consecutive share for each
+    rank. Every rank must pass the same `ids`.
+    """
     active = _count(ids, num_experts) > 0
-    owners = (jnp.cumsum(active) - 1) * lax.axis_size(axis) // jnp.maximum(active.sum(), 1)
-    return jnp.where(owners[ids] == lax.axis_index(axis), ids, -1)
+    expert_ranks = (jnp.cumsum(active) - 1) * lax.axis_size(axis) // jnp.maximum(active.sum(), 1)
+    return jnp.where(expert_ranks[ids] == lax.axis_index(axis), ids, -1)
 
 
-def own_part(table: jax.Array, axis: str) -> jax.Array:
-    """This rank's entries of an array `[num_slots]`."""
-    return table.reshape(lax.axis_size(axis), -1)[lax.axis_index(axis)]
+def own_part(by_slot: jax.Array, axis: str) -> jax.Array:
+    """Returns this rank's entries `[slots_per_rank]` of an array `[num_slots]`."""
+    return by_slot.reshape(lax.axis_size(axis), -1)[lax.axis_index(axis)]
 
 
-def sum_replicas(arrays: Any, table: jax.Array, axis: str) -> Any:
-    """Gives every replica of an expert the same sum of them all, taken in float32."""
-    is_shared = _count(table, len(table)) > 1
-    groups = jnp.where((table >= 0) & is_shared[table], jnp.cumsum(is_shared)[table] - 1, -1)
-    return _share(arrays, groups, arrays, groups, axis)
+def sum_replicas(arrays: Tree, slot_experts: jax.Array, axis: str) -> Tree:
+    """Returns `arrays` with each replica's row replaced by the sum over its expert's replicas.
+
+    `arrays` is a pytree of this rank's float arrays `[slots_per_rank, ...]`. The sum is taken in
+    float32, and every replica gets the same bits.
+    """
+    has_replicas = _count(slot_experts, len(slot_experts)) > 1
+    is_replica = (slot_experts >= 0) & has_replicas[slot_experts]
+    groups = jnp.where(is_replica, jnp.cumsum(has_replicas)[slot_experts] - 1, -1)
+    return _all_reduce_groups(arrays, groups, arrays, groups, axis)
 
 
-def rearrange(arrays: Any, old: jax.Array, new: jax.Array, axis: str) -> Any:
-    """This rank's arrays `[slots, ...]` under another table, which may have another length.
+def rearrange(arrays: Tree, old: jax.Array, new: jax.Array, axis: str) -> Tree:
+    """Moves experts from one placement to another, bit for bit.
 
-    Only an expert that a rank lacks travels. One that no rank has becomes zeros.
+    A rank copies the experts that it already holds, and only the others are sent to it.
+
+    Args:
+      arrays: A pytree of this rank's arrays `[old slots_per_rank, ...]`, of any dtypes.
+      old: The `slot_experts` that `arrays` follow.
+      new: The `slot_experts` to change to, which may have another length.
+      axis: The mesh axis of the ranks.
+
+    Returns:
+      This rank's arrays `[new slots_per_rank, ...]`. An expert that `old` lacks is zeros, and an
+      empty slot holds arbitrary values.
     """
     num_ranks = lax.axis_size(axis)
+    # [new slots, old slots of the same rank]: whether the two slots have the same expert.
     holds = (new.reshape(num_ranks, -1, 1) == old.reshape(num_ranks, 1, -1)).reshape(len(new), -1)
     is_lacking = (new >= 0) & ~holds.any(axis=1)
-    travels = _count(jnp.where(is_lacking, new, -1), max(len(old), len(new))) > 0
-    groups = jnp.cumsum(travels) - 1
-    is_first = jnp.argmax(old[:, None] == old, axis=1) == jnp.arange(len(old))
-    sources = jnp.where((old >= 0) & is_first & travels[old], groups[old], -1)
+    is_sent = _count(jnp.where(is_lacking, new, -1), max(len(old), len(new))) > 0
+    groups = jnp.cumsum(is_sent) - 1
+    is_first_replica = jnp.argmax(old[:, None] == old, axis=1) == jnp.arange(len(old))
+    sources = jnp.where((old >= 0) & is_first_replica & is_sent[old], groups[old], -1)
     targets = jnp.where(is_lacking, groups[new], -1)
 
-    # As integers, whose sum with the other ranks' zeros changes no bit.
+    # An expert is sent as a sum with the other ranks' zeros. In integers, that changes no bit.
     words = jax.tree.map(lambda x: x.view(f"uint{8 * x.dtype.itemsize}"), arrays)
-    kept = jax.tree.map(lambda x: x[own_part(jnp.argmax(holds, axis=1), axis)], words)
-    moved = _share(words, sources, kept, targets, axis)
+    copied = jax.tree.map(lambda x: x[own_part(jnp.argmax(holds, axis=1), axis)], words)
+    moved = _all_reduce_groups(words, sources, copied, targets, axis)
     return jax.tree.map(lambda word, x: word.view(x.dtype), moved, arrays)
 
 
-def _share(arrays: Any, sources: jax.Array, into: Any, targets: jax.Array, axis: str) -> Any:
-    """Writes the sum of each group's slots of `arrays` to that group's slots of `into`.
+def _all_reduce_groups(
+    arrays: Tree, sources: jax.Array, into: Tree, targets: jax.Array, axis: str
+) -> Tree:
+    """Sums each group's source slots over all ranks, and writes the sum to its target slots.
 
-    `sources` and `targets` give the group of each slot of all ranks, numbered from 0, or -1. One
-    group travels at a time, so one compiled program serves any tables, with room for one expert.
+    A loop handles one group at a time. So the number of groups may be traced, and the collective
+    needs room for only one expert.
+
+    Args:
+      arrays: A pytree of this rank's arrays to read, with a row for each of its slots.
+      sources: The group of each slot of `arrays` on all ranks, numbered from 0, or -1 for none.
+      into: A pytree of this rank's arrays to write, with a row for each of its slots.
+      targets: The group of each slot of `into` on all ranks, or -1 to leave the slot as it is.
+      axis: The mesh axis of the ranks.
     """
 
-    def for_own(groups: jax.Array, group: jax.Array, visit: Any, init: Any) -> Any:
+    def fold_own_slots(
+        groups: jax.Array, group: jax.Array, visit: Callable[[jax.Array, Tree], Tree], init: Tree
+    ) -> Tree:
         is_member = own_part(groups, axis) == group
         slots = jnp.argsort(~is_member)
         return lax.fori_loop(0, is_member.sum(), lambda i, carry: visit(slots[i], carry), init)
@@ -89,15 +136,15 @@ def _share(arrays: Any, sources: jax.Array, into: Any, targets: jax.Array, axis:
     def zeros(x: jax.Array) -> jax.Array:
         return jnp.zeros_like(x[0], jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else None)
 
-    def add(slot: jax.Array, total: Any) -> Any:
+    def add(slot: jax.Array, total: Tree) -> Tree:
         return jax.tree.map(lambda sum, x: sum + x[slot].astype(sum.dtype), total, arrays)
 
-    def one_group(group: jax.Array, result: Any) -> Any:
-        total = lax.psum(for_own(sources, group, add, jax.tree.map(zeros, arrays)), axis)
+    def one_group(group: jax.Array, result: Tree) -> Tree:
+        total = lax.psum(fold_own_slots(sources, group, add, jax.tree.map(zeros, arrays)), axis)
 
-        def write(slot: jax.Array, result: Any) -> Any:
+        def write(slot: jax.Array, result: Tree) -> Tree:
             return jax.tree.map(lambda x, sum: x.at[slot].set(sum.astype(x.dtype)), result, total)
 
-        return for_own(targets, group, write, result)
+        return fold_own_slots(targets, group, write, result)
 
     return lax.fori_loop(0, targets.max() + 1, one_group, into)

@@ -19,7 +19,7 @@ from jmoe.parallel.dispatch.all_to_all import AllToAll, Ragged
 from jmoe.parallel.dispatch.rounds import next_round
 from jmoe.parallel.schedule import choose_dispatch, decide_overlap
 
-USUAL = {"travels": True, "platform": "tpu", "has_shared": True}
+USUAL = {"dispatches": True, "platform": "tpu", "has_shared": True}
 USUAL |= {"num_tokens": 4096, "needs_all_rows": False}
 
 
@@ -36,7 +36,7 @@ USUAL |= {"num_tokens": 4096, "needs_all_rows": False}
         (True, {"platform": "cpu", "num_tokens": 2}, True, True),
         (True, {"num_tokens": 1}, True, "fewer than 2 tokens"),
         (True, {"needs_all_rows": True}, True, "per-tensor scale"),
-        (True, {"travels": False}, "no token travels", "no token travels"),
+        (True, {"dispatches": False}, "no token travels", "no token travels"),
     ],
 )
 def test_overlap(asked, change, shared, halves):

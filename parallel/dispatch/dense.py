@@ -1,4 +1,8 @@
-"""Dispatchers in which each rank has a fixed place for every token of every other rank."""
+"""Dispatchers that have room on every rank for every token of every rank.
+
+With R ranks of T tokens each, a rank receives `R * T` rows, so one round takes any routing. The
+route is the default one: bool `[R, T]`, whether each token goes to each rank.
+"""
 
 from typing import Any
 
@@ -9,20 +13,23 @@ from jax import lax
 from jmoe.parallel.protocol import Decode, Dispatcher
 
 
-def exchange(buffers: jax.Array, axis: str) -> jax.Array:
-    """Sends the r-th share of the rows to rank r."""
+def all_to_all_rows(buffers: jax.Array, axis: str) -> jax.Array:
+    """Sends the r-th equal share of the rows to rank r, and returns the shares that arrive."""
     return lax.all_to_all(buffers, axis, split_axis=0, concat_axis=0, tiled=True)
 
 
 class LowLatency(Dispatcher):
-    """One collective each way, with nothing to count, sort or agree on."""
+    """Uses one all-to-all each way, in which a token that a rank does not need is zeros.
+
+    There is nothing to count, sort or agree on first, which suits the small batches of decoding.
+    """
 
     def start_dispatch(self, route: jax.Array, payload: jax.Array) -> jax.Array:
         buffers = jnp.where(route[..., None], payload, 0)
-        return exchange(buffers.reshape(route.size, -1), self.traffic.axis)
+        return all_to_all_rows(buffers.reshape(route.size, -1), self.traffic.axis)
 
     def start_combine(self, route: jax.Array, payload: jax.Array, decode: Decode) -> Any:
-        return exchange(payload, self.traffic.axis)
+        return all_to_all_rows(payload, self.traffic.axis)
 
     def finish_combine(self, route: jax.Array, in_flight: Any, decode: Decode) -> Any:
         return jax.tree.map(
@@ -31,10 +38,11 @@ class LowLatency(Dispatcher):
 
 
 class AllGather(LowLatency):
-    """Gather, compute, reduce-scatter.
+    """Gathers all tokens on every rank, and combines the outputs by a reduce-scatter.
 
-    The collective would round every partial sum of narrow rows, and cannot add codes at all. Those
-    are scattered as they are, which moves as many bytes, and summed on arrival.
+    Only float32 outputs take the reduce-scatter. It would round every partial sum of a narrower
+    float, and cannot add quantized rows at all. Such rows go back as in `LowLatency`, which moves
+    as many bytes, and are summed in float32 on arrival.
     """
 
     def start_dispatch(self, route: jax.Array, payload: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Packing rows for a collective."""
+"""Packs a pytree of rows into one array of unsigned integers, for a collective to send."""
 
 import math
 from collections.abc import Callable
@@ -12,11 +12,14 @@ Rows = TypeVar("Rows")
 
 
 def pack(rows: Rows) -> tuple[jax.Array, Callable[[jax.Array], Rows]]:
-    """A pytree of arrays `[T, ...]` as one payload `[T, W]`, and a function to unpack any rows.
+    """Packs a pytree of arrays `[T, ...]` into one payload `[T, W]`.
 
-    The payload is unsigned integers as wide as the narrowest array's elements. Sent in their own
-    dtype, FP8 and bfloat16 are widened for the collective on some platforms. And one payload is one
-    collective, which the compiler can overlap with other work as a whole.
+    One payload takes one collective, which the compiler can overlap with other work as a whole. It
+    holds integers because some platforms upcast FP8 and bfloat16 for a collective.
+
+    Returns:
+      The payload, whose unsigned integers have the size of the smallest dtype in `rows`, and a
+      function that unpacks any number of its rows `[n, W]` into a pytree of arrays `[n, ...]`.
     """
     arrays, tree = jax.tree.flatten(rows)
     word = f"uint{8 * min(x.dtype.itemsize for x in arrays)}"
@@ -24,9 +27,9 @@ def pack(rows: Rows) -> tuple[jax.Array, Callable[[jax.Array], Rows]]:
     cuts = np.cumsum([part.shape[1] for part in parts[:-1]], dtype=int)
 
     def unpack(payload: jax.Array) -> Rows:
-        pairs = zip(jnp.split(payload, cuts, axis=1), arrays, strict=True)
+        split = zip(jnp.split(payload, cuts, axis=1), arrays, strict=True)
         return jax.tree.unflatten(
-            tree, [part.view(x.dtype).reshape(len(payload), *x.shape[1:]) for part, x in pairs]
+            tree, [part.view(x.dtype).reshape(len(payload), *x.shape[1:]) for part, x in split]
         )
 
     return jnp.concatenate(parts, axis=1), unpack
