@@ -27,7 +27,7 @@ from jax.sharding import AxisType
 
 import jmoe
 from jmoe.parallel import Placement, slots
-from jmoe.sharding import migration as moving
+from jmoe.sharding import migration
 
 X = normal(512, 48)  # Enough for bounded buffers, and so for further rounds.
 ZIPF = routings((512,), 8)["zipf"]
@@ -127,7 +127,7 @@ def test_a_move_keeps_every_bit(seed):
     new = rng.integers(0, 8, 12, np.int32)
     words = rng.integers(0, 2**16, (9, 5, 64), np.uint16)  # With NaNs and subnormals.
     arrays = [("up", words[old].view(jnp.bfloat16))]
-    (moved,) = moving.rearranged(four_ranks(), arrays, old, new)
+    (moved,) = migration.move_slots(four_ranks(), arrays, old, new)
     np.testing.assert_array_equal(np.asarray(moved).view(np.uint16), words[new])
 
 

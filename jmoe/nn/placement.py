@@ -1,10 +1,17 @@
-"""Changing what a layer's slots hold, and converting states between slots and experts."""
+"""Changes which expert each slot of a layer holds, and converts states between the two orders.
+
+A slot is a place for one expert on a rank. A layer on a mesh stores its experts *by slot*: each
+array has a row for each slot, and `slot_experts` gives the expert in each. A state *by expert* has
+every expert once and in order, as a layer on one device does.
+
+A stack of layers, made by `nnx.vmap`, has further leading axes and a placement for each layer.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import numpy as np
@@ -14,55 +21,100 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jmoe.nn.parts import SlotTable
 from jmoe.nn.state import (
     Entries,
-    Layer,
     Path,
     assign,
-    companions,
     entries_by_layer,
+    expert_entries,
     flatten,
     is_state,
-    named,
-    slot_rows,
+    named_values,
+    optimizer_entries,
 )
 from jmoe.parallel.expert_parallel import ExpertParallel, num_ranks, slot_axis
 from jmoe.parallel.placement import Placement
-from jmoe.sharding import migration as moving
+from jmoe.sharding import migration
 from jmoe.utils.checks import check_count
+
+if TYPE_CHECKING:  # The layer's module imports this one.
+    from jmoe.nn.layer import MoE
 
 Tree = TypeVar("Tree")
 
 
 def by_expert(model: nnx.Module, state: Tree) -> Tree:
-    """A new state with each expert once and in order, as a layer on one device has it.
+    """Converts a state so that it holds each expert once and in order, as on one device.
 
-    It is what to save: it restores onto any mesh and placement, through `by_slot`. It also works
-    under `jit`, where a norm of the gradients should count each expert once.
+    A parallel layer stores a row for each slot, in the order of its placement and with replicas.
+    Save this state instead, because `by_slot` restores it onto any mesh and placement. It also
+    works under `jit`, for example so that a norm of the gradients counts each expert once.
 
     Args:
       model: A layer, or any module that holds layers.
-      state: An `nnx.State` of that model's variables, its gradients or its `nnx.Optimizer`, or any
-        pytree of such states, as Optax makes.
+      state: An `nnx.State` of that model's variables, of its gradients or of its `nnx.Optimizer`,
+        or any pytree of such states, as Optax makes.
+
+    Returns:
+      A new state of the same structure, without the layers' `slot_experts`. Each array of the
+      routed experts is `[num_experts, ...]` in place of `[num_slots, ...]`.
+
+    Raises:
+      TypeError: If `state` holds no `nnx.State`.
+      ValueError: If the state does not belong to the model, or if no live rank holds some expert.
+
+    Example:
+      >>> config = jmoe.MoEConfig(
+      ...     hidden_size=8, intermediate_size=16, num_experts=4, routing=jmoe.routing.TopK(k=2)
+      ... )
+      >>> parallel = jmoe.parallel.ExpertParallel(jax.make_mesh((2,), ("expert",)), num_slots=6)
+      >>> layer = jmoe.MoE(config, parallel=parallel, rngs=nnx.Rngs(0))
+      >>> layer.experts.up.shape
+      (6, 16, 8)
+      >>> jmoe.by_expert(layer, nnx.state(layer))["experts"]["up"].shape
+      (4, 16, 8)
     """
     return _for_each_state(_by_expert, model, state)
 
 
 def by_slot(model: nnx.Module, state: Tree) -> Tree:
-    """Undoes `by_expert` for the mesh and placement that each layer has now.
+    """Converts a state from `by_expert` to the mesh and placement that each layer has now.
 
-    Pass the result to `nnx.update`. From NumPy arrays, each device reads only its own experts.
+    If the state holds NumPy arrays, each device reads only its own experts.
 
     Args:
       model: A layer, or any module that holds layers.
-      state: As for `by_expert`, with each expert once.
+      state: A state or a pytree of states, as for `by_expert`, that holds each expert once.
+
+    Returns:
+      A new state to pass to `nnx.update`. Each array of the routed experts is `[num_slots, ...]` in
+      place of `[num_experts, ...]`, and is sharded over its layer's mesh.
+
+    Raises:
+      TypeError: If `state` holds no `nnx.State`.
+      ValueError: If the state does not belong to the model, or is by slot already.
+
+    Example:
+      >>> config = jmoe.MoEConfig(
+      ...     hidden_size=8, intermediate_size=16, num_experts=4, routing=jmoe.routing.TopK(k=2)
+      ... )
+      >>> saved = nnx.state(jmoe.MoE(config, rngs=nnx.Rngs(0)))
+      >>> parallel = jmoe.parallel.ExpertParallel(jax.make_mesh((2,), ("expert",)), num_slots=6)
+      >>> layer = jmoe.MoE(config, parallel=parallel, rngs=nnx.Rngs(1))
+      >>> nnx.update(layer, jmoe.by_slot(layer, saved))
+      >>> layer.experts.up.shape
+      (6, 16, 8)
     """
     return _for_each_state(_by_slot, model, state)
 
 
-def _for_each_state(convert: Callable[..., None], model: nnx.Module, tree: Any) -> Any:
-    def visit(state: Any) -> Any:
+def _for_each_state(
+    convert: Callable[[MoE, Entries, dict[Path, nnx.Variable]], None], model: nnx.Module, tree: Tree
+) -> Tree:
+    """Returns a copy of each state in `tree`, which `convert` has changed for every layer."""
+
+    def visit(state: nnx.State) -> nnx.State:
         if not is_state(state):
             return state
-        # New variables, since the given ones may be a live layer's, which go on changing.
+        # Copy the variables, since the given ones may belong to a layer that is still in use.
         flat = flatten(jax.tree.map(lambda x: x, state))
         for layer, entries in entries_by_layer(model, flat):
             convert(layer, entries, flat)
@@ -75,88 +127,97 @@ def _for_each_state(convert: Callable[..., None], model: nnx.Module, tree: Any) 
     return jax.tree.map(visit, tree, is_leaf=is_state)
 
 
-def _by_expert(layer: Layer, entries: Entries, flat: dict[Path, Any]) -> None:
+def _by_expert(layer: MoE, entries: Entries, flat: dict[Path, nnx.Variable]) -> None:
     if layer.slot_experts is None:
         return
-    table, count = layer.slot_experts.get_value(), layer.config.num_experts
-    if not isinstance(table, jax.core.Tracer):
+    slot_experts, count = layer.slot_experts.get_value(), layer.config.num_experts
+    if not isinstance(slot_experts, jax.core.Tracer):
         _check_none_missing(layer, "restore them with set_placement(..., source=) first")
-    rows = slot_rows(entries, (*_stack_shape(layer), table.shape[-1]))
-    assign(rows, moving.each_once(layer.parallel, named(rows), table, count))
+    rows = expert_entries(entries, (*_stack_shape(layer), slot_experts.shape[-1]))
+    parallel = _require_ranks(layer)
+    assign(rows, migration.to_expert_order(parallel, named_values(rows), slot_experts, count))
     for path, entry in entries.items():
-        if entry.within == ("slot_experts",):
+        if entry.layer_path == ("slot_experts",):
             del flat[path]
 
 
-def _by_slot(layer: Layer, entries: Entries, flat: dict[Path, Any]) -> None:
-    if any(entry.within == ("slot_experts",) for entry in entries.values()):
+def _by_slot(layer: MoE, entries: Entries, flat: dict[Path, nnx.Variable]) -> None:
+    if any(entry.layer_path == ("slot_experts",) for entry in entries.values()):
         raise ValueError("this state is by slot already; save jmoe.by_expert(model, state)")
     if (parallel := layer.parallel) is None:
         return
-    rows = slot_rows(entries, (*_stack_shape(layer), layer.config.num_experts))
-    assign(rows, moving.into_slots(parallel, named(rows), _table(layer)))
+    rows = expert_entries(entries, (*_stack_shape(layer), layer.config.num_experts))
+    assign(rows, migration.to_slot_order(parallel, named_values(rows), _read_slot_experts(layer)))
     others = {path: entry for path, entry in entries.items() if path not in rows}
-    put = functools.partial(moving.put, placement=NamedSharding(parallel.mesh, PartitionSpec()))
-    assign(others, [jax.tree.map(put, value) for _, value in named(others)])
+    put = functools.partial(migration.put, sharding=NamedSharding(parallel.mesh, PartitionSpec()))
+    assign(others, [jax.tree.map(put, value) for _, value in named_values(others)])
 
 
-def current(layer: Layer) -> Placement | tuple[Placement, ...] | None:
-    """`MoE.placement`."""
+def current(layer: MoE) -> Placement | tuple[Placement, ...] | None:
+    """Returns `MoE.placement`: one for each layer of a stack, or `None` without ranks."""
     if layer.parallel is None or slot_axis(layer.parallel) is None:
         return None
-    placements = _placements(layer, _table(layer))
+    placements = _placements(layer, _read_slot_experts(layer))
     return placements if _stack_shape(layer) else placements[0]
 
 
 def move(
-    layer: Layer,
+    layer: MoE,
     placement: Placement | Sequence[Placement],
     source: nnx.State | None,
     optimizer: Any,
     model: nnx.Module,
 ) -> None:
-    """`MoE.set_placement`."""
-    parallel, old, new = _placeable(layer), _table(layer), _checked_table(layer, placement)
+    """Implements `MoE.set_placement`, which describes the arguments.
+
+    The layer and the optimizer change only after every new array is ready, so a failure changes
+    nothing.
+    """
+    parallel = _require_ranks(layer)
+    old, new = _read_slot_experts(layer), _as_slot_experts(layer, placement)
     if source is None:
         _check_none_missing(layer, "pass source=, a checkpoint's layer or a host copy")
     elif optimizer is not None:
         _check_none_missing(
             layer, "leave optimizer= out, and restore its saved state with jmoe.by_slot afterwards"
         )
-    own = slot_rows(entries_by_layer(layer, flatten(nnx.state(layer)))[0][1], old.shape)
+    own = expert_entries(entries_by_layer(layer, flatten(nnx.state(layer)))[0][1], old.shape)
     rows = dict(own)
     if optimizer is not None:
-        rows |= slot_rows(companions(model, layer, optimizer), old.shape)
+        rows |= expert_entries(optimizer_entries(model, layer, optimizer), old.shape)
     is_lost = (new >= 0) & ~np.any(new[..., None] == old[..., None, :], axis=-1)
-    spares = _supplied(layer, source, own) if source is not None and is_lost.any() else []
-    moving.check_hosts_agree(parallel, new)
+    from_source = _source_arrays(layer, source, own) if source is not None and is_lost.any() else []
+    migration.check_hosts_agree(parallel, new)
 
-    arrays = moving.rearranged(parallel, named(rows), old, new)
-    for index, spare in enumerate(spares):
-        (filled,) = moving.into_slots(parallel, [spare], new)
-        arrays[index] = moving.select(is_lost, filled, arrays[index])
+    arrays = migration.move_slots(parallel, named_values(rows), old, new)
+    # The layer's own arrays come first in `rows`, in the same order as those of the source.
+    for index, named in enumerate(from_source):
+        (filled,) = migration.to_slot_order(parallel, [named], new)
+        arrays[index] = migration.select(is_lost, filled, arrays[index])
     arrays = [
         jax.device_put(x, before.sharding) if getattr(before, "committed", False) else x
-        for x, (_, before) in zip(arrays, named(rows), strict=True)
+        for x, (_, before) in zip(arrays, named_values(rows), strict=True)
     ]
     jax.block_until_ready(arrays)
-    _set_table(layer, new)
+    _write_slot_experts(layer, new)
     assign(rows, arrays)
 
 
-def mark_dead(layer: Layer, rank: int) -> None:
-    """`MoE.mark_dead`."""
+def mark_dead(layer: MoE, rank: int) -> None:
+    """Implements `MoE.mark_dead`: sets the slots of `rank` to -1, and moves no weights."""
     check_count("rank", rank, minimum=0)
-    if rank >= (ranks := num_ranks(_placeable(layer))):
+    parallel = _require_ranks(layer)
+    if rank >= (ranks := num_ranks(parallel)):
         raise ValueError(f"rank={rank}, but the expert axis has ranks 0 to {ranks - 1}")
-    table = _table(layer).copy()
-    table.reshape(*table.shape[:-1], ranks, -1)[..., rank, :] = -1
-    _placements(layer, table)  # Refuses the death of the last rank.
-    moving.check_hosts_agree(layer.parallel, table)
-    _set_table(layer, table)
+    slot_experts = _read_slot_experts(layer).copy()
+    slot_experts.reshape(*slot_experts.shape[:-1], ranks, -1)[..., rank, :] = -1
+    _placements(layer, slot_experts)  # Raises if no rank would be left alive.
+    migration.check_hosts_agree(parallel, slot_experts)
+    _write_slot_experts(layer, slot_experts)
 
 
-def _placeable(layer: Layer) -> ExpertParallel:
+def _require_ranks(layer: MoE) -> ExpertParallel:
+    """Returns `layer.parallel`, or raises if it does not divide the experts among ranks."""
     if layer.parallel is None or slot_axis(layer.parallel) is None:
         raise ValueError(
             "this layer does not divide its experts among ranks; make it with "
@@ -165,47 +226,51 @@ def _placeable(layer: Layer) -> ExpertParallel:
     return layer.parallel
 
 
-def _stack_shape(layer: Layer) -> tuple[int, ...]:
+def _stack_shape(layer: MoE) -> tuple[int, ...]:
+    """Returns the leading axes of a stack of layers, or `()` for a single layer."""
     return layer.router.weight.shape[:-2]
 
 
-def _table(layer: Layer) -> np.ndarray:
-    """`[..., num_slots]` on the host."""
+def _read_slot_experts(layer: MoE) -> np.ndarray:
+    """Returns the layer's `slot_experts`, `[..., num_slots]`, as a NumPy array."""
     if layer.slot_experts is None:
         count = layer.config.num_experts
         return np.broadcast_to(np.arange(count, dtype=np.int32), (*_stack_shape(layer), count))
-    if isinstance(table := layer.slot_experts.get_value(), jax.core.Tracer):
+    if isinstance(slot_experts := layer.slot_experts.get_value(), jax.core.Tracer):
         raise TypeError("a placement is read and changed on the host; do that outside jit")
-    if isinstance(table, jax.ShapeDtypeStruct):
+    if isinstance(slot_experts, jax.ShapeDtypeStruct):
         raise TypeError(
             "this layer is abstract, so it has no placement; "
             "build a layer that has num_slots= outside nnx.eval_shape"
         )
-    return np.asarray(table)
+    return np.asarray(slot_experts)
 
 
-def _set_table(layer: Layer, table: np.ndarray) -> None:
-    everywhere = NamedSharding(layer.parallel.mesh, PartitionSpec())
+def _write_slot_experts(layer: MoE, slot_experts: np.ndarray) -> None:
+    everywhere = NamedSharding(_require_ranks(layer).mesh, PartitionSpec())
     if layer.slot_experts is None:
-        layer.slot_experts = SlotTable(moving.put(table, everywhere))
+        layer.slot_experts = SlotTable(migration.put(slot_experts, everywhere))
     else:
         held = getattr(layer.slot_experts.get_value(), "sharding", everywhere)
-        layer.slot_experts.set_value(moving.put(table, held))
+        layer.slot_experts.set_value(migration.put(slot_experts, held))
 
 
-def _placements(layer: Layer, table: np.ndarray) -> tuple[Placement, ...]:
-    sizes = {"num_experts": layer.config.num_experts, "num_ranks": num_ranks(_placeable(layer))}
-    return tuple(Placement(row, **sizes) for row in table.reshape(-1, table.shape[-1]))
+def _placements(layer: MoE, slot_experts: np.ndarray) -> tuple[Placement, ...]:
+    sizes = {"num_experts": layer.config.num_experts, "num_ranks": num_ranks(_require_ranks(layer))}
+    return tuple(
+        Placement(row, **sizes) for row in slot_experts.reshape(-1, slot_experts.shape[-1])
+    )
 
 
-def _check_none_missing(layer: Layer, remedy: str) -> None:
-    for placement in _placements(layer, _table(layer)):
+def _check_none_missing(layer: MoE, remedy: str) -> None:
+    for placement in _placements(layer, _read_slot_experts(layer)):
         if placement.missing:
             raise ValueError(f"no live rank holds experts {list(placement.missing)}; {remedy}")
 
 
-def _checked_table(layer: Layer, placement: Placement | Sequence[Placement]) -> np.ndarray:
-    old = _table(layer)
+def _as_slot_experts(layer: MoE, placement: Placement | Sequence[Placement]) -> np.ndarray:
+    """Returns a new placement's `slot_experts [..., num_slots]`, or raises if it does not fit."""
+    old = _read_slot_experts(layer)
     wanted = _placements(layer, old)
     given = list(placement) if isinstance(placement, Sequence) else [placement]
     if len(given) != len(wanted) or not all(isinstance(each, Placement) for each in given):
@@ -225,19 +290,19 @@ def _checked_table(layer: Layer, placement: Placement | Sequence[Placement]) -> 
     return np.stack([each.slot_experts for each in given]).reshape(old.shape)
 
 
-def _supplied(layer: Layer, source: nnx.State, own: Entries) -> list[tuple[str, Any]]:
-    """The source's arrays for the layer's own, checked against them."""
+def _source_arrays(layer: MoE, source: nnx.State, own: Entries) -> migration.NamedArrays:
+    """Returns the array in `source` for each of the layer's `own` entries, or raises."""
     flat, stack, arrays = flatten(source), _stack_shape(layer), []
     if ("slot_experts",) in flat:
         raise ValueError("source is a state by slot; keep jmoe.by_expert(layer, state) instead")
     for path, entry in own.items():
-        mine = entry.variable.get_value()
-        shape = (*stack, layer.config.num_experts, *mine.shape[len(stack) + 1 :])
-        theirs = flat[path].get_value() if path in flat else None
-        if theirs is None or (theirs.shape, theirs.dtype) != (shape, mine.dtype):
+        present = entry.variable.get_value()
+        shape = (*stack, layer.config.num_experts, *present.shape[len(stack) + 1 :])
+        supplied = flat[path].get_value() if path in flat else None
+        if supplied is None or (supplied.shape, supplied.dtype) != (shape, present.dtype):
             raise ValueError(
-                f"source has no {'.'.join(path)} of {mine.dtype} {list(shape)}; pass a copy of "
+                f"source has no {'.'.join(path)} of {present.dtype} {list(shape)}; pass a copy of "
                 "this layer in the same dtypes and format, with each expert once"
             )
-        arrays.append((path[1], theirs))
+        arrays.append((path[1], supplied))
     return arrays

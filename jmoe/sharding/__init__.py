@@ -1,0 +1,8 @@
+"""Expert weights on a mesh.
+
+`jmoe.parallel` knows nothing of weights or formats. This package applies it to `ExpertWeights`.
+
+- `specs.py`: each array's `PartitionSpec`, and checks that the sizes allow it.
+- `replicas.py`: summing the gradients of an expert's replicas.
+- `migration.py`: moving experts between slots, and converting between slot order and expert order.
+"""

@@ -1,12 +1,14 @@
-"""Arrays with a row for each slot, from one table of slots to another.
+"""Moves arrays that have a row for each slot, and converts them to and from expert order.
 
-Each array comes with the field of `ExpertWeights` that it is, or mirrors, which says how it is
-sharded. A table is `[..., slots]`, where the leading axes are those of a stack of layers.
+A slot is a place for one expert on a rank. `slot_experts` is `[..., num_slots]`, the expert in each
+slot, where the leading axes are those of a stack of layers. The arrays start with the same axes.
+
+Each array is paired with the name of the field of `ExpertWeights` that it is, or that it mirrors as
+an optimizer's moments do. The name determines how the array is sharded.
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -19,62 +21,84 @@ from jmoe.sharding.specs import spec_for
 from jmoe.utils import meshes
 from jmoe.utils.tracing import standard_promotion
 
-Named = Sequence[tuple[str, Any]]
+HostOrDeviceArray = jax.Array | np.ndarray
+NamedArrays = Sequence[tuple[str, HostOrDeviceArray]]
+# From one rank's arrays, and the old and new `slot_experts`, to the rank's new arrays.
+_Move = Callable[[list[jax.Array], jax.Array, jax.Array], list[jax.Array]]
 
 
-def put(x: Any, placement: Sharding) -> jax.Array:
-    """`jax.device_put`, which for a host array would wait for every process, dead ones too."""
+def put(x: HostOrDeviceArray, sharding: Sharding) -> jax.Array:
+    """Returns `x` on the devices of `sharding`, without involving any other process.
+
+    `jax.device_put` of a host array would wait for every process, including dead ones.
+    """
     if isinstance(x, jax.Array):
-        return jax.device_put(x, placement)
-    return jax.make_array_from_callback(np.shape(x), placement, lambda index: np.asarray(x)[index])
+        return jax.device_put(x, sharding)
+    return jax.make_array_from_callback(np.shape(x), sharding, lambda index: np.asarray(x)[index])
 
 
-def rearranged(parallel: ExpertParallel, named: Named, old: Any, new: Any) -> list[jax.Array]:
-    """The arrays under a new table."""
+def move_slots(
+    parallel: ExpertParallel, named: NamedArrays, old: HostOrDeviceArray, new: HostOrDeviceArray
+) -> list[jax.Array]:
+    """Returns the arrays, which follow the `slot_experts` `old`, rearranged to follow `new`.
+
+    Every bit is kept. An expert that `old` lacks becomes zeros.
+    """
     names, arrays = tuple(name for name, _ in named), [x for _, x in named]
-    return _rearrange(parallel, names, arrays, old, new)
+    return _move_slots(parallel, names, arrays, old, new)
 
 
-def each_once(parallel: ExpertParallel, named: Named, table: Any, count: int) -> list[jax.Array]:
-    """The arrays with one row for each of `count` experts."""
-    return rearranged(parallel, named, table, _in_order(table, count))
+def to_expert_order(
+    parallel: ExpertParallel, named: NamedArrays, slot_experts: HostOrDeviceArray, num_experts: int
+) -> list[jax.Array]:
+    """Returns the arrays with one row for each expert, in order, in place of each slot's."""
+    return move_slots(parallel, named, slot_experts, _in_order(slot_experts, num_experts))
 
 
-def into_slots(parallel: ExpertParallel, named: Named, table: np.ndarray) -> list[jax.Array]:
-    """Undoes `each_once`."""
-    axis = table.ndim - 1
+def to_slot_order(
+    parallel: ExpertParallel, named: NamedArrays, slot_experts: np.ndarray
+) -> list[jax.Array]:
+    """Returns the arrays with a row for each slot in place of each expert's, sharded over the mesh.
 
-    def place(name: str, x: Any) -> jax.Array:
-        shape = (*table.shape, *x.shape[axis + 1 :])
+    Each device reads only its own experts from a host array.
+    """
+    axis = slot_experts.ndim - 1
+
+    def place(name: str, x: HostOrDeviceArray) -> jax.Array:
+        shape = (*slot_experts.shape, *x.shape[axis + 1 :])
         if isinstance(x, jax.Array) and not x.is_fully_addressable:
-            return rearranged(parallel, [(name, x)], _in_order(table, x.shape[axis]), table)[0]
+            in_order = _in_order(slot_experts, x.shape[axis])
+            return move_slots(parallel, [(name, x)], in_order, slot_experts)[0]
         host = np.asarray(x)
 
-        def read(index: Any) -> np.ndarray:
-            experts = table[index[: axis + 1]]
-            rows = experts.reshape(*experts.shape, *[1] * (host.ndim - table.ndim))
+        def read(index: tuple[slice, ...]) -> np.ndarray:
+            experts = slot_experts[index[: axis + 1]]
+            rows = experts.reshape(*experts.shape, *[1] * (host.ndim - slot_experts.ndim))
             return np.take_along_axis(host[(..., *index[axis + 1 :])], rows, axis)
 
-        placement = NamedSharding(parallel.mesh, _spec(parallel, name, shape, axis))
-        return jax.make_array_from_callback(shape, placement, read)
+        sharding = NamedSharding(parallel.mesh, _spec(parallel, name, shape, axis))
+        return jax.make_array_from_callback(shape, sharding, read)
 
     return [place(name, x) for name, x in named]
 
 
 @functools.partial(jax.jit, donate_argnums=2)
 def select(rows: np.ndarray, chosen: jax.Array, others: jax.Array) -> jax.Array:
-    """`chosen` in the slots where `rows` is true. It takes the memory of `others`."""
+    """Returns `chosen` where `rows [..., num_slots]` is true, else `others`, which is donated."""
     return jnp.where(rows.reshape(*rows.shape, *[1] * (chosen.ndim - rows.ndim)), chosen, others)
 
 
-def check_hosts_agree(parallel: ExpertParallel, table: np.ndarray) -> None:
-    """Requires the same table on every host. It sets how many collectives a step runs."""
+def check_hosts_agree(parallel: ExpertParallel, slot_experts: np.ndarray) -> None:
+    """Raises ValueError on every host unless all hosts passed the same `slot_experts`.
+
+    The placement sets how many collectives a step runs, so hosts that disagreed would hang.
+    """
     mesh = parallel.mesh
     if not mesh.is_multi_process:
         return
     by_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-    tables = put(np.broadcast_to(table, (mesh.size, *table.shape)), by_device)
-    if _rows_differ(tables):
+    copies = put(np.broadcast_to(slot_experts, (mesh.size, *slot_experts.shape)), by_device)
+    if _rows_differ(copies):
         raise ValueError(
             "the hosts were given different placements; plan from stats.expert_load, which is the "
             "same on all, and make the same call on each"
@@ -86,13 +110,16 @@ def _rows_differ(x: jax.Array) -> jax.Array:
     return jnp.any(x.min(axis=0) != x.max(axis=0))
 
 
-def _in_order(table: Any, count: int) -> np.ndarray:
-    return np.broadcast_to(np.arange(count, dtype=np.int32), (*table.shape[:-1], count))
+def _in_order(slot_experts: HostOrDeviceArray, count: int) -> np.ndarray:
+    """Returns the `slot_experts` of `count` experts in order, for the same stack of layers."""
+    return np.broadcast_to(np.arange(count, dtype=np.int32), (*slot_experts.shape[:-1], count))
 
 
 def _spec(parallel: ExpertParallel, name: str, shape: tuple[int, ...], axis: int) -> PartitionSpec:
+    """Returns the spec of the field `name`, for a `shape` whose slots or experts are at `axis`."""
     spec = [*[None] * axis, *spec_for(parallel, name)]
-    if shape[axis] % (ranks := num_ranks(parallel)):  # Or every device would hold all experts.
+    if shape[axis] % (ranks := num_ranks(parallel)):
+        # The experts do not divide over the ranks. Shard a later axis, or every rank holds it all.
         spec += [None] * (len(shape) - len(spec))
         free = [i for i in range(axis + 1, len(shape)) if not spec[i] and shape[i] % ranks == 0]
         if free:
@@ -102,21 +129,25 @@ def _spec(parallel: ExpertParallel, name: str, shape: tuple[int, ...], axis: int
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 @standard_promotion()
-def _rearrange(
-    parallel: ExpertParallel, names: tuple[str, ...], arrays: list[Any], old: Any, new: Any
+def _move_slots(
+    parallel: ExpertParallel,
+    names: tuple[str, ...],
+    arrays: Sequence[HostOrDeviceArray],
+    old: HostOrDeviceArray,
+    new: HostOrDeviceArray,
 ) -> list[jax.Array]:
     axis, mesh, count = old.ndim - 1, meshes.auto_mesh(parallel.mesh), new.shape[-1]
 
-    def specs(arrays: list[Any], rows: int) -> list[PartitionSpec]:
+    def specs(arrays: Sequence[HostOrDeviceArray], rows: int) -> list[PartitionSpec]:
         shapes = [(*x.shape[:axis], rows, *x.shape[axis + 1 :]) for x in arrays]
         return [_spec(parallel, *pair, axis) for pair in zip(names, shapes, strict=True)]
 
-    def fill_ranks(x: jax.Array, value: int = 0) -> jax.Array:
+    def pad_slots(x: jax.Array, value: int = 0) -> jax.Array:
         padding = [(0, -n % num_ranks(parallel) * (i == axis)) for i, n in enumerate(x.shape)]
         return jnp.pad(x, padding, constant_values=value)
 
     def run(arrays: list[jax.Array], old: jax.Array, new: jax.Array) -> list[jax.Array]:
-        on_rank: Any = functools.partial(rearrange, axis=parallel.expert_axis)
+        on_rank: _Move = functools.partial(rearrange, axis=parallel.expert_axis)
         for _ in range(axis):
             on_rank = functools.partial(_for_each_layer, on_rank)
         by_rank, everywhere = specs(arrays, num_ranks(parallel)), PartitionSpec()
@@ -126,7 +157,7 @@ def _rearrange(
             in_specs=(by_rank, everywhere, everywhere),
             out_specs=by_rank,
             check_vma=False,
-        )([fill_ranks(x) for x in arrays], fill_ranks(old, -1), fill_ranks(new, -1))
+        )([pad_slots(x) for x in arrays], pad_slots(old, -1), pad_slots(new, -1))
         return [
             jax.lax.with_sharding_constraint(
                 jax.lax.slice_in_dim(x, 0, count, axis=axis), NamedSharding(mesh, spec)
@@ -138,5 +169,7 @@ def _rearrange(
     return meshes.with_auto_axes(run, parallel.mesh.abstract_mesh, out_specs)(arrays, old, new)
 
 
-def _for_each_layer(function: Any, *arguments: Any) -> Any:
-    return jax.lax.map(lambda each: function(*each), arguments)
+def _for_each_layer(
+    move: _Move, arrays: list[jax.Array], old: jax.Array, new: jax.Array
+) -> list[jax.Array]:
+    return jax.lax.map(lambda layer: move(*layer), (arrays, old, new))

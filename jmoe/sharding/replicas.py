@@ -1,7 +1,6 @@
-"""Keeping the replicas of an expert equal in training."""
+"""Keeps the replicas of an expert equal in training, by giving them all the same gradient."""
 
 import dataclasses
-from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, PartitionSpec
@@ -14,13 +13,21 @@ from jmoe.utils import meshes
 from jmoe.utils.tracing import standard_promotion
 from jmoe.weights import BIASES, MATRICES, ExpertWeights
 
+_Fields = dict[str, jax.Array]  # Fields of `ExpertWeights`, by name.
+
 
 def tie_replicas(
     parallel: ExpertParallel, mesh: AbstractMesh, weights: ExpertWeights, slot_experts: jax.Array
 ) -> ExpertWeights:
-    """An identity, through which each replica's gradient becomes the sum of them all.
+    """Returns `weights` unchanged, with a VJP that sums the gradients of each expert's replicas.
 
-    That sum is the last step of the backward pass, so replicas get the same bits.
+    The sum is the last step of the backward pass, so all replicas get the same bits.
+
+    Args:
+      parallel: How the layer uses its mesh.
+      mesh: The mesh of the call. Manual axes mean that it is inside the caller's own `shard_map`.
+      weights: The routed experts, with a row for each slot. Quantized matrices get no gradient.
+      slot_experts: int32 `[num_slots]`, the expert in each slot.
     """
     floats = {
         name: w
@@ -28,8 +35,8 @@ def tie_replicas(
         if not isinstance(w := getattr(weights, name), QuantizedArray | None)
     }
 
-    def summed(gradients: Any, table: jax.Array) -> Any:
-        return sum_replicas(gradients, table, parallel.expert_axis)
+    def summed(gradients: _Fields, slot_experts: jax.Array) -> _Fields:
+        return sum_replicas(gradients, slot_experts, parallel.expert_axis)
 
     if not mesh.manual_axes:
         all_specs = weight_specs(parallel, weights)
@@ -43,9 +50,9 @@ def tie_replicas(
         )
 
     @standard_promotion()
-    def backward(table: jax.Array, gradients: Any) -> tuple[Any, None]:
-        return summed(gradients, table), None
+    def backward(slot_experts: jax.Array, gradients: _Fields) -> tuple[_Fields, None]:
+        return summed(gradients, slot_experts), None
 
-    tied = jax.custom_vjp(lambda floats, table: floats)
-    tied.defvjp(lambda floats, table: (floats, table), backward)
+    tied = jax.custom_vjp(lambda floats, slot_experts: floats)
+    tied.defvjp(lambda floats, slot_experts: (floats, slot_experts), backward)
     return dataclasses.replace(weights, **tied(floats, slot_experts))

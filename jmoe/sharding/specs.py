@@ -1,8 +1,7 @@
-"""Which mesh axes each array of the routed experts is sharded over."""
+"""Says which mesh axes shard each array of the routed experts, and checks that they can."""
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 from jax.sharding import PartitionSpec
@@ -16,33 +15,38 @@ from jmoe.weights import ExpertWeights, matrices
 
 
 def spec_for(parallel: ExpertParallel, name: str) -> PartitionSpec:
-    """The spec of a field of `ExpertWeights`, if it holds floats."""
-    experts, inner = slot_axis(parallel), parallel.tensor_axis
+    """Returns the `PartitionSpec` of the field `name` of `ExpertWeights`, as an array of floats.
+
+    The first axis is the slots. `gate` and `up` are `[slots, I, H]`, and `down` is `[slots, H, I]`.
+    The tensor axis shards the intermediate size I, and under FSDP the data axes shard H.
+    """
+    experts, intermediate = slot_axis(parallel), parallel.tensor_axis
     hidden = parallel.data_axes if parallel.fsdp else None
     others = {
-        "gate": (inner, hidden),
-        "up": (inner, hidden),
-        "down": (hidden, inner),
-        "gate_bias": (inner,),
-        "up_bias": (inner,),
+        "gate": (intermediate, hidden),
+        "up": (intermediate, hidden),
+        "down": (hidden, intermediate),
+        "gate_bias": (intermediate,),
+        "up_bias": (intermediate,),
     }
     axes = [experts, *others.get(name, ())]
-    while axes and axes[-1] is None:  # As jit writes a spec, so that its cache takes both as one.
+    # jit drops trailing Nones from its results' specs. A spec that kept them would miss its cache.
+    while axes and axes[-1] is None:
         axes.pop()
     return PartitionSpec(*axes)
 
 
 def weight_specs(parallel: ExpertParallel, weights: ExpertWeights) -> ExpertWeights:
-    """The same tree, with a `PartitionSpec` for each array."""
+    """Returns `weights` with a `PartitionSpec` in place of each array, scales included."""
 
-    def spec(path: Any, x: Any) -> PartitionSpec:
+    def spec(path: jax.tree_util.KeyPath, x: jax.Array) -> PartitionSpec:
         return fitted(spec_for(parallel, path[0].name), x.shape, parallel.mesh)
 
     return jax.tree.map_with_path(spec, weights)
 
 
 def check_sizes(parallel: ExpertParallel, intermediate_size: int, hidden_size: int) -> None:
-    """Requires sizes that divide over their axes."""
+    """Raises ValueError unless both sizes divide over the mesh axes that shard them."""
     for name, size, axes in (
         ("intermediate_size", intermediate_size, (parallel.tensor_axis,)),
         ("hidden_size", hidden_size, parallel.data_axes if parallel.fsdp else ()),
@@ -57,7 +61,14 @@ def check_sizes(parallel: ExpertParallel, intermediate_size: int, hidden_size: i
 def check_blocks(
     parallel: ExpertParallel, weights: ExpertWeights, recipe: Recipe, shard_width: int
 ) -> None:
-    """Requires that a tensor shard, `shard_width` of the intermediate size, cuts no scale block."""
+    """Raises ValueError if the tensor axis would cut through a block of values with one scale.
+
+    Args:
+      parallel: How the layer uses its mesh.
+      weights: The routed experts, of which only the formats are read.
+      recipe: The formats of the activations, the gradients and any float weights.
+      shard_width: The part of the intermediate size that each device of the tensor axis holds.
+    """
     if (count := size_of(parallel, parallel.tensor_axis)) == 1:
         return
     blocks: list[tuple[Format, int | None]] = []
@@ -65,9 +76,9 @@ def check_blocks(
         if stored := format_of(w):  # A stored scale that spans the axis is copied to each shard.
             blocks += [(stored, extent) for extent in stored.block if extent]
         elif format := recipe.weights:
-            blocks += [(format, extent) for extent in _reach(format).block]
+            blocks += [(format, extent) for extent in _with_widest_block(format).block]
     for format in filter(None, (recipe.activations, recipe.gradients)):
-        blocks.append((format, _reach(format).block[1]))
+        blocks.append((format, _with_widest_block(format).block[1]))
     for format, extent in blocks:
         if extent is None or shard_width % extent:
             whole = extent and f"multiples of {extent} wide with fewer devices on that axis, or "
@@ -79,6 +90,6 @@ def check_blocks(
             )
 
 
-def _reach(format: Format) -> Format:
-    """A global scale is taken from whole rows at least."""
+def _with_widest_block(format: Format) -> Format:
+    """Returns `format` with blocks of whole rows, if it has a global scale that reads them."""
     return dataclasses.replace(format, block=(1, None)) if has_global_scale(format) else format

@@ -1,4 +1,9 @@
-"""Living with the caller's mesh: Explicit axes, Auto axes, or a `shard_map` of their own."""
+"""Lets the same code run under any kind of mesh that the caller uses.
+
+JAX has three types of mesh axis. Over an Auto axis, the compiler chooses the shardings. Over an
+Explicit axis, a sharding is part of an array's type. A manual axis is one inside a `shard_map`,
+where each array's type says whether its value *varies* from device to device along that axis.
+"""
 
 import math
 from collections.abc import Callable
@@ -16,7 +21,15 @@ Tree = TypeVar("Tree")
 
 
 def target_mesh(parallel: ExpertParallel | None, arguments: Any) -> AbstractMesh:
-    """The mesh that a call runs on: the one given, else the one in context, else the arguments'."""
+    """Returns the mesh that a call runs on, which is empty if there is none.
+
+    It is the mesh of `parallel` if that is given, with the manual axes of any `shard_map` around
+    the call. Otherwise it is the mesh in context, or else that of the pytree `arguments`.
+
+    Raises:
+      ValueError: If `parallel` has another mesh than the context, or if a `shard_map` around the
+        call leaves out one of its axes.
+    """
     context = jax.sharding.get_abstract_mesh()
     if parallel is not None:
         mesh = parallel.mesh
@@ -36,7 +49,7 @@ def target_mesh(parallel: ExpertParallel | None, arguments: Any) -> AbstractMesh
 
 
 def target_device(mesh: AbstractMesh) -> AbstractDevice:
-    """The kind of device in a mesh or, without one, of the default device."""
+    """Returns the kind of device in `mesh`, or that of the default device if it names none."""
     if mesh.abstract_device is not None:
         return mesh.abstract_device
     default = jax.config.jax_default_device  # type: ignore[attr-defined]
@@ -45,19 +58,22 @@ def target_device(mesh: AbstractMesh) -> AbstractDevice:
 
 
 def is_partitioned(mesh: AbstractMesh) -> bool:
-    """Whether the compiler, and no `shard_map`, divides the work among several devices."""
+    """Returns whether the compiler, and not a `shard_map`, splits the work over devices."""
     return any(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items())
 
 
 def with_auto_axes(
     function: Callable[..., Tree], mesh: AbstractMesh, out_specs: Any
 ) -> Callable[..., Tree]:
-    """Lets `function` treat all axes as Auto. Explicit ones refuse sorting and gathering tokens.
+    """Wraps `function` so that it sees the Explicit axes of `mesh` as Auto axes.
+
+    JAX refuses to sort and gather tokens that are sharded over an Explicit axis.
 
     Args:
-      function: Takes and returns pytrees of arrays.
+      function: A function that takes and returns pytrees of arrays.
       mesh: The mesh that it runs on.
-      out_specs: A prefix of its result: the `PartitionSpec` of each part over the Explicit axes.
+      out_specs: A pytree prefix of its result, with each part's `PartitionSpec` over the Explicit
+        axes.
     """
     if not mesh.explicit_axes:
         return function
@@ -74,9 +90,12 @@ def with_auto_axes(
 
 
 def fitted(spec: PartitionSpec, shape: tuple[int, ...], mesh: Mesh | AbstractMesh) -> PartitionSpec:
-    """A matrix's spec for one of its parts. An axis of scales that does not divide stays whole."""
+    """Returns `spec` for an array of `shape`, leaving unsharded each axis that does not divide.
 
-    def divides(axes: Any, size: int) -> bool:
+    This fits a matrix's spec to its scales, which may be fewer than the devices along an axis.
+    """
+
+    def divides(axes: str | tuple[str, ...] | None, size: int) -> bool:
         names = (axes,) if isinstance(axes, str) else axes or ()
         return size % math.prod(mesh.shape[name] for name in names) == 0
 
@@ -84,15 +103,15 @@ def fitted(spec: PartitionSpec, shape: tuple[int, ...], mesh: Mesh | AbstractMes
 
 
 def sharded_alike(function: Callable[[Any], Tree], x: Any) -> Tree:
-    """`function(x)`, with each result sharded as the first array of `x` is, where it divides."""
+    """Returns `function(x)`, with each array sharded like the first of `x` where it divides."""
     first = jax.tree.leaves(x)[0]
     is_traced = isinstance(first, jax.core.Tracer)
-    placement = jax.typeof(first).sharding if is_traced else getattr(first, "sharding", None)
-    if not isinstance(placement, NamedSharding) or not any(placement.spec):
+    sharding = jax.typeof(first).sharding if is_traced else getattr(first, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or not any(sharding.spec):
         return function(x)
-    mesh, shapes = placement.mesh, jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), x)
+    mesh, shapes = sharding.mesh, jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), x)
     specs = jax.tree.map(
-        lambda part: fitted(placement.spec, part.shape, mesh), jax.eval_shape(function, shapes)
+        lambda part: fitted(sharding.spec, part.shape, mesh), jax.eval_shape(function, shapes)
     )
     result = with_auto_axes(function, mesh.abstract_mesh, specs)(x)
     if any(isinstance(part, jax.core.Tracer) for part in jax.tree.leaves(result)):
@@ -101,12 +120,12 @@ def sharded_alike(function: Callable[[Any], Tree], x: Any) -> Tree:
 
 
 def auto_mesh(mesh: Mesh) -> Mesh:
-    """The mesh as a function under `with_auto_axes` sees it."""
+    """Returns `mesh` with only Auto axes, as a function under `with_auto_axes` sees it."""
     return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
 
 
 def spec_of(x: jax.Array) -> PartitionSpec:
-    """How an array is sharded over Explicit axes."""
+    """Returns how `x` is sharded over Explicit axes."""
     return jax.typeof(x).sharding.spec
 
 
@@ -120,10 +139,14 @@ def _vary(x: jax.Array, axes: frozenset[str]) -> jax.Array:
 
 
 def varying_alike(tree: Tree, *axes: str) -> Tree:
-    """Inside `shard_map`, marks every array as varying over each axis that any of them varies over.
+    """Marks every array of `tree` as varying over each manual axis that any of them varies over.
 
-    A custom VJP then need not sum the gradients of replicated weights: the cast's transpose does.
-    `axes` are further ones, over which the arrays are about to be treated differently.
+    A custom VJP that takes the result need not sum the gradients of replicated weights, because the
+    transpose of this cast does.
+
+    Args:
+      tree: A pytree of arrays.
+      *axes: Further manual axes, along which the devices are about to compute different things.
     """
     ranks = [lax.axis_index(axis) for axis in axes]
     varying = frozenset().union(*map(_varying_axes, jax.tree.leaves((tree, ranks))))
@@ -131,5 +154,5 @@ def varying_alike(tree: Tree, *axes: str) -> Tree:
 
 
 def zeros_beside(x: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-    """Zeros that vary over the same `shard_map` axes as `x`, to start a loop's carry."""
+    """Returns zeros that vary over the same manual axes as `x`, as a loop's carry must."""
     return _vary(jnp.zeros(shape, dtype), _varying_axes(x))
