@@ -28,8 +28,11 @@ def add_host_options(parser: argparse.ArgumentParser) -> None:
 
 
 def join(options: argparse.Namespace, **keywords: Any) -> None:
-    """Connects this process to the others. It must come before any other use of JAX's devices."""
-    import jax  # The launcher itself has no use for it.
+    """Connects this process to the others. Call it before any other use of JAX's devices.
+
+    `keywords` are passed on to `jax.distributed.initialize`.
+    """
+    import jax  # Imported here, since the launcher itself does not need JAX.
     from jaxlib import _jax
 
     if options.coordinator.startswith(f"{LOOPBACK}:"):
@@ -56,14 +59,14 @@ def launch(
     keep_going: bool = False,
     timeout: float = float("inf"),
 ) -> list[int]:
-    """Returns each process's exit status. None of them outlives the call.
+    """Runs copies of a script, and returns their exit statuses. No copy outlives the call.
 
     Args:
       command: A Python script and its arguments.
       processes: How many copies to run.
-      devices: Simulated CPU devices for each.
+      devices: The number of simulated CPU devices in each process.
       keep_going: Whether the others may run on after one fails.
-      timeout: Seconds until all are ended.
+      timeout: The seconds after which all processes are ended and TimeoutError is raised.
     """
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))
@@ -79,7 +82,7 @@ def launch(
             children.append(subprocess.Popen(arguments, env=environment))
         while None in (statuses := [child.poll() for child in children]):
             if any(statuses) and not keep_going:
-                break  # The others would wait for it in their next collective.
+                break  # The others would wait for the failed one in their next collective.
             if time.monotonic() > deadline:
                 raise TimeoutError(f"{command[0]} is still running after {timeout} s")
             time.sleep(0.1)

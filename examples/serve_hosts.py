@@ -32,14 +32,14 @@ Devices = tuple[jax.Device, ...]
 
 
 def request(process: int, index: int) -> np.ndarray:
-    """A batch that arrives at one host."""
+    """Returns the tokens `[TOKENS, H]` of the batch number `index` that arrives at a process."""
     rng = np.random.default_rng([process, index])
     return rng.standard_normal((TOKENS, CONFIG.hidden_size), np.float32)
 
 
 @functools.cache
 def host_weights() -> nnx.State:
-    """Stands for a checkpoint, or a host copy of `jmoe.by_expert`: each expert once, in NumPy."""
+    """Returns random weights in NumPy, in place of a checkpoint or a `jmoe.by_expert` copy."""
     rng = np.random.default_rng(0)
     shapes = nnx.state(nnx.eval_shape(lambda: jmoe.MoE(CONFIG, rngs=nnx.Rngs(0))))
     return jax.tree.map(
@@ -49,7 +49,7 @@ def host_weights() -> nnx.State:
 
 @functools.lru_cache(maxsize=1)
 def build(devices: Devices) -> jmoe.MoE:
-    """The layer over these devices. Where the experts do not divide, replicas fill the slots."""
+    """Builds the layer on `devices`. If the experts do not divide, replicas fill the slots."""
     num_slots = math.ceil(CONFIG.num_experts / len(devices)) * len(devices)
     parallel = jmoe.parallel.ExpertParallel(
         Mesh(devices, ("expert",)), num_slots=num_slots, dispatch="low_latency"
@@ -67,7 +67,7 @@ def forward(layer: jmoe.MoE, x: jax.Array) -> jax.Array:
 
 
 def step(devices: Devices, tokens: np.ndarray) -> np.ndarray:
-    """This host's tokens in, and their outputs back."""
+    """Runs this host's `tokens` through the layer on the live `devices`, and returns the output."""
     layer = build(devices)
     mesh, by_token = layer.parallel.mesh, jax.P("expert")
     x = jax.make_array_from_process_local_data(NamedSharding(mesh, by_token), tokens)
@@ -84,6 +84,7 @@ def fatal_step(devices: Devices, tokens: np.ndarray, delay: float) -> None:
 
 
 def serve(survivors: jmoe.parallel.Survivors, options: argparse.Namespace) -> None:
+    """Serves every batch. The process that `--kill` names dies during the middle one."""
     me, outputs, seconds = jax.process_index(), [], []
     for index in range(options.batches):
         tokens, start = request(me, index), time.monotonic()

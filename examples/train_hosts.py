@@ -3,7 +3,8 @@
     python examples/launch.py --processes 2 --devices 2 examples/train_hosts.py
 
 Every host runs this same program. The mesh spans all their devices, and each host supplies only
-its own rows of a batch. No loss evens out the routing here; experts move and get replicas instead.
+its own rows of a batch. There is no balance loss here. Instead, experts move between ranks and get
+replicas to even out the load.
 """
 
 import argparse
@@ -33,7 +34,10 @@ def train_step(
 
 
 def rebalance(model: Model, optimizer: nnx.Optimizer, balancers: list[Balancer]) -> int:
-    """Returns how many layers moved. Hosts see the same loads, so they agree without talking."""
+    """Applies the balancers' proposals, and returns how many layers got a new placement.
+
+    All hosts see the same loads, so they reach the same proposals without communicating.
+    """
     layers = model.blocks.moe
     old = layers.placement
     new = [balancer.propose(p) or p for balancer, p in zip(balancers, old, strict=True)]
@@ -43,7 +47,7 @@ def rebalance(model: Model, optimizer: nnx.Optimizer, balancers: list[Balancer])
 
 
 def train(mesh: Mesh, *, steps: int, interval: int, recipe: str | None) -> dict[str, np.ndarray]:
-    """Returns each step's loss, the number of moves, and the trained state, whole on every host."""
+    """Trains the model, and returns the losses, the number of moves and the weights by name."""
     windows = np.lib.stride_tricks.sliding_window_view(load_text()[0], CONTEXT + 1)
     sampler, losses, moves = np.random.default_rng(0), [], 0
     by_token, balancers = NamedSharding(mesh, jax.P("expert")), [Balancer() for _ in range(DEPTH)]
@@ -64,7 +68,7 @@ def train(mesh: Mesh, *, steps: int, interval: int, recipe: str | None) -> dict[
                 if jax.process_index() == 0:
                     print(f"step {step}: loss {loss:.3f}, {moves} moves so far", flush=True)
         state = jmoe.by_expert(model, nnx.state(model))
-    # A collective, so every host must call it, even if only one wants the result.
+    # This is a collective, so every host must call it, even if only one wants the result.
     state = multihost_utils.process_allgather(state, tiled=True)
     arrays = {".".join(path): value.get_value() for path, value in nnx.to_flat_state(state)}
     return {"losses": np.array(losses), "moves": np.array(moves), **arrays}

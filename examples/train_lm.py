@@ -26,7 +26,7 @@ BALANCE_LOSS_WEIGHT, BIAS_RATE = 0.02, 3e-3
 
 
 class Block(nnx.Module):
-    """One matrix mixes each byte with those just before it, and the experts do the rest."""
+    """A transformer block, with one matrix over the last few bytes in place of attention."""
 
     def __init__(self, moe: jmoe.MoE, rngs: nnx.Rngs) -> None:
         self.mix_norm = nnx.RMSNorm(WIDTH, rngs=rngs)
@@ -42,7 +42,7 @@ class Block(nnx.Module):
 
 
 class Model(nnx.Module):
-    """Returns the logits of the next byte, and each layer's statistics stacked."""
+    """Maps bytes `[batch, CONTEXT]` to next-byte logits, and each layer's statistics stacked."""
 
     def __init__(self, config: jmoe.MoEConfig, rngs: nnx.Rngs, **moe_options: object) -> None:
         @nnx.split_rngs(splits=DEPTH)
@@ -81,7 +81,7 @@ def train_step(model: Model, optimizer: nnx.Optimizer, batch: jax.Array, balance
 
 
 def evaluate(model: Model, batches: np.ndarray) -> tuple[float, np.ndarray]:
-    """The mean loss, and the load of each layer's experts."""
+    """Returns the mean loss over `batches`, and the experts' loads `[DEPTH, num_experts]`."""
     losses, stats = zip(*(_evaluate_batch(model, batch) for batch in batches), strict=True)
     return float(np.mean(losses)), np.sum([s.expert_load for s in stats], axis=0)
 
@@ -90,14 +90,14 @@ _evaluate_batch = nnx.jit(next_byte_loss)
 
 
 def load_text() -> tuple[np.ndarray, np.ndarray]:
-    """Bytes to train on, and batches from every tenth page, which is held out."""
+    """Returns the bytes to train on, and held-out batches that make up a tenth of the text."""
     # The topics repeat one another, so each paragraph is kept only once.
     paragraphs = dict.fromkeys(p for topic in topics.values() for p in topic.split("\n\n"))
     text = np.frombuffer("\n\n".join(paragraphs).encode(), np.uint8).astype(np.int32)
     size = BATCH * (CONTEXT + 1)
-    pages = text[: len(text) // size * size].reshape(-1, BATCH, CONTEXT + 1)
-    held_out = np.arange(len(pages)) % 10 == 0
-    return pages[~held_out].reshape(-1), pages[held_out]
+    batches = text[: len(text) // size * size].reshape(-1, BATCH, CONTEXT + 1)
+    held_out = np.arange(len(batches)) % 10 == 0
+    return batches[~held_out].reshape(-1), batches[held_out]
 
 
 def train(
