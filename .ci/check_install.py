@@ -1,6 +1,6 @@
 """Installs jmoe as its users do, with no constraints, and runs it outside the checkout.
 
-Usage: check_install.py OLDEST_PYTHON NEWER_PYTHON, by an interpreter that has setuptools.
+Usage: python check_install.py OLDEST_PYTHON NEWER_PYTHON, where `python` has setuptools.
 """
 
 import os
@@ -15,7 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 README = (ROOT / "README.md").read_text()
 README_EXAMPLE = re.findall(r"^```python\n(.*?)^```", README, re.M | re.S)[0]
-# It compiles in a fraction of the time that the README's example takes.
+# This program compiles in a fraction of the time that the README's example takes.
 FORWARD_PASS = """
 import jax, jmoe
 from flax import nnx
@@ -27,7 +27,7 @@ assert jax.numpy.isfinite(layer(jax.numpy.ones((8, 256)))[0]).all()
 
 
 def run(*command: str | Path, cwd: Path, **variables: str) -> str:
-    """The output of a command, which must succeed."""
+    """Returns the output of `command`, run with more environment `variables`. A failure exits."""
     env = os.environ | variables
     result = subprocess.run(
         command, cwd=cwd, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
@@ -37,6 +37,7 @@ def run(*command: str | Path, cwd: Path, **variables: str) -> str:
 
 
 def require(condition: object, complaint: str, output: str) -> None:
+    """Exits with a command's `output` and the `complaint`, unless `condition` holds."""
     if not condition:
         sys.exit(f"{output}\nFAILED: {complaint}")
 
@@ -52,12 +53,12 @@ class Environment:
         return run(self.folder / "bin" / program, *arguments, cwd=self.folder, **variables)
 
     def build(self, *arguments: str | Path, **variables: str) -> None:
-        """Runs pip on jmoe's source alone. With its cache, it could reuse an earlier wheel."""
-        # Unlike --no-deps, this also keeps scipy out of the build, which needs only headers.
+        """Runs pip on jmoe without its dependencies, and without a cache of earlier wheels."""
+        # Unlike --no-deps, PIP_NO_DEPS also keeps scipy out of the build, which needs only headers.
         self.run("pip", *arguments, "--no-cache-dir", PIP_NO_DEPS="1", **variables)
 
     def require_backend(self, backend: str, program: str) -> str:
-        """Runs a program that makes a `layer`, and returns the layer's explanation."""
+        """Checks that the `layer` that `program` makes uses `backend`. Returns its explanation."""
         output = self.run("python", "-c", f"{program}\nprint(layer.explain(8))")
         require(f"backend     {backend}" in output, f"the backend is not {backend}", output)
         return output
@@ -76,6 +77,7 @@ def commit_working_tree(folder: Path) -> None:
 
 
 def check_without_compiler(environment: Environment, sdist: Path) -> None:
+    """Checks that jmoe installs with no compiler, runs on `xla`, and says what is missing."""
     nothing_on_path = {"PATH": str(environment.folder / "bin"), "CC": "cc", "CXX": "c++"}
     environment.build("install", "--force-reinstall", sdist, **nothing_on_path)
     explanation = environment.require_backend("xla", FORWARD_PASS)

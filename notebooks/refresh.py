@@ -1,4 +1,7 @@
-"""Runs the notebooks that are its arguments, or all of them, and stores their outputs."""
+"""Runs notebooks and stores their outputs, which the documentation site shows as they are.
+
+Usage: python notebooks/refresh.py [NOTEBOOK ...]. With no argument it runs them all.
+"""
 
 import sys
 import tempfile
@@ -11,10 +14,10 @@ NOTEBOOKS = sorted(Path(__file__).parent.glob("*.ipynb"))
 
 
 def execute(notebook: nbformat.NotebookNode) -> None:
-    """Fills in a notebook's outputs, from a new kernel in an empty folder. An error raises."""
+    """Runs `notebook` in a new kernel and an empty folder, and raises if a cell does."""
     with tempfile.TemporaryDirectory() as folder:
         nbclient.execute(notebook, cwd=folder, record_timing=False, coalesce_streams=True)
-    # Warnings and progress bars tell of the machine and its packages, not of the subject.
+    # Warnings and progress bars depend on the machine and its packages, so they are not stored.
     notebook.metadata.pop("widgets", None)
     for cell in notebook.cells:
         if cell.cell_type == "code":

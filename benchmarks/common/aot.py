@@ -1,4 +1,8 @@
-"""Compiling for devices that are not there."""
+"""Compiles layers ahead of time (AOT), for GPUs and TPUs that this machine does not have.
+
+Nothing compiled here can run. It shows that a compiler accepts a program, and how much memory the
+program needs.
+"""
 
 import functools
 import os
@@ -13,10 +17,12 @@ from flax import nnx
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
+from jax.typing import DTypeLike
 
 import jmoe
 from benchmarks.common.sorted_layer import sorted_layer
 from jmoe.parallel import ExpertParallel
+from jmoe.quant import Recipe
 from jmoe.sharding.specs import spec_for
 
 _TOPOLOGIES = {
@@ -26,13 +32,14 @@ _TOPOLOGIES = {
     "tpu7x": "tpu7x:2x2x1",
     "v6e pod": "v6e:16x16",
 }
-# The kind of a device, and its cores.
+# Each generation's `device_kind`, and the number of cores in one device.
 _TPU_KINDS = {
     "v5e": ("TPU v5 lite", 1),
     "v5p": ("TPU v5", 2),
     "v6e": ("TPU v6 lite", 1),
     "tpu7x": ("TPU7x", 1),
 }
+# XLA's description of an H100, as a GpuTargetConfigProto in text form.
 _H100 = """
 platform_name: "CUDA"
 device_description_str: "NVIDIA H100 80GB HBM3"
@@ -65,14 +72,17 @@ gpu_device_info {
 
 @functools.cache
 def gpus() -> list[jax.Device]:
-    """Eight H100s."""
+    """Returns eight H100s that programs can be compiled for. This needs jax's CUDA plugin."""
     found = topologies.get_topology_desc(platform="cuda", target_config=_H100, topology="1x1x8")
     return found.devices
 
 
 @functools.cache
 def tpus(generation: str) -> list[jax.Device]:
-    """A topology's devices. This loads libtpu, which can query a cloud metadata server."""
+    """Returns the TPUs of one of `_TOPOLOGIES`, which programs can be compiled for.
+
+    This loads libtpu, which can query a cloud metadata server, so it refuses to run with a network.
+    """
     has_routes = len(Path("/proc/net/route").read_text().splitlines()) > 1
     if has_routes or os.environ.get("TPU_SKIP_MDS_QUERY") != "1":
         raise RuntimeError("libtpu must run without a network; use the Makefile's TPU targets")
@@ -80,13 +90,17 @@ def tpus(generation: str) -> list[jax.Device]:
 
 
 def described_tpus(generation: str, count: int) -> AbstractMesh:
-    """A mesh that needs no libtpu. Programs lower for it, but do not compile."""
+    """Returns a mesh of `count` TPUs that needs no libtpu. Programs can only be lowered for it."""
     device = AbstractDevice(*_TPU_KINDS[generation], "tpu")
     return AbstractMesh((count,), ("expert",), (AxisType.Auto,), abstract_device=device)
 
 
 def lower_for(mesh: Mesh | AbstractMesh, function: Callable[..., Any], *arguments: Any) -> Lowered:
-    """Lowers for the shapes of the arguments, with arrays of experts sharded over the mesh."""
+    """Lowers `function` for the devices of `mesh` and the shapes of `arguments`.
+
+    An array with three axes is taken to be a stack of experts, and is sharded over the mesh. All
+    other arrays are replicated.
+    """
 
     def place(x: Any) -> jax.ShapeDtypeStruct:
         sharding = NamedSharding(mesh, PartitionSpec("expert") if x.ndim == 3 else PartitionSpec())
@@ -101,6 +115,7 @@ def lower_for(mesh: Mesh | AbstractMesh, function: Callable[..., Any], *argument
 def compile_for(
     devices: Sequence[jax.Device], function: Callable[..., Any], *arguments: Any
 ) -> Compiled:
+    """Compiles what `lower_for` returns for a mesh of `devices`."""
     return lower_for(_mesh(devices), function, *arguments).compile()
 
 
@@ -110,11 +125,22 @@ def lower_layer(
     num_tokens: int,
     *,
     train: bool,
-    recipe: Any = None,
-    dtype: Any = jnp.bfloat16,
+    recipe: Recipe | str | None = None,
+    dtype: DTypeLike = jnp.bfloat16,
     dispatch: str = "auto",
 ) -> Lowered:
-    """Lowers both passes with master weights, or the forward one with frozen weights."""
+    """Lowers one step of a layer, with expert parallelism if `mesh` has several devices.
+
+    Args:
+      mesh: The devices, along one axis named "expert".
+      config: The layer's sizes and routing.
+      num_tokens: The batch size over all devices.
+      train: Whether to lower the forward and the backward pass, with float weights. Otherwise only
+        the forward pass is lowered, with weights that are already quantized if there is a recipe.
+      recipe: The layer's recipe.
+      dtype: The type of the input and of the float weights.
+      dispatch: The dispatcher's name, as `ExpertParallel` takes it.
+    """
 
     def make_layer() -> jmoe.MoE:
         layer = jmoe.MoE(config, param_dtype=dtype, recipe=recipe, rngs=nnx.Rngs(0))
@@ -134,12 +160,15 @@ def lower_layer(
 def compile_layer(
     devices: Sequence[jax.Device], config: jmoe.MoEConfig, num_tokens: int, **keywords: Any
 ) -> Compiled:
-    """Compiles what `lower_layer` gives."""
+    """Compiles what `lower_layer` returns for a mesh of `devices`, with the same keywords."""
     return lower_layer(_mesh(devices), config, num_tokens, **keywords).compile()
 
 
 def abstract_layer(config: jmoe.MoEConfig, parallel: ExpertParallel, **keywords: Any) -> jmoe.MoE:
-    """A layer of shapes and shardings. The mesh's axes must be Auto."""
+    """Returns a layer whose variables have shapes and shardings, but no data.
+
+    The axes of `parallel.mesh` must be of type Auto. The keywords go to `jmoe.MoE`.
+    """
     layer = nnx.eval_shape(lambda: jmoe.MoE(config, rngs=nnx.Rngs(0), **keywords))
     layer.parallel = parallel
     for path, variable in nnx.to_flat_state(nnx.state(layer)):
@@ -151,7 +180,10 @@ def abstract_layer(config: jmoe.MoEConfig, parallel: ExpertParallel, **keywords:
 def compile_peer(
     device: jax.Device, config: jmoe.MoEConfig, num_tokens: int, matmul: Callable[..., jax.Array]
 ) -> Compiled:
-    """Compiles the same training step as `compile_layer`, around a peer's grouped matmul."""
+    """Compiles the training step of `compile_layer` for `sorted_layer`, the baseline.
+
+    `matmul` is the other library's grouped matmul, called as `matmul(rows, w, group_sizes)`.
+    """
     e, h, i = config.num_experts, config.hidden_size, config.intermediate_size
 
     def loss(x: jax.Array, router: jax.Array, *weights: jax.Array) -> jax.Array:
@@ -164,6 +196,7 @@ def compile_peer(
 
 
 def temporary_mib(compiled: Compiled) -> float:
+    """Returns the MiB that a program needs beyond its arguments and results."""
     return compiled.memory_analysis().temp_size_in_bytes / 2**20
 
 

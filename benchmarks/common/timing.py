@@ -1,4 +1,8 @@
-"""Timing contenders in turns, each within a budget, and printing the results as Markdown."""
+"""Times several implementations in turns, and prints the results as Markdown tables.
+
+A contender is one implementation under test. Taking turns spreads the noise of a shared machine
+evenly over the contenders.
+"""
 
 import dataclasses
 import math
@@ -8,21 +12,21 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TypeVar
 
 PAUSE = 0.03  # Seconds for one library's threads to stop spinning before another's turn.
-STEADY = 0.05  # A sample repeats short calls for at least so many seconds.
-LONG = 2.0  # In a run of so many seconds, being the first makes little difference.
+STEADY = 0.05  # A sample repeats short calls for at least this many seconds.
+LONG = 2.0  # Warm-up costs are negligible in a run that takes this many seconds.
 Name = TypeVar("Name", bound=Hashable)
 
 
 @dataclasses.dataclass
 class Timer:
-    """The samples of one contender.
+    """The timing samples of one contender.
 
     Attributes:
       run: Does the work, and returns the seconds of one call.
-      budget: The seconds for all its samples. It gets one, whatever that costs.
-      samples: Seconds for one call.
-      spent: The seconds that taking them cost.
-      stopped: Whether it was stopped, so that its only sample is a lower bound.
+      budget: The seconds allowed for all samples together. The first sample is always taken.
+      samples: The seconds of one call, in each sample.
+      spent: The seconds that all samples have cost so far.
+      stopped: Whether the contender was cut off, so that its only sample is a lower bound.
     """
 
     run: Callable[[], float]
@@ -33,18 +37,21 @@ class Timer:
 
     @property
     def seconds(self) -> float:
+        """The median of the samples."""
         return statistics.median(self.samples)
 
     def add(self, seconds: float, cost: float) -> None:
+        """Records a sample of `seconds` for one call, which took `cost` seconds to measure."""
         self.samples.append(seconds)
         self.spent += cost
 
     def add_warm_up(self, seconds: float, cost: float) -> None:
-        """A first run counts as a sample only if it is too long to waste."""
+        """Records the first run as a sample only if it took too long to throw away."""
         if cost > min(self.budget / 2, LONG):
             self.add(seconds, cost)
 
     def sample(self) -> None:
+        """Takes one sample: the mean of as many calls as fill `STEADY` seconds."""
         time.sleep(PAUSE)
         start, times = time.perf_counter(), []
         while (cost := time.perf_counter() - start) < STEADY or not times:
@@ -52,19 +59,19 @@ class Timer:
         self.add(statistics.fmean(times), cost)
 
     def has_time(self) -> bool:
-        """Whether to take one more sample."""
+        """Returns whether one more sample is likely to fit in the budget."""
         count = len(self.samples)
         return not self.stopped and (not count or self.spent * (1 + 1 / count) < self.budget)
 
     def __str__(self) -> str:
-        """The median in milliseconds, and the number of samples."""
+        """Formats the median in milliseconds, with the number of samples in brackets."""
         ms = 1e3 * self.seconds
         figure = f"{ms:.{0 if ms >= 100 else 1 if ms >= 10 else 2}f}"
         return f"over {figure}" if self.stopped else f"{figure} ({len(self.samples)})"
 
 
 def take_turns(timers: Iterable[Timer], rounds: int) -> None:
-    """Samples each up to `rounds` times. They take turns, so that a slow spell costs all alike."""
+    """Samples the timers in turns, until each has `rounds` samples or has used up its budget."""
     timers = list(timers)
     for _ in range(rounds):
         for timer in timers:
@@ -73,14 +80,17 @@ def take_turns(timers: Iterable[Timer], rounds: int) -> None:
 
 
 def medians(runs: Mapping[Name, Callable[[], float]], rounds: int) -> dict[Name, float]:
-    """Seconds, with no budget."""
+    """Returns the median seconds of each of `runs`, from `rounds` samples taken in turns."""
     timers = {name: Timer(run) for name, run in runs.items()}
     take_turns(timers.values(), rounds)
     return {name: timer.seconds for name, timer in timers.items()}
 
 
 def print_table(title: str, rows: list[dict[str, object]]) -> None:
-    """Rows map headings to cells. `None` is an empty cell, and an empty column is left out."""
+    """Prints a Markdown table whose `rows` map headings to cells.
+
+    `None` is an empty cell, and a column of empty cells is left out.
+    """
     if not rows:
         return
     headings = [h for h in rows[0] if any(row.get(h) is not None for row in rows)]

@@ -1,20 +1,26 @@
-"""A second process, which is replaced if a function hangs, crashes or spoils the device."""
+"""Runs functions in a second process, so that a faulty kernel cannot end a whole benchmark."""
 
 import contextlib
 import multiprocessing
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any
+from multiprocessing.process import BaseProcess
+from typing import TypeVar
+
+Result = TypeVar("Result")
 
 
 class Worker:
-    """Runs functions in a process of its own."""
+    """A process that is replaced when a function hangs, crashes or leaves the device unusable."""
 
     def __init__(self) -> None:
-        self._process: Any = None
+        self._process: BaseProcess | None = None
 
-    def call(self, function: Callable[[], Any], seconds: float) -> Any:
-        """The function's result, or the text of its failure."""
+    def call(self, function: Callable[[], Result], seconds: float) -> Result | str:
+        """Returns the result of `function`, or a text that starts with "FAILED" and says why.
+
+        The function and its result must be picklable. The call times out after `seconds`.
+        """
         if self._process is None:
             context = multiprocessing.get_context("spawn")
             self._pipe, far_end = context.Pipe()
@@ -32,6 +38,7 @@ class Worker:
         return result
 
     def stop(self) -> None:
+        """Kills the process. The next call starts a new one."""
         if self._process is not None:
             self._process.kill()
             self._process.join()
@@ -39,6 +46,7 @@ class Worker:
 
 
 def _serve(pipe: Connection) -> None:
+    """Answers each function with its result, and with whether this process can be used again."""
     while True:
         function = pipe.recv()
         try:
@@ -49,7 +57,7 @@ def _serve(pipe: Connection) -> None:
 
 
 def _device_works() -> bool:
-    """Whether the device still runs programs. A kernel's fault ends that for the whole process."""
+    """Returns whether the device still runs programs, which it may not after a kernel's fault."""
     import jax.numpy as jnp
 
     with contextlib.suppress(Exception):
