@@ -1,6 +1,7 @@
 """The docs' code runs, the API page lists what is public, and the example trains."""
 
 import importlib
+import os
 import re
 
 import pytest
@@ -9,10 +10,8 @@ from helpers import ROOT
 from launch import launch
 
 HOSTS = ROOT / "docs/hosts.md"
-JOIN_A_JOB = f"""
-import argparse, sys
-sys.path.append({str(ROOT / "examples")!r})
-import jax, launch
+JOIN_A_JOB = """
+import argparse, jax, launch
 launch.add_host_options(parser := argparse.ArgumentParser())
 jax.config.update("jax_enable_recoverability", True)
 launch.join(parser.parse_args())
@@ -34,7 +33,8 @@ def test_code_blocks_run(blocks):
     assert "jmoe" in names
 
 
-def test_code_for_several_hosts_runs_in_two_processes():
+def test_code_for_several_hosts_runs_in_two_processes(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "examples"), prepend=os.pathsep)
     (block,) = code_blocks(HOSTS)
     assert launch(["-c", JOIN_A_JOB + block], processes=2, timeout=300) == [0, 0]
 
