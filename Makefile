@@ -22,7 +22,7 @@ ON_NEWEST = hopper and test_backends or awkward or tall_tiles and None or test_s
 LIBRARY = jmoe/backends/cpu/_kernels.abi3.so
 CPP_FILES := $(shell find cpu_kernels benchmarks tests -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test test-xla lint test-model test-newest test-kernels test-tpu test-compilers \
+.PHONY: demo test test-xla lint docs test-model test-newest test-kernels test-tpu test-compilers \
 	test-exhaustive test-install benchmark-hopper benchmark-tpu environments library clean
 
 demo: .venv-demo/ready
@@ -42,6 +42,11 @@ lint: .venv/ready
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 	.venv/bin/clang-format --dry-run --Werror $(CPP_FILES)
+
+# From nothing each time, because Sphinx repeats no warning about a page that it has cached.
+docs: .venv/ready
+	rm -rf build/docs
+	.venv/bin/sphinx-build -M html . build/docs --conf-dir docs --fail-on-warning --quiet
 
 # The Hopper interpreter needs a newer jax than the environment with PyTorch may have.
 test-model: .venv/ready .venv-hopper/ready
