@@ -58,6 +58,12 @@ def matrices(weights: ExpertWeights) -> dict[str, MaybeQuantized]:
     return {name: w for name in MATRICES if (w := getattr(weights, name)) is not None}
 
 
+def float_fields(weights: ExpertWeights) -> frozenset[str]:
+    """Returns the names of the fields that can have a gradient: float matrices, and biases."""
+    present = {name: getattr(weights, name) for name in MATRICES + BIASES}
+    return frozenset(n for n, w in present.items() if not isinstance(w, QuantizedArray | None))
+
+
 def check_stored_format(name: str, w: MaybeQuantized, recipe: Recipe) -> None:
     """Requires that codes are in the recipe's format, since they are never quantized again."""
     if isinstance(w, QuantizedArray) and recipe.weights not in (None, w.format):

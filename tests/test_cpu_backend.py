@@ -30,7 +30,7 @@ from jmoe.backends import registry
 from jmoe.backends.cpu import library
 from jmoe.backends.cpu.backend import WINDOW_ROWS
 from jmoe.backends.cpu.calls import Kernels, ToRows
-from jmoe.backends.grouped.permute import sort_by_expert, window
+from jmoe.backends.grouped.permute import permute, window
 from jmoe.quant import Format
 from jmoe.quant.operands import LazyQuantized, View
 from jmoe.weights import MATRICES
@@ -79,9 +79,9 @@ def test_both_passes_in_each_dtype(backend, dtype, weight_dtype, bound):
 
 def kernels_read(weights, rows, instruction_set=""):
     """The first `rows` columns of one expert's weights, from a product with an identity."""
-    layout = sort_by_expert(np.zeros((rows, 1), int), 1, alignment=1, expected_size=rows)
+    perm = permute(np.zeros((rows, 1), int), 1, tile_m=1, rows_per_expert=rows)
     eye = np.eye(rows, weights.shape[2], dtype=np.float32)
-    return ToRows(Kernels(instruction_set, F32), 1, F32).native(layout, eye, [weights])[0].T
+    return ToRows(Kernels(instruction_set, F32), 1, F32).native(perm, eye, [weights])[0].T
 
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
@@ -202,10 +202,8 @@ def test_a_long_batch_goes_through_in_windows(recipe):
 
 
 def test_windows_hold_each_row_once_even_if_more_slots_were_filled_than_promised():
-    layout = sort_by_expert(
-        np.arange(8)[:, None] % 2, 2, alignment=1, expected_size=4, most_filled=5
-    )
-    parts = [window(layout, first, 3) for first in (0, 3)]
+    perm = permute(np.arange(8)[:, None] % 2, 2, tile_m=1, rows_per_expert=4, max_rows=5)
+    parts = [window(perm, first, 3) for first in (0, 3)]
     assert [part.sizes.tolist() for part in parts] == [[3, 0], [1, 1]]
     assert [part.tokens.tolist() for part in parts] == [[0, 2, 4], [6, 1, 8]]
 
@@ -276,10 +274,10 @@ def test_without_jit():
 
 
 def test_a_bad_index_is_an_error_and_no_crash():
-    layout = sort_by_expert(np.zeros((3, 1), int), 1, alignment=1, expected_size=3)
+    perm = permute(np.zeros((3, 1), int), 1, tile_m=1, rows_per_expert=3)
     call = ToRows(Kernels("", F32), 1, F32)
     with pytest.raises(Exception, match="cpu backend: a row names token 2 of 2"):
-        jax.block_until_ready(call.native(layout, normal(2, 8), [normal(1, 4, 8)]))
+        jax.block_until_ready(call.native(perm, normal(2, 8), [normal(1, 4, 8)]))
 
 
 @pytest.mark.parametrize(

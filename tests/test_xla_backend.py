@@ -20,7 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jmoe
-from jmoe.backends.grouped.permute import sort_by_expert
+from jmoe.backends.grouped.permute import permute
 from jmoe.backends.xla.tile_loop import for_each_tile
 from jmoe.quant import (
     FP8_BLOCK,
@@ -74,13 +74,13 @@ def test_every_e4m3_code_is_widened_as_ml_dtypes_does():
 
 
 @jax.jit(static_argnums=(1, 2))
-def visits(ids, alignment, heights):
+def visits(ids, tile_m, heights):
     """How often each slot is visited, by which expert, and the rows computed for each expert."""
-    layout = sort_by_expert(ids, 6, alignment=alignment, expected_size=4)
+    perm = permute(ids, 6, tile_m=tile_m, rows_per_expert=4)
 
     def store(tile, _, carry):
         counts, experts, rows = carry
-        slots = layout.slots.at[tile.rows].get(mode="fill", fill_value=ids.size)
+        slots = perm.assignments.at[tile.rows].get(mode="fill", fill_value=ids.size)
         return (
             counts.at[slots].add(1, mode="drop"),
             experts.at[slots].set(tile.expert, mode="drop"),
@@ -88,7 +88,7 @@ def visits(ids, alignment, heights):
         )
 
     init = jnp.zeros(ids.size, int), jnp.full(ids.size, -1), jnp.zeros(6, int)
-    return layout, *for_each_tile(layout, heights, lambda tile: (), store, init)
+    return perm, *for_each_tile(perm, heights, lambda tile: (), store, init)
 
 
 @settings(max_examples=60)
@@ -98,29 +98,27 @@ def visits(ids, alignment, heights):
 )
 def test_work_follows_the_rows_routed(ids, tiling):
     ids = np.array(ids, np.int32)
-    layout, counts, experts, rows = jax.device_get(visits(ids.reshape(20, 2), *tiling))
+    perm, counts, experts, rows = jax.device_get(visits(ids.reshape(20, 2), *tiling))
     valid = (ids >= 0) & (ids < 6)
     np.testing.assert_array_equal(counts, valid)
     np.testing.assert_array_equal(experts, np.where(valid, ids, -1))
-    (alignment, heights), sizes = tiling, np.bincount(ids[valid], minlength=6)
+    (tile_m, heights), sizes = tiling, np.bincount(ids[valid], minlength=6)
     is_unpadded = ((sizes <= 2) | (sizes % 8 == 1)) & (1 in heights)
     np.testing.assert_array_equal(rows, np.where(is_unpadded, sizes, 4 * np.ceil(sizes / 4)))
     np.testing.assert_array_equal(
-        layout.slots[layout.rows.reshape(-1)[valid]], np.flatnonzero(valid)
+        perm.assignments[perm.rows.reshape(-1)[valid]], np.flatnonzero(valid)
     )
-    assert not np.any(layout.starts % alignment)
+    assert not np.any(perm.starts % tile_m)
 
 
 @pytest.mark.parametrize("num_experts", [32, 33])  # Counted, and sorted.
 def test_rows_are_in_the_order_of_a_stable_sort(num_experts):
     ids = np.random.default_rng(0).integers(-1, num_experts + 1, (50, 3), np.int32)
-    layout = jax.jit(lambda ids: sort_by_expert(ids, num_experts, alignment=1, expected_size=4))(
-        ids
-    )
+    perm = jax.jit(lambda ids: permute(ids, num_experts, tile_m=1, rows_per_expert=4))(ids)
     order = np.argsort(ids.ravel(), kind="stable")
     order = order[np.isin(ids.ravel()[order], np.arange(num_experts))]
-    np.testing.assert_array_equal(layout.slots[: len(order)], order)
-    np.testing.assert_array_equal(layout.sizes, np.bincount(ids.ravel()[order], None, num_experts))
+    np.testing.assert_array_equal(perm.assignments[: len(order)], order)
+    np.testing.assert_array_equal(perm.sizes, np.bincount(ids.ravel()[order], None, num_experts))
 
 
 @pytest.mark.parametrize(

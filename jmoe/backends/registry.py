@@ -1,66 +1,118 @@
-"""Which backend takes a problem, and why the others did not."""
+"""The one list of backends, and the choice of a backend for a call.
 
+`jmoe doctor`, the error messages and the test suite all read `BACKENDS`. To add a backend, write a
+module with a function `create(context: BackendContext) -> Backend`, and add one line there.
+"""
+
+import importlib
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+from jax.sharding import AbstractDevice
 
 from jmoe.backends import self_check
-from jmoe.backends.cpu.backend import Cpu
-from jmoe.backends.grouped.base import Backend, Problem
-from jmoe.backends.pallas.chips import Hopper, Tpu
-from jmoe.backends.xla.gemm import Xla
-from jmoe.pallas_kernels.api import Kernels
-from jmoe.pallas_kernels.base import Target
+from jmoe.backends.base import FEATURES, Backend, BackendContext, ExpertsSpec
 from jmoe.utils.checks import check_choice
 
-NAMES = ("hopper", "tpu", "cpu", "xla")  # In order of preference.
-_SELF_CHECKED = ("hopper", "tpu")  # The tests cannot run these on their devices.
-_INTERPRETED_CORES = 2  # So few that each thread block takes several tiles of a small problem.
+
+def load(module: str) -> Callable[[BackendContext], Backend]:
+    """Imports a backend's module, and returns its `create` function."""
+    create: Callable[[BackendContext], Backend] = importlib.import_module(module).create
+    return create
+
+
+# In the order in which "auto" asks them. The last accepts every call.
+BACKENDS = {
+    "hopper": load("jmoe.backends.pallas.hopper"),
+    "tpu": load("jmoe.backends.pallas.tpu"),
+    "cpu": load("jmoe.backends.cpu.backend"),
+    "xla": load("jmoe.backends.xla.backend"),
+}
+NAMES = BACKENDS.keys()
 
 # Holds the settings of the Pallas interpreters, or None. It is part of jit's cache key, so that
 # nothing traced with the interpreters is reused without them.
 interpreter = jax.make_user_context(default_value=None)
 
 
-class Selection(NamedTuple):
-    """The backend chosen, and the (name, reason) of each that was asked before it."""
-
-    name: str
-    backend: Backend
-    refusals: tuple[tuple[str, str], ...]
-
-
 class RefusedError(ValueError):
-    """A named backend cannot take the problem."""
+    """The error of a named backend that cannot run a call.
+
+    Attributes:
+      reason: The backend's reason, without the rest of the message.
+    """
 
     reason: str
 
 
+class Candidates(NamedTuple):
+    """The backends that a call may use.
+
+    Attributes:
+      requested: The caller's `backend=`: a name, or `"auto"`.
+      backends: Each backend with its name, in order of preference.
+    """
+
+    requested: str
+    backends: tuple[tuple[str, Backend], ...]
+
+
 def check_backend(name: str) -> None:
     """Requires the name of a backend, or `"auto"`."""
-    check_choice("backend", name, ("auto", *NAMES))
+    check_choice("backend", name, ("auto", *BACKENDS))
 
 
-def select(name: str, problem: Problem) -> Selection:
-    """`"auto"` takes the first backend that accepts. A named backend never falls back."""
-    check_backend(name)
-    # The interpreters are for checking kernels, and far too slow to be chosen unasked.
-    interpret = None if name == "auto" else interpreter.value
-    target = Target(problem.device_kind, _INTERPRETED_CORES if interpret else problem.num_cores)
-    backends: dict[str, Backend] = {
-        "hopper": Hopper(Kernels("hopper", target, interpret)),
-        "tpu": Tpu(Kernels("tpu", target, interpret)),
-        "cpu": Cpu(problem.dtype, may_fall_back=name == "auto"),
-        "xla": Xla(),
-    }
-    refusals: list[tuple[str, str]] = []
-    for candidate in NAMES if name == "auto" else (name,):
-        reason = backends[candidate].refusal(problem)
-        if reason is None and name == "auto" and candidate in _SELF_CHECKED:
-            reason = self_check.failure(candidate, backends[candidate], problem)
-        if reason is None:
-            return Selection(candidate, backends[candidate], tuple(refusals))
-        refusals.append((candidate, reason))
+def create_candidates(requested: str, device: AbstractDevice) -> Candidates:
+    """Creates the backend called `requested`, or all of them for `"auto"`.
+
+    This reads the contexts that are in force, such as `interpret_kernels`. So it runs when a call
+    is planned, and not in the VJP's rules, which JAX may trace after those contexts have ended.
+    """
+    check_backend(requested)
+    if requested == "auto":
+        # The interpreters are for checking kernels, and far too slow to be chosen unasked.
+        names, context = list(BACKENDS), BackendContext(device, is_named=False)
+    else:
+        names, context = [requested], BackendContext(device, True, interpreter.value)
+    return Candidates(requested, tuple((name, BACKENDS[name](context)) for name in names))
+
+
+def select(candidates: Candidates, *specs: ExpertsSpec) -> Backend:
+    """Returns the first candidate that accepts all `specs`, or raises `RefusedError`."""
+    name, reason = ask(candidates, *specs).popitem()
+    if reason is None:
+        return dict(candidates.backends)[name]
     error = RefusedError(f"backend {name!r} cannot run this: {reason}; use backend='auto' or 'xla'")
-    error.reason = refusals[-1][1]
+    error.reason = reason
     raise error
+
+
+def ask(candidates: Candidates, *specs: ExpertsSpec) -> dict[str, str | None]:
+    """Asks the candidates in turn, until one accepts all `specs`.
+
+    Returns:
+      For each candidate that was asked, its reason to refuse, or `None` if it accepts.
+    """
+    answers: dict[str, str | None] = {}
+    for name, backend in candidates.backends:
+        reason = next(filter(None, (_unsupported_reason(backend, spec) for spec in specs)), None)
+        if reason is None and candidates.requested == "auto" and backend.needs_self_check:
+            reason = self_check.failure(name, backend, specs[0])
+        answers[name] = reason
+        if reason is None:
+            break
+    return answers
+
+
+def _unsupported_reason(backend: Backend, spec: ExpertsSpec) -> str | None:
+    """Returns the backend's own reason to refuse, or else names what it does not implement."""
+    if reason := backend.unsupported_reason(spec):
+        return reason
+    if missing := sorted(spec.features - backend.features):
+        return f"it does not support {' or '.join(FEATURES[feature] for feature in missing)}"
+    if spec.activation is None:
+        return None if backend.gemm else "it runs whole experts, and has no grouped_matmul"
+    if spec.training and not backend.has_backward:
+        return "it has no backward pass"
+    return None

@@ -1,0 +1,16 @@
+"""The layer as pure functions. The files are listed in the order in which a token meets them.
+
+- `moe.py`: the whole layer: the router, the experts and the zero experts.
+- `fused_moe.py`: the public function that runs the experts alone.
+- `plan.py`: a call's static choices: the dispatch schedule and the candidate backends.
+- `sharded.py`: `shard_map`, expert ids to slots, and the shared expert.
+- `chunking.py`: the loop over chunks of tokens that `max_tokens` asks for.
+- `dispatch.py`: dispatch, backend and combine on one device, with their one VJP.
+- `vjp.py`: what the two custom VJPs share.
+- `grouped_matmul.py`: the public function for a single grouped GEMM, and its VJP.
+- `explain.py`: a plan, in words.
+- `calibration.py`: static activation scales.
+
+From the router to the backend, every function takes the arguments of `fused_moe`: the tokens
+`x [T, H]`, a `routing [T, k]` and the experts' `weights`. An empty assignment has the id -1.
+"""

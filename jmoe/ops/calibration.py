@@ -1,32 +1,37 @@
-"""The activations that a batch gives rise to, and static scales that cover them."""
+"""Measures the activations of a batch, and fixes static scales that cover them.
+
+A static scale replaces the per-tensor scale that would otherwise be computed on every call.
+"""
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jmoe.activations import as_function
-from jmoe.backends.grouped.mlp import Mlp, arrange, hidden_rows
+from jmoe.backends.grouped import forward
+from jmoe.backends.xla.gemm import XlaGemm
 from jmoe.config import MoEConfig
 from jmoe.ops import moe
-from jmoe.ops.plan import Options, make_plan
+from jmoe.ops.plan import Options, plan_routed
 from jmoe.parallel.slots import place
 from jmoe.quant.blocks import largest_magnitude
 from jmoe.quant.formats import takes_static_scale
+from jmoe.quant.operands import dequantize
 from jmoe.quant.recipes import Recipe
 from jmoe.quant.rounding import static_scale
+from jmoe.routing.protocol import Routing
 from jmoe.routing.steps import in_range
 from jmoe.utils import meshes
 from jmoe.utils.checks import known_values
 from jmoe.utils.tracing import standard_promotion
-from jmoe.weights import ExpertWeights, matrices
+from jmoe.weights import ExpertWeights
 
 
 class Activations(NamedTuple):
-    """The unquantized left operands of one set of experts' two products."""
+    """The unquantized inputs of the two GEMMs of one set of experts."""
 
     x: jax.Array  # [T, H], zero for a token that has no expert.
     hidden: jax.Array  # [M, I], zero for a row that has none.
@@ -34,7 +39,7 @@ class Activations(NamedTuple):
 
 
 def expert_sets(parameters: moe.Parameters) -> list[ExpertWeights]:
-    """The routed experts and, if there is one, the shared expert."""
+    """Returns the routed experts and, if there is one, the shared expert."""
     return [w for w in (parameters.experts, parameters.shared) if w is not None]
 
 
@@ -43,39 +48,45 @@ def expert_sets(parameters: moe.Parameters) -> list[ExpertWeights]:
 def observe(
     config: MoEConfig, options: Options, parameters: moe.Parameters, batch: moe.Batch
 ) -> list[Activations]:
-    """The activations of each of `expert_sets`, in evaluation mode and without a recipe."""
+    """Returns the activations of each of `expert_sets`, in evaluation mode and without a recipe."""
     if batch.x.size == 0:
         raise ValueError("x holds no tokens; pass a batch like those that the layer will see")
     options = dataclasses.replace(options, recipe=Recipe(), backend="xla", parallel=None)
 
     def run(parameters: moe.Parameters, batch: moe.Batch) -> list[Activations]:
-        routed = moe.route(config, False, parameters, batch)
-        x, found = routed.x.astype(options.dtype), []
-        ids = in_range(routed.routing.expert_ids, config.num_experts)
+        x, routing, usable, *_ = moe.route(config, False, parameters, batch)
+        ids = in_range(routing.expert_ids, config.num_experts)
         if parameters.slot_experts is not None:
             ids = place(ids, parameters.slot_experts, shard=0)
-        placed = dataclasses.replace(routed.routing, expert_ids=ids)
-        routings = placed, moe.shared_routing(parameters, routed)
-        for weights, routing in zip(expert_sets(parameters), routings, strict=False):
-            ids = routing.expert_ids
-            plan = make_plan(options, matrices(weights).values(), *ids.shape)
-            activation = as_function(config.activation)
-            mlp = Mlp(plan.products, activation, routing.weigh_inputs)
-            saved = arrange(mlp, x, ids, routing.weights.astype(jnp.float32), weights)
-            hidden: Any = hidden_rows(mlp, saved, save=False)[0]
-            experts = saved.layout.experts
-            hidden = jnp.where((experts < saved.layout.num_experts)[:, None], hidden, 0)
-            is_routed = jnp.any(ids >= 0, axis=1, keepdims=True)
-            found.append(Activations(jnp.where(is_routed, x, 0), hidden, experts))
+        routing = dataclasses.replace(routing, expert_ids=ids)
+        found = [_activations(options, x, routing, parameters.experts)]
+        if parameters.shared is not None:
+            shared_routing = moe.route_to_shared(parameters, x, usable)
+            found.append(_activations(options, x, shared_routing, parameters.shared))
         return found
 
     return meshes.with_auto_axes(run, options.mesh, PartitionSpec())(parameters, batch)
 
 
+def _activations(
+    options: Options, x: jax.Array, routing: Routing, weights: ExpertWeights
+) -> Activations:
+    """Runs the first half of the experts' MLP on `xla`."""
+    x, gemm, spec = x.astype(options.dtype), XlaGemm(), plan_routed(options, routing, weights).spec
+    routing = dataclasses.replace(routing, weights=routing.weights.astype(jnp.float32))
+    rows = forward.sort_routing(gemm, spec, routing)
+    hidden = dequantize(forward.gate_up(gemm, spec, x, rows, weights)[0], options.dtype)
+    has_expert = (rows.perm.experts < rows.perm.num_experts)[:, None]
+    is_routed = jnp.any(routing.expert_ids >= 0, axis=1, keepdims=True)
+    return Activations(
+        jnp.where(is_routed, x, 0), jnp.where(has_expert, hidden, 0), rows.perm.experts
+    )
+
+
 def calibrate(
     config: MoEConfig, options: Options, parameters: moe.Parameters, batch: moe.Batch
 ) -> list[ExpertWeights]:
-    """Each of `expert_sets`, with static scales that cover the batch and all earlier ones."""
+    """Returns each of `expert_sets`, with static scales that cover this and earlier batches."""
     format = options.recipe.activations
     if format is None or not takes_static_scale(format):
         raise ValueError(
@@ -94,7 +105,7 @@ def calibrate(
         scale = static_scale(amax, format)
         return jnp.full(count, scale) if old is None else jnp.maximum(old, scale)
 
-    # All experts get the same scale: one that the batch hardly reached would clip with its own.
+    # All experts get the same scale. An expert that saw few tokens would clip with one of its own.
     return [
         dataclasses.replace(
             weights,

@@ -1,4 +1,4 @@
-"""Running a function over chunks of rows, so that memory does not grow with their number."""
+"""Runs a function over chunks of tokens, so that its memory does not grow with their number."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,43 +9,68 @@ from jax import lax
 
 from jmoe.quant.array import QuantizedArray
 
-Rows = TypeVar("Rows")
+Tokens = TypeVar("Tokens")
+Weights = TypeVar("Weights")
 
 
-def padded(rows: Rows, multiple: int) -> Rows:
-    """Adds rows of zeros to a pytree of matrices."""
-    missing = -len(jax.tree.leaves(rows)[0]) % multiple
-    return jax.tree.map(lambda a: jnp.pad(a, ((0, missing), (0, 0))), rows) if missing else rows
+def pad_tokens(tokens: Tokens, multiple: int) -> Tokens:
+    """Pads every array `[T, n]` in a pytree until T is a multiple of `multiple`.
+
+    Integer arrays are expert ids, and are padded with -1. The others are padded with zeros.
+    """
+    missing = -len(jax.tree.leaves(tokens)[0]) % multiple
+
+    def pad(a: jax.Array) -> jax.Array:
+        fill = -1 if jnp.issubdtype(a.dtype, jnp.integer) else 0
+        return jnp.pad(a, ((0, missing), (0, 0)), constant_values=fill)
+
+    return jax.tree.map(pad, tokens) if missing else tokens
 
 
 def in_chunks(
-    run: Callable[..., jax.Array], rows: Any, weights: tuple[Any, ...], count: int, size: int
+    run: Callable[[Tokens, Weights], jax.Array],
+    tokens: Tokens,
+    weights: Weights,
+    num_chunks: int,
+    chunk_size: int,
 ) -> jax.Array:
-    """`run(rows, *weights)`, on `count` chunks of `size` rows, each recomputed for gradients."""
-    num_rows, rows = len(jax.tree.leaves(rows)[0]), padded(rows, count * size)
-    if count == 1:
-        return run(rows, *weights)[:num_rows]
+    """Computes `run(tokens, weights)` one chunk at a time. The backward pass recomputes each.
 
-    # A loop adds up a gradient in its variable's dtype, so narrow weights get a float32 stand-in.
+    Args:
+      run: Returns an array with a row for each token of its chunk.
+      tokens: A pytree of arrays `[T, n]`. They are padded to `num_chunks * chunk_size` rows.
+      weights: A pytree that every chunk receives whole.
+      num_chunks, chunk_size: The number of chunks, and the tokens in each.
+    """
+    num_tokens = len(jax.tree.leaves(tokens)[0])
+    tokens = pad_tokens(tokens, num_chunks * chunk_size)
+    if num_chunks == 1:
+        return run(tokens, weights)[:num_tokens]
+
+    # A loop sums a gradient in its variable's dtype, so each 16-bit weight gets a float32 twin.
     leaves, tree = jax.tree.flatten(weights, lambda w: isinstance(w, QuantizedArray))
-    narrow = jnp.bfloat16, jnp.float16
-    wide = [w.astype(jnp.float32) if getattr(w, "dtype", int) in narrow else None for w in leaves]
+    halves = jnp.bfloat16, jnp.float16
+    twins = [w.astype(jnp.float32) if getattr(w, "dtype", int) in halves else None for w in leaves]
 
     def run_chunk(chunk: Any) -> jax.Array:
         tied = (
-            w if stand_in is None else _credited_to(lax.stop_gradient(w), stand_in)
-            for w, stand_in in zip(leaves, wide, strict=True)
+            w if w_f32 is None else _redirect_gradient(lax.stop_gradient(w), w_f32)
+            for w, w_f32 in zip(leaves, twins, strict=True)
         )
-        return run(chunk, *jax.tree.unflatten(tree, tied))
+        return run(chunk, jax.tree.unflatten(tree, tied))
 
-    chunks = jax.tree.map(lambda a: a.reshape(count, size, -1), rows)
-    return lax.map(jax.checkpoint(run_chunk), chunks).reshape(count * size, -1)[:num_rows]
+    chunks = jax.tree.map(lambda a: a.reshape(num_chunks, chunk_size, -1), tokens)
+    outputs = lax.map(jax.checkpoint(run_chunk), chunks)
+    return outputs.reshape(num_chunks * chunk_size, -1)[:num_tokens]
 
 
 @jax.custom_vjp
-def _credited_to(w: jax.Array, stand_in: jax.Array) -> jax.Array:
-    """`w`, whose gradient goes to `stand_in`. That is never read, and so never computed."""
+def _redirect_gradient(w: jax.Array, w_f32: jax.Array) -> jax.Array:
+    """Returns `w`, and sends its gradient to `w_f32`, so that the chunks' sum is float32.
+
+    Nothing reads the value of `w_f32`, so XLA never makes that copy.
+    """
     return w
 
 
-_credited_to.defvjp(lambda w, _: (w, None), lambda _, g: (None, g.astype(jnp.float32)))
+_redirect_gradient.defvjp(lambda w, _: (w, None), lambda _, g: (None, g.astype(jnp.float32)))

@@ -1,21 +1,29 @@
-"""Quantize, dispatch, experts and combine on one device, with their one VJP.
+"""Dispatch, backend and combine on one device, with their one VJP.
 
-The first round keeps its residuals. Further rounds run in a loop whose length depends on the
-routing, so the backward pass runs that loop again and recomputes theirs.
+Dispatch sends each token to the ranks that hold its experts, and combine sends the outputs back
+and sums them. If all of a token's experts are on its own device, both are skipped. The backward
+pass dispatches the cotangent along the same routes, and combines the tokens' gradients.
+
+A dispatcher with bounded buffers may need several rounds. The first round keeps its residuals.
+Further rounds run in a loop whose length depends on the routing, so the backward pass runs that
+loop again and recomputes their residuals.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
-from jmoe.backends.grouped import mlp as experts
-from jmoe.backends.grouped.mlp import Mlp, Saved
-from jmoe.backends.grouped.quantizer import primal_values
+from jmoe.backends.base import Backend, ExpertsSpec, Gradients, Residuals
+from jmoe.backends.grouped.quantizer import Quantizer
+from jmoe.ops.plan import Plan, spec_of_round
+from jmoe.ops.vjp import is_perturbed, pack_fields, primal_values, unpack_fields
 from jmoe.parallel.dispatch.rounds import (
     Round,
     count_waiting,
@@ -25,214 +33,272 @@ from jmoe.parallel.dispatch.rounds import (
     next_round,
 )
 from jmoe.parallel.protocol import Dispatcher
-from jmoe.parallel.schedule import DispatchSchedule
 from jmoe.quant.array import QuantizedArray
-from jmoe.quant.formats import Format
-from jmoe.quant.operands import MaybeQuantized, widen
+from jmoe.quant.operands import MaybeQuantized, dequantize
 from jmoe.quant.rounding import encode_rows
+from jmoe.routing.protocol import Routing
+from jmoe.routing.steps import in_range
 from jmoe.utils.tracing import first_order, standard_promotion
 from jmoe.weights import ExpertWeights
 
-
-@dataclasses.dataclass(frozen=True)
-class Exchange:
-    """The static part of a call. `combine_format` is that of the outputs on their way back."""
-
-    mlp: Mlp
-    schedule: DispatchSchedule
-    combine_format: Format | None = None
+Tree = TypeVar("Tree")
+Route = Any  # A dispatcher's own pytree, which says where each token goes in one round.
 
 
-class Tokens(NamedTuple):
-    """One device's tokens."""
+class _Dispatched(NamedTuple):
+    """What the backward pass needs in order to repeat a dispatch."""
 
-    x: MaybeQuantized  # [T, H]
-    ids: jax.Array  # int32 [T, k], among the slots of all ranks that tokens travel to, or -1.
-    weights: jax.Array  # float32 [T, k]
+    is_routed: jax.Array  # [T], whether each token has an expert.
+    routes: list[Route]  # The first round's, for each micro-batch.
+    waiting: tuple[MaybeQuantized, Routing] | None  # The assignments left for further rounds.
 
 
-class Held(NamedTuple):
-    """One device's experts."""
+class _Saved(NamedTuple):
+    """The residuals of the VJP."""
 
     weights: ExpertWeights
-    owners: jax.Array | None = None  # The expert in each of its slots, under a placement.
-
-
-class _Residuals(NamedTuple):
-    held: Held
-    routed: jax.Array  # [T], the tokens that have an expert.
-    routes: list[Any]  # For each micro-batch.
-    saved: list[Saved]  # For each micro-batch, without what `held` has.
-    waiting: Tokens | None  # What the first round left.
+    slot_experts: jax.Array | None
+    dispatched: _Dispatched | None
+    residuals: list[Residuals]  # The backend's, for each micro-batch.
+    trainable: np.ndarray  # From `pack_fields`.
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def run_experts(
-    exchange: Exchange, tokens: Tokens, held: Held, beside: jax.Array | None = None
+    plan: Plan,
+    x: jax.Array,
+    routing: Routing,
+    weights: ExpertWeights,
+    slot_experts: jax.Array | None,
+    overlap_with: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array | None]:
-    """The output `[T, H]` in the dtype of `x`, and `beside`, which overlaps with the dispatch."""
-    return _run(exchange, tokens, held, beside, save=False)[0]
+    """Runs one device's tokens through their experts, on whichever rank those are.
+
+    Args:
+      plan: The static choices.
+      x: The tokens `[T, H]`.
+      routing: `[T, k]`. The ids count the slots of all ranks that the dispatcher reaches.
+      weights: This device's experts.
+      slot_experts: The expert in each of this device's slots, under a placement.
+      overlap_with: The result of other work, which should run during the first dispatch.
+
+    Returns:
+      The output `[T, H]` in the dtype of `x`, and `overlap_with`.
+    """
+    backend, spec = plan.select(training=False)
+    return _forward(plan, backend, spec, x, routing, weights, slot_experts, overlap_with)[:2]
 
 
-def _run(
-    exchange: Exchange, tokens: Tokens, held: Held, beside: Any, *, save: bool
-) -> tuple[tuple[jax.Array, Any], _Residuals]:
-    mlp, dispatcher, products = exchange.mlp, exchange.schedule.dispatcher, exchange.mlp.products
-    routed = jnp.any(tokens.ids >= 0, axis=1)
+def _forward(
+    plan: Plan,
+    backend: Backend,
+    spec: ExpertsSpec,
+    x: jax.Array,
+    routing: Routing,
+    weights: ExpertWeights,
+    slot_experts: jax.Array | None,
+    overlap_with: jax.Array | None,
+) -> tuple[jax.Array, jax.Array | None, _Dispatched | None, list[Residuals | None]]:
+    """Returns the results of `run_experts`, and then what `_Saved` keeps of them."""
+    dispatcher, overflow = plan.schedule.dispatcher, plan.schedule.overflow
+    if dispatcher is None:
+        y, only = backend.forward(spec, x, routing, weights, slot_experts)
+        return y.astype(spec.dtype), overlap_with, None, [only]
+
+    def run_round(
+        dispatcher: Dispatcher,
+        spec: ExpertsSpec,
+        messages: Sequence[tuple[Route, Any]],
+        overlap_with: jax.Array | None = None,
+    ) -> tuple[jax.Array, list[Residuals | None], jax.Array | None]:
+        def compute(_: int, message: Any) -> tuple[MaybeQuantized, Residuals | None]:
+            x, routing = _received(dispatcher, message)
+            y, residuals = backend.forward(spec, x, routing, weights, slot_experts)
+            if spec.max_rows is not None:  # A user's dispatcher may break its promise.
+                y = jnp.where(jnp.sum(routing.expert_ids >= 0) > spec.max_rows, jnp.nan, y)
+            format = plan.combine_format
+            return encode_rows(y, format) if format else y.astype(spec.dtype), residuals
+
+        return dispatch_and_combine(dispatcher, messages, compute, _to_float32, overlap_with)
+
+    is_routed = jnp.any(routing.expert_ids >= 0, axis=1)
     with jax.named_scope("quantize"):
-        format, static = products.recipe.activations, held.weights.input_scale
-        tokens = tokens._replace(x=products.quantize_tokens(tokens.x, format, routed, static))  # type: ignore[arg-type]
+        quantizer = Quantizer(spec.amax_axes)
+        sent = quantizer.tokens(x, spec.recipe.activations, is_routed, weights.input_scale)
+    batches = _micro_batches(dispatcher, (sent, routing))
+    rounds = [next_round(dispatcher, part.expert_ids) for _, part in batches]
+    messages = [_message(round, *batch) for round, batch in zip(rounds, batches, strict=True)]
+    y, residuals, overlap_with = run_round(dispatcher, spec, messages, overlap_with)
 
     waiting = None
-    if dispatcher is None:
-        y, only = experts.forward(mlp, experts.arrange(mlp, *tokens, *held), save=save)
-        routes, saved = [None], [only]
-    else:
-        parts = _micro_batches(dispatcher, tokens)
-        rounds = [next_round(dispatcher, part.ids) for part in parts]
-        batches = list(map(_departing, rounds, parts))
-        y, saved, beside = _forward_trip(exchange, dispatcher, batches, held, beside, save=save)
-        routes = [round.route for round in rounds]
-        if (overflow := exchange.schedule.overflow) is not None:
-            waiting = tokens._replace(ids=jnp.concatenate([round.waiting for round in rounds]))
-            y = _add_overflow(exchange, overflow, waiting, held, y)
-    saved = [part._replace(weights=None, owners=None) for part in saved]  # type: ignore[arg-type]
-    return (y.astype(products.dtype), beside), _Residuals(held, routed, routes, saved, waiting)
+    if overflow is not None:
+        ids = jnp.concatenate([round.waiting for round in rounds])
+        waiting = sent, dataclasses.replace(routing, expert_ids=ids)
+        later_spec = spec_of_round(plan.spec, overflow)  # Further rounds keep no residuals.
+
+        def add(round: Round, y: jax.Array) -> jax.Array:
+            return y + run_round(overflow, later_spec, [_message(round, sent, routing)])[0]
+
+        with jax.named_scope("overflow"):
+            y, stuck = further_rounds(overflow, spec.amax_axes.all, ids, add, y)
+            y = jnp.where(jnp.any(stuck >= 0, axis=1, keepdims=True), jnp.nan, y)
+    dispatched = _Dispatched(is_routed, [round.route for round in rounds], waiting)
+    return y.astype(spec.dtype), overlap_with, dispatched, residuals
 
 
-def _micro_batches(dispatcher: Dispatcher, rows: Any) -> list[Any]:
-    size, total = dispatcher.traffic.num_tokens, len(jax.tree.leaves(rows)[0])
-    return [jax.tree.map(lambda x, i=i: x[i : i + size], rows) for i in range(0, total, size)]
+def _micro_batches(dispatcher: Dispatcher, tree: Tree) -> list[Tree]:
+    """Cuts every array `[T, ...]` into parts of as many tokens as `dispatcher` was made for."""
+    size, total = dispatcher.traffic.num_tokens, len(jax.tree.leaves(tree)[0])
+    return [jax.tree.map(lambda x, i=i: x[i : i + size], tree) for i in range(0, total, size)]
 
 
-def _departing(round: Round, tokens: Tokens) -> tuple[Any, Tokens]:
-    # Unused room arrives as zeros, so ids travel plus one.
-    return round.route, tokens._replace(ids=round.going + 1)
+def _message(
+    round: Round, x: MaybeQuantized, routing: Routing
+) -> tuple[Route, tuple[MaybeQuantized, Routing]]:
+    """Returns a round's route, and the rows to send along it.
+
+    The unused part of a buffer arrives as zeros. So ids are sent plus one, which makes zero empty.
+    """
+    return round.route, (x, dataclasses.replace(routing, expert_ids=round.going + 1))
 
 
-def _arrange(mlp: Mlp, dispatcher: Dispatcher, arrived: Tokens, held: Held) -> Saved:
-    arrived = arrived._replace(ids=local_ids(dispatcher, arrived.ids - 1))
-    return experts.arrange(mlp, *arrived, *held, dispatcher.pair_limit)
+def _received(
+    dispatcher: Dispatcher, message: tuple[MaybeQuantized, Routing]
+) -> tuple[MaybeQuantized, Routing]:
+    """Undoes the shift in `_message`, and empties the assignments to other ranks' experts."""
+    x, routing = message
+    ids = local_ids(dispatcher, routing.expert_ids - 1)
+    ids = in_range(ids, dispatcher.traffic.experts_per_rank)
+    return x, dataclasses.replace(routing, expert_ids=ids)
 
 
-def _widen(rows: Any) -> Any:
+def _to_float32(tree: Any) -> Any:
     return jax.tree.map(
-        lambda x: widen(x, jnp.float32), rows, is_leaf=lambda x: isinstance(x, QuantizedArray)
+        lambda x: dequantize(x, jnp.float32), tree, is_leaf=lambda x: isinstance(x, QuantizedArray)
     )
 
 
-def _forward_trip(
-    exchange: Exchange,
-    dispatcher: Dispatcher,
-    batches: list[tuple[Any, Tokens]],
-    held: Held,
-    beside: Any = None,
-    *,
-    save: bool = False,
-) -> tuple[jax.Array, list[Saved], Any]:
-    mlp, format = exchange.mlp, exchange.combine_format
-
-    def compute(_: int, arrived: Tokens) -> tuple[MaybeQuantized, Saved]:
-        y, saved = experts.forward(mlp, _arrange(mlp, dispatcher, arrived, held), save=save)
-        if (limit := dispatcher.pair_limit) is not None:  # A user's dispatcher may break its word.
-            y = jnp.where(saved.layout.sizes.sum() > limit, jnp.nan, y)
-        return encode_rows(y, format) if format else y.astype(mlp.products.dtype), saved
-
-    return dispatch_and_combine(dispatcher, batches, compute, _widen, beside)
-
-
-@jax.named_scope("overflow")
-def _add_overflow(
-    exchange: Exchange, dispatcher: Dispatcher, waiting: Tokens, held: Held, y: jax.Array
-) -> jax.Array:
-    def add(round: Round, y: jax.Array) -> jax.Array:
-        return y + _forward_trip(exchange, dispatcher, [_departing(round, waiting)], held)[0]
-
-    y, stuck = further_rounds(dispatcher, exchange.mlp.products.axes, waiting.ids, add, y)
-    return jnp.where(jnp.any(stuck >= 0, axis=1, keepdims=True), jnp.nan, y)
-
-
 @standard_promotion()
-def _forward(exchange: Exchange, *arguments: Any) -> tuple[Any, _Residuals]:
-    tokens, held, beside = primal_values(arguments)
-    guarded = first_order(tokens)
-    results, residuals = _run(exchange, guarded, held, beside, save=True)
-    # As the argument itself, x is kept once for the experts and the router together.
-    return results, jax.tree.map(lambda a: tokens.x if a is guarded.x else a, residuals)
-
-
-def _backward_trip(
-    mlp: Mlp,
-    dispatcher: Dispatcher,
-    batches: list[tuple[Any, Any]],
-    unpack: Callable[[int, Any], tuple[Saved, MaybeQuantized]],
-) -> tuple[Any, ExpertWeights]:
-    def compute(index: int, arrived: Any) -> tuple[Any, ExpertWeights]:
-        (dx, d_slots), d_weights = experts.backward(mlp, *unpack(index, arrived))
-        return (dx.astype(mlp.products.dtype), d_slots), d_weights
-
-    d_tokens, d_weights, _ = dispatch_and_combine(dispatcher, batches, compute, _widen)
-    return d_tokens, functools.reduce(_add, d_weights)
-
-
-def _add(a: Any, b: Any) -> Any:
-    return jax.tree.map(lambda total, part: total + part.astype(total.dtype), a, b)
-
-
-@jax.named_scope("overflow")
-def _add_overflow_gradients(
-    mlp: Mlp,
-    dispatcher: Dispatcher,
-    waiting: Tokens,
-    held: Held,
-    dy: MaybeQuantized,
-    gradients: Any,
-) -> Any:
-    def recompute(_: int, arrived: tuple[Tokens, MaybeQuantized]) -> tuple[Saved, MaybeQuantized]:
-        saved = _arrange(mlp, dispatcher, arrived[0], held)
-        return experts.hidden_rows(mlp, saved, save=True)[1], arrived[1]
-
-    def add(round: Round, total: Any) -> Any:
-        route, tokens = _departing(round, waiting)
-        return _add(total, _backward_trip(mlp, dispatcher, [(route, (tokens, dy))], recompute))
-
-    def add_all(first: Any) -> Any:
-        total = further_rounds(dispatcher, axes, waiting.ids, add, _widen(first))[0]
-        return jax.tree.map(lambda wide, x: wide.astype(x.dtype), total, first)
-
-    axes = mlp.products.axes
-    if all(x.dtype == jnp.float32 for x in jax.tree.leaves(gradients)):
-        return add_all(gradients)
-    # Rounds add up in float32. A step without any need not pay for the conversions.
-    return lax.cond(count_waiting(waiting.ids, axes) > 0, add_all, lambda x: x, gradients)
-
-
-@standard_promotion()
-def _backward(exchange: Exchange, residuals: _Residuals, cotangents: Any) -> tuple[Any, ...]:
-    mlp, dispatcher, products = exchange.mlp, exchange.schedule.dispatcher, exchange.mlp.products
-    cotangent, d_beside = cotangents
-    if not isinstance(cotangent, jax.Array):  # A symbolic zero.
-        return None, None, d_beside
-    # Without this, XLA keeps the forward pass's gathered rows and quantized weights, to reuse them.
-    xs, held, cotangent = lax.optimization_barrier(
-        ([part.x for part in residuals.saved], residuals.held, cotangent)
+def _forward_rule(plan: Plan, *arguments: Any) -> tuple[tuple[jax.Array, jax.Array | None], _Saved]:
+    x, routing, weights, slot_experts, overlap_with = primal_values(arguments)
+    trainable = (name for name in plan.float_fields if is_perturbed(getattr(arguments[2], name)))
+    backend, spec = plan.select(training=True)
+    guarded_x, routing = first_order((x, routing))
+    y, overlap_with, dispatched, residuals = _forward(
+        plan, backend, spec, guarded_x, routing, weights, slot_experts, overlap_with
     )
-    saved = [
-        part._replace(x=x, **held._asdict()) for part, x in zip(residuals.saved, xs, strict=True)
-    ]
-    with jax.named_scope("quantize"):
-        format = products.recipe.gradients
-        dy = products.quantize_tokens(first_order(cotangent), format, residuals.routed)
+    kept = [part for part in residuals if part is not None]
+    saved = _Saved(weights, slot_experts, dispatched, kept, pack_fields(trainable))
+    # Saved as the argument itself, x is kept once for the experts and the router together.
+    return (y, overlap_with), jax.tree.map(lambda a: x if a is guarded_x else a, saved)
 
-    if dispatcher is None:
-        gradients = experts.backward(mlp, saved[0], dy)
+
+@standard_promotion()
+def _backward_rule(plan: Plan, saved: _Saved, cotangents: Any) -> tuple[Any, ...]:
+    dy, d_overlap_with = cotangents
+    if isinstance(dy, SymbolicZero):
+        return None, None, None, None, d_overlap_with
+    backend, spec = plan.select(training=True)
+    spec = dataclasses.replace(spec, trainable=unpack_fields(saved.trainable))
+    # Without the barrier, XLA keeps the forward pass's gathered rows and quantized weights alive,
+    # in order to reuse them here.
+    xs, weights, slot_experts, dy = lax.optimization_barrier(
+        ([part.x for part in saved.residuals], saved.weights, saved.slot_experts, dy)
+    )
+    residuals = [part._replace(x=x) for part, x in zip(saved.residuals, xs, strict=True)]
+    dy = first_order(dy)
+    if saved.dispatched is None:
+        gradients = backend.backward(spec, residuals[0], weights, slot_experts, dy)
     else:
-        batches = list(zip(residuals.routes, _micro_batches(dispatcher, dy), strict=True))
-        gradients = _backward_trip(mlp, dispatcher, batches, lambda i, dy: (saved[i], dy))
-    if (overflow := exchange.schedule.overflow) and residuals.waiting:
-        gradients = _add_overflow_gradients(mlp, overflow, residuals.waiting, held, dy, gradients)
-    (dx, d_slots), d_weights = gradients
-    return Tokens(dx.astype(products.dtype), None, d_slots), Held(d_weights), d_beside  # type: ignore[arg-type]
+        saved = saved._replace(weights=weights, slot_experts=slot_experts, residuals=residuals)
+        gradients = _dispatched_gradients(plan, backend, spec, saved, dy)
+
+    # In a cotangent, None stands for zeros.
+    no_ids: Any = None
+    d_routing = Routing(
+        no_ids, gradients.routing_weights, weigh_inputs="weigh_inputs" in spec.features
+    )
+    fields: dict[str, Any] = {"up": None, "down": None, **gradients.weights}
+    return gradients.x.astype(spec.dtype), d_routing, ExpertWeights(**fields), None, d_overlap_with
 
 
-run_experts.defvjp(_forward, _backward, symbolic_zeros=True)
+run_experts.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
+
+
+def _dispatched_gradients(
+    plan: Plan, backend: Backend, spec: ExpertsSpec, saved: _Saved, cotangent: jax.Array
+) -> Gradients:
+    """Sends the cotangent `[T, H]` to the experts in every round, and sums what comes back."""
+    dispatcher, overflow = plan.schedule.dispatcher, plan.schedule.overflow
+    assert dispatcher is not None
+    assert saved.dispatched is not None
+    (is_routed, routes, waiting), experts = saved.dispatched, (saved.weights, saved.slot_experts)
+    with jax.named_scope("quantize"):
+        dy = Quantizer(spec.amax_axes).tokens(cotangent, spec.recipe.gradients, is_routed)
+
+    def from_saved(index: int, dy: MaybeQuantized) -> Gradients:
+        return backend.backward(spec, saved.residuals[index], *experts, dy)
+
+    messages = list(zip(routes, _micro_batches(dispatcher, dy), strict=True))
+    gradients = _backward_round(dispatcher, messages, from_saved, spec.dtype)
+    if overflow is None or waiting is None:
+        return gradients
+    later_spec = spec_of_round(spec, overflow)
+
+    def from_recomputed(_: int, message: Any) -> Gradients:
+        tokens, dy = message
+        residuals = backend.recompute(later_spec, *_received(overflow, tokens), *experts)
+        return backend.backward(later_spec, residuals, *experts, dy)
+
+    def add(round: Round, total: Gradients) -> Gradients:
+        route, tokens = _message(round, *waiting)
+        found = _backward_round(overflow, [(route, (tokens, dy))], from_recomputed, spec.dtype)
+        return _add(total, found)
+
+    return _add_further_rounds(overflow, spec.amax_axes.all, waiting[1].expert_ids, add, gradients)
+
+
+def _backward_round(
+    dispatcher: Dispatcher,
+    messages: Sequence[tuple[Route, Any]],
+    differentiate: Callable[[int, Any], Gradients],
+    dtype: np.dtype,
+) -> Gradients:
+    """Runs one round of the backward pass.
+
+    `differentiate` takes a micro-batch's index and its message as it arrived. The gradients of the
+    tokens go back to their ranks in `dtype`, and those of the weights stay on this rank.
+    """
+
+    def compute(index: int, message: Any) -> tuple[Any, dict[str, jax.Array]]:
+        dx, d_routing_weights, d_weights = differentiate(index, message)
+        return (dx.astype(dtype), d_routing_weights), d_weights
+
+    (dx, d_routing_weights), d_weights, _ = dispatch_and_combine(
+        dispatcher, messages, compute, _to_float32
+    )
+    return Gradients(dx, d_routing_weights, functools.reduce(_add, d_weights))
+
+
+def _add(total: Tree, part: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: a + b.astype(a.dtype), total, part)
+
+
+@jax.named_scope("overflow")
+def _add_further_rounds(
+    dispatcher: Dispatcher,
+    axes: tuple[str, ...],
+    waiting_ids: jax.Array,
+    add: Callable[[Round, Gradients], Gradients],
+    first: Gradients,
+) -> Gradients:
+    """Adds the gradients of each further round to those of the `first`, in float32."""
+
+    def add_all(first: Gradients) -> Gradients:
+        total = further_rounds(dispatcher, axes, waiting_ids, add, _to_float32(first))[0]
+        return jax.tree.map(lambda a, like: a.astype(like.dtype), total, first)
+
+    if all(x.dtype == jnp.float32 for x in jax.tree.leaves(first)):
+        return add_all(first)
+    # A step with no further round need not pay for the conversions to float32 and back.
+    return lax.cond(count_waiting(waiting_ids, axes) > 0, add_all, lambda x: x, first)

@@ -1,87 +1,124 @@
-"""How a call would run, in words."""
+"""Describes in words how a call of the layer would run. This is the text of `MoE.explain`."""
 
-import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jmoe.backends import registry
+from jmoe.backends.base import AmaxAxes
+from jmoe.backends.grouped.quantizer import Quantizer
 from jmoe.config import MoEConfig
 from jmoe.ops import moe
-from jmoe.ops.plan import Options, Plan
-from jmoe.ops.sharded import plan_routed
-from jmoe.parallel.expert_parallel import ExpertParallel
+from jmoe.ops.plan import Options, Plan, plan_routed, plan_shared
 from jmoe.parallel.protocol import Dispatcher
-from jmoe.quant.formats import FP8_TILE
-from jmoe.quant.operands import format_of
+from jmoe.quant.operands import MaybeQuantized, format_of
 from jmoe.quant.rounding import encode_rows
+from jmoe.routing.protocol import Routing
 from jmoe.utils.tracing import standard_promotion
+
+Line = tuple[str, str]  # A topic, and what there is to say about it.
 
 
 @standard_promotion()
 def explain(
     config: MoEConfig, options: Options, parameters: moe.Parameters, num_tokens: int
 ) -> str:
-    """One line for each choice."""
+    """Returns one line for each choice that a call with `num_tokens` tokens would make."""
+    routing, shared_routing = _abstract_routings(config, options, parameters, num_tokens)
+    weights, shared_weights = parameters.experts, parameters.shared
+    plan = plan_routed(options, routing, weights, has_shared=shared_weights is not None)
+    stored_format, k = format_of(weights.up), routing.expert_ids.shape[1]
+    lines = [
+        ("tokens", f"{num_tokens}, each to {k} of {config.num_experts} experts"),
+        ("dtype", options.dtype.name),
+        ("recipe", str(options.recipe)),
+        ("weights", f"codes in {stored_format}" if stored_format else "floats"),
+        *_backend_lines(plan),
+    ]
+    if shared_weights is not None:
+        shared = plan_shared(options, shared_routing, shared_weights, plan.schedule.chunk_tokens)
+        lines += [
+            (topic, f"for the shared expert: {text}")
+            for topic, text in _backend_lines(shared)
+            if (topic, text) not in lines
+        ]
+    lines += _schedule_lines(options, plan)
+    return "\n".join(f"{topic:<11} {text}" for topic, text in lines)
+
+
+def _abstract_routings(
+    config: MoEConfig, options: Options, parameters: moe.Parameters, num_tokens: int
+) -> tuple[Routing, Routing]:
+    """Returns the shapes of the routings to the routed experts and to the shared expert."""
+
+    def route(parameters: moe.Parameters, x: jax.Array, ids: jax.Array) -> tuple[Routing, Routing]:
+        routed = moe.route(config, False, parameters, moe.Batch(x, token_ids=ids))
+        return routed.routing, moe.route_to_shared(parameters, routed.x, routed.usable)
+
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), parameters)
     x = jax.ShapeDtypeStruct((num_tokens, config.hidden_size), options.dtype)
     token_ids = jax.ShapeDtypeStruct((num_tokens,), jnp.int32)
-    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), parameters)
-    route = functools.partial(moe.route, config, False)
-    batch = moe.Batch(x, token_ids=token_ids)  # type: ignore[arg-type]
-    k = jax.eval_shape(route, shapes, batch).routing.expert_ids.shape[1]
+    routing, shared_routing = jax.eval_shape(route, shapes, x, token_ids)
+    return routing, shared_routing
 
-    has_shared = parameters.shared is not None
-    plan = plan_routed(options, parameters.experts, num_tokens, k, has_shared=has_shared)
-    codes, schedule = format_of(parameters.experts.up), plan.schedule
-    lines = {
-        "tokens": f"{num_tokens}, each to {k} of {config.num_experts} experts",
-        "dtype": options.dtype.name,
-        "recipe": str(options.recipe),
-        "weights": f"codes in {codes}" if codes else "floats",
-        "backend": plan.backend_name,
-        **{f"not {name}": reason for name, reason in plan.refusals},
-        "dispatch": schedule.name,
-    }
-    if options.parallel and schedule.dispatcher:
-        lines |= _travel(options.parallel, plan, schedule.dispatcher, config.hidden_size)
+
+def _backend_lines(plan: Plan) -> Iterator[Line]:
+    """Names the backend for serving and the one for training, and why others were passed over."""
+    earlier: dict[str, str | None] = {}
+    for topic, training in ("backend", False), ("training", True):
+        specs = plan.specs(training=training)
+        answers = registry.ask(plan.candidates, *specs)
+        chosen = next((name for name, reason in answers.items() if reason is None), None)
+        yield topic, chosen or "refused"
+        for name, reason in answers.items():
+            if reason is not None and reason != earlier.get(name):
+                yield f"not {name}", reason
+        if chosen is not None:
+            fallbacks = dict(plan.candidates.backends)[chosen].fallbacks(specs[0])
+            yield from (("left to xla", f"{part}: {why}") for part, why in fallbacks.items())
+        earlier = answers
+
+
+def _schedule_lines(options: Options, plan: Plan) -> Iterator[Line]:
+    schedule = plan.schedule
+    if schedule.dispatcher is None:
+        yield "dispatch", schedule.name
+    else:
+        yield from _dispatch_lines(plan, schedule.dispatcher)
     if schedule.num_chunks > 1:
-        lines["chunks"] = f"{schedule.num_chunks} of {schedule.chunk_tokens} tokens on each device"
+        yield "chunks", f"{schedule.num_chunks} of {schedule.chunk_tokens} tokens on each device"
     if options.parallel:
         for topic, (on, reason) in zip(("shared", "micro-batch"), schedule.overlap, strict=True):
-            lines[topic] = f"overlap {'on' if on else 'off'}: {reason}"
-    return "\n".join(f"{topic:<11} {text}" for topic, text in lines.items())
+            yield topic, f"overlap {'on' if on else 'off'}: {reason}"
 
 
-def _travel(
-    parallel: ExpertParallel, plan: Plan, dispatcher: Dispatcher, hidden_size: int
-) -> dict[str, str]:
+def _dispatch_lines(plan: Plan, dispatcher: Dispatcher) -> Iterator[Line]:
     schedule, traffic = plan.schedule, dispatcher.traffic
-    out, back = _row_bytes(parallel, plan, hidden_size, traffic.k)
-    trips = schedule.num_chunks * schedule.chunk_tokens // traffic.num_tokens
-    rows, limit = trips * dispatcher.rows_sent, dispatcher.pair_limit
-    return {
-        "dispatch": f"{schedule.name} over {traffic.num_ranks} ranks"
-        + (f", because {schedule.reason}" if schedule.reason else ""),
-        "bytes sent": f"{rows * out:,} to dispatch and {rows * back:,} to combine, by each rank",
-        "rounds": "one, whatever the routing"
-        if limit is None
-        else f"one under an even load; a round brings a rank at most {limit:,} rows",
-    }
+    because = f", because {schedule.reason}" if schedule.reason else ""
+    yield "dispatch", f"{schedule.name} over {traffic.num_ranks} ranks{because}"
+
+    num_batches = schedule.num_chunks * schedule.chunk_tokens // traffic.num_tokens
+    rows = jax.eval_shape(functools.partial(_one_row_each_way, plan))
+    out, back = (num_batches * dispatcher.rows_sent * _num_bytes(row) for row in rows)
+    yield "bytes sent", f"{out:,} to dispatch and {back:,} to combine, by each rank"
+
+    if (limit := dispatcher.pair_limit) is None:
+        yield "rounds", "one, whatever the routing"
+    else:
+        yield "rounds", f"one under an even load; a round brings a rank at most {limit:,} rows"
 
 
-def _row_bytes(parallel: ExpertParallel, plan: Plan, hidden_size: int, k: int) -> tuple[int, int]:
-    """The size of a row on its way to an expert, and on its way back."""
-    products = dataclasses.replace(plan.products, axes=())
+def _one_row_each_way(plan: Plan) -> tuple[tuple[MaybeQuantized, jax.Array], MaybeQuantized]:
+    """Returns what is dispatched for one token, and what is sent back for it."""
+    spec, format = plan.spec, plan.combine_format
+    x = jnp.zeros((1, spec.hidden_size), spec.dtype)
+    token = Quantizer(AmaxAxes()).tokens(x, spec.recipe.activations, jnp.ones(1, bool))
+    ids_and_weights = jnp.zeros((2, spec.k), jnp.float32)
+    return (token, ids_and_weights), encode_rows(x, format) if format else x
 
-    def rows() -> tuple[Any, Any]:
-        x, routed = jnp.zeros((1, hidden_size), products.dtype), jnp.ones(1, bool)
-        token = products.quantize_tokens(x, products.recipe.activations, routed)
-        ids_and_weights = jnp.zeros((2, k), jnp.float32)
-        return (token, ids_and_weights), encode_rows(x, FP8_TILE) if parallel.fp8_combine else x
 
-    out, back = (
-        sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(row))
-        for row in jax.eval_shape(rows)
-    )
-    return out, back
+def _num_bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,8 +1,11 @@
-"""The whole block as a pure function: router, routed experts, zero experts and shared expert."""
+"""The whole layer as a pure function: the router, then the routed, shared and zero experts.
+
+A zero expert has no weights, and returns its input. Its id comes after those of the real experts.
+"""
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +15,7 @@ from jax.sharding import PartitionSpec
 from jmoe.config import MoEConfig, num_choices
 from jmoe.ops.fused_moe import check_tokens
 from jmoe.ops.plan import Options
-from jmoe.ops.sharded import Work, apply_experts
+from jmoe.ops.sharded import apply_experts
 from jmoe.parallel.slots import count_lost
 from jmoe.routing import protocol
 from jmoe.routing.capacity import over_capacity
@@ -27,7 +30,17 @@ from jmoe.weights import ExpertWeights
 
 
 class Parameters(NamedTuple):
-    """A layer's arrays. Those that its config lacks are `None`."""
+    """A layer's arrays. Those that its config lacks are `None`.
+
+    Attributes:
+      router: `[E, H]`, with a row for each zero expert too.
+      router_bias: `[E]`, added to the logits.
+      selection_bias: `[E]`, which changes the choice of experts but not their weights.
+      experts: The routed experts.
+      shared: The shared expert, which every token goes through.
+      shared_gate: `[1, H]`, whose sigmoid weighs the shared expert's output.
+      slot_experts: The expert in each slot of `experts`, under a placement.
+    """
 
     router: jax.Array
     router_bias: jax.Array | None
@@ -35,11 +48,11 @@ class Parameters(NamedTuple):
     experts: ExpertWeights
     shared: ExpertWeights | None
     shared_gate: jax.Array | None
-    slot_experts: jax.Array | None = None  # The expert in each row of `experts`, if it is placed.
+    slot_experts: jax.Array | None = None
 
 
 class Batch(NamedTuple):
-    """The arguments of a layer's call. `key` is `None` unless the call is random."""
+    """The arguments of `MoE.__call__`, and a random key if routing needs one."""
 
     x: jax.Array
     mask: jax.Array | None = None
@@ -49,12 +62,12 @@ class Batch(NamedTuple):
 
 
 class Routed(NamedTuple):
-    """A batch after routing, with its T tokens along one axis."""
+    """The results of `route`. The T tokens lie along one axis."""
 
     x: jax.Array  # [T, H], zero where a token is masked or not finite.
-    routing: Routing  # After drops.
-    usable: jax.Array  # [T, 1]: real and finite.
-    broken: jax.Array  # [T, 1]: real and not finite.
+    routing: Routing  # [T, k], after the drops that a capacity asks for.
+    usable: jax.Array  # [T, 1], whether a token is unmasked and finite.
+    broken: jax.Array  # [T, 1], whether a token is unmasked and not finite. It gives NaN.
     stats: MoEStats
 
 
@@ -82,21 +95,26 @@ def check_batch(config: MoEConfig, batch: Batch) -> None:
 def run_layer(
     config: MoEConfig, options: Options, training: bool, parameters: Parameters, batch: Batch
 ) -> tuple[jax.Array, MoEStats]:
-    """The output and the statistics for a checked batch."""
+    """Returns the output `[..., H]` and the routing's statistics, for a checked batch."""
 
     def run(parameters: Parameters, batch: Batch) -> tuple[jax.Array, MoEStats]:
         with jax.named_scope("route"):
-            routed = route(config, training, parameters, batch)
-        return _mix(config, options, parameters, routed).reshape(batch.x.shape), routed.stats
+            x, routing, usable, broken, stats = route(config, training, parameters, batch)
+        y = _apply_all_experts(config, options, x, routing, parameters, usable)
+        return _rows_or(~broken, y, jnp.nan).astype(options.dtype).reshape(batch.x.shape), stats
 
     spec = meshes.spec_of(batch.x)
-    replicated = {field.name: PartitionSpec() for field in dataclasses.fields(MoEStats)}
-    stats_specs = MoEStats(**replicated | {"expert_ids": PartitionSpec(*spec[:-1])})  # type: ignore[arg-type]
+    # A pytree of specs, in the shape of the statistics.
+    specs: dict[str, Any] = {field.name: PartitionSpec() for field in dataclasses.fields(MoEStats)}
+    stats_specs = MoEStats(**specs | {"expert_ids": PartitionSpec(*spec[:-1])})
     return meshes.with_auto_axes(run, options.mesh, (spec, stats_specs))(parameters, batch)
 
 
 def route(config: MoEConfig, training: bool, parameters: Parameters, batch: Batch) -> Routed:
-    """Routes the whole batch at once, so that the result does not depend on how it is sharded."""
+    """Computes the logits, and lets the routing method choose each token's experts.
+
+    It routes the whole batch at once, so that the result does not depend on how it is sharded.
+    """
     token_shape = batch.x.shape[:-1]
     x = batch.x.reshape(-1, config.hidden_size)
     real = jnp.ones((len(x), 1), bool) if batch.mask is None else batch.mask.reshape(-1, 1) != 0
@@ -144,22 +162,25 @@ def route(config: MoEConfig, training: bool, parameters: Parameters, batch: Batc
     return Routed(x, routing, usable, real & ~usable, stats)
 
 
-def shared_routing(parameters: Parameters, routed: Routed) -> Routing:
-    """Sends every usable token to the one shared expert, weighted by its gate."""
-    weights = jnp.ones(routed.usable.shape, jnp.float32)
+def route_to_shared(parameters: Parameters, x: jax.Array, usable: jax.Array) -> Routing:
+    """Returns the routing `[T, 1]` that sends each usable token to the shared expert."""
+    weights = jnp.ones(usable.shape, jnp.float32)
     if parameters.shared_gate is not None:
-        weights = jax.nn.sigmoid(_project(routed.x, parameters.shared_gate))
-    return Routing(jnp.where(routed.usable, 0, -1), weights)
+        weights = jax.nn.sigmoid(_project(x, parameters.shared_gate))
+    return Routing(jnp.where(usable, 0, -1), weights)
 
 
 @functools.partial(jax.checkpoint, static_argnums=2, prevent_cse=False)
 def _rows_or(chosen: jax.Array, x: jax.Array, others: float) -> jax.Array:
-    """A plain `where` would keep a mask and zeros of the size of `x` for the backward pass."""
+    """Returns the rows of `x` where `chosen [T, 1]` is true, and `others` in the rest.
+
+    Without the checkpoint, the backward pass would keep a mask and zeros of the size of `x`.
+    """
     return jnp.where(chosen, x, others)
 
 
 def _project(x: jax.Array, w: jax.Array) -> jax.Array:
-    """`x @ w.T` in float32, without a float32 copy of `x` for the backward pass to keep."""
+    """Returns `x @ w.T` in float32, without a float32 copy of `x` for the backward pass to keep."""
     return lax.dot_general(
         x,
         w,
@@ -169,14 +190,27 @@ def _project(x: jax.Array, w: jax.Array) -> jax.Array:
     )
 
 
-def _mix(config: MoEConfig, options: Options, parameters: Parameters, routed: Routed) -> jax.Array:
-    x, routing, shared = routed.x, routed.routing, None
-    if parameters.shared is not None:
-        shared = Work(shared_routing(parameters, routed), parameters.shared)
-    ids = in_range(routing.expert_ids, config.num_experts)
-    work = Work(dataclasses.replace(routing, expert_ids=ids), parameters.experts)
-    y = apply_experts(options, x, work, shared, parameters.slot_experts)
+def _apply_all_experts(
+    config: MoEConfig,
+    options: Options,
+    x: jax.Array,
+    routing: Routing,
+    parameters: Parameters,
+    usable: jax.Array,
+) -> jax.Array:
+    """Returns the float32 sum `[T, H]` of the routed, the shared and the zero experts."""
+    shared_routing = None if parameters.shared is None else route_to_shared(parameters, x, usable)
+    real_ids = in_range(routing.expert_ids, config.num_experts)
+    y = apply_experts(
+        options,
+        x,
+        dataclasses.replace(routing, expert_ids=real_ids),
+        parameters.experts,
+        shared_routing,
+        parameters.shared,
+        parameters.slot_experts,
+    )
     if config.num_zero_experts:
         weights = jnp.where(routing.expert_ids >= config.num_experts, routing.weights, 0)
         y += weights.sum(axis=1, keepdims=True, dtype=jnp.float32) * x
-    return _rows_or(~routed.broken, y, jnp.nan).astype(options.dtype)
+    return y

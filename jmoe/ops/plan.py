@@ -1,4 +1,4 @@
-"""The choices for one call: backend, dispatcher and sizes."""
+"""Turns the caller's options and the shapes of a call into its static choices, a `Plan`."""
 
 import dataclasses
 import math
@@ -7,26 +7,28 @@ from collections.abc import Iterable
 import numpy as np
 from jax.sharding import AbstractMesh
 
-from jmoe.activations import Activation, function_name
-from jmoe.backends.grouped.base import Problem
-from jmoe.backends.grouped.quantizer import Products
-from jmoe.backends.registry import select
+from jmoe.activations import GLU, Activation, as_function
+from jmoe.backends.base import AmaxAxes, Backend, ExpertsSpec, Feature
+from jmoe.backends.registry import Candidates, create_candidates, select
 from jmoe.parallel import expert_parallel
 from jmoe.parallel.expert_parallel import ExpertParallel, size_of
+from jmoe.parallel.protocol import Dispatcher
 from jmoe.parallel.schedule import DispatchSchedule, make_schedule
-from jmoe.quant.formats import is_per_tensor
+from jmoe.quant.formats import FP8_TILE, Format, is_per_tensor
 from jmoe.quant.operands import MaybeQuantized, format_of
 from jmoe.quant.recipes import Recipe
+from jmoe.routing.protocol import Routing
 from jmoe.sharding.specs import check_blocks, check_sizes
 from jmoe.utils import meshes
-from jmoe.weights import ExpertWeights
+from jmoe.weights import BIASES, STATIC_SCALES, ExpertWeights, float_fields, matrices
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """What the caller chose, checked and with defaults filled in.
+    """The keyword arguments of `fused_moe`, checked and with their defaults filled in.
 
     Attributes:
+      activation: The experts' activation. It is `None` only in `grouped_matmul`.
       mesh: The mesh that the call runs on, which may be empty.
     """
 
@@ -37,32 +39,64 @@ class Options:
     dtype: np.dtype
     mesh: AbstractMesh
 
-    def parts(self, *axes: str | None) -> int:
-        """Into how many parts some axes cut an argument. In a caller's `shard_map`, they have."""
+    def num_shards(self, *axes: str | None) -> int:
+        """Returns the number of shards along the mesh `axes`.
+
+        Inside the caller's own `shard_map` it is 1, because the arguments are already sharded.
+        """
         if self.parallel is None or self.mesh.manual_axes:
             return 1
         return size_of(self.parallel, *axes)
 
     @property
     def token_shards(self) -> int:
-        """Into how many parts the call cuts its tokens."""
-        return self.parts(*expert_parallel.token_axes(self.parallel)) if self.parallel else 1
+        """The number of shards that the call cuts its tokens into."""
+        return self.num_shards(*expert_parallel.token_axes(self.parallel)) if self.parallel else 1
 
-    def num_slots(self, weights: MaybeQuantized) -> int:
-        """How many experts all ranks hold together."""
+    def num_slots(self, w: MaybeQuantized) -> int:
+        """Returns the number of experts on all ranks together, given one of their matrices."""
         if self.parallel is None or not self.mesh.manual_axes:
-            return weights.shape[0]
-        return weights.shape[0] * expert_parallel.num_ranks(self.parallel)
+            return w.shape[0]
+        return w.shape[0] * expert_parallel.num_ranks(self.parallel)
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """How one set of experts runs."""
+    """How one set of experts, the routed ones or the shared one, runs on each device.
 
-    products: Products
+    Attributes:
+      schedule: How the tokens reach their experts.
+      candidates: The backends to choose from.
+      spec: What the backend is told about a call that is not differentiated.
+      float_fields: The fields of `ExpertWeights` that can have a gradient.
+      combine_format: The format in which the outputs are sent back, or `None` for floats.
+    """
+
     schedule: DispatchSchedule
-    backend_name: str
-    refusals: tuple[tuple[str, str], ...]
+    candidates: Candidates
+    spec: ExpertsSpec
+    float_fields: frozenset[str]
+    combine_format: Format | None = None
+
+    def specs(self, *, training: bool) -> list[ExpertsSpec]:
+        """Returns the spec of the first dispatch round and, if there can be more, of those."""
+        spec = self.spec
+        if training:
+            spec = dataclasses.replace(spec, training=True, trainable=self.float_fields)
+        if self.schedule.overflow is None:
+            return [spec]
+        return [spec, spec_of_round(spec, self.schedule.overflow)]
+
+    def select(self, *, training: bool) -> tuple[Backend, ExpertsSpec]:
+        """Chooses the backend for serving or for training, and returns it with the first spec."""
+        specs = self.specs(training=training)
+        return select(self.candidates, *specs), specs[0]
+
+
+def spec_of_round(spec: ExpertsSpec, dispatcher: Dispatcher) -> ExpertsSpec:
+    """Returns `spec` for the tokens that one round of `dispatcher` brings to a rank."""
+    num_tokens = dispatcher.traffic.num_ranks * dispatcher.traffic.num_tokens
+    return dataclasses.replace(spec, num_tokens=num_tokens, max_rows=dispatcher.pair_limit)
 
 
 def check_parallel(parallel: ExpertParallel | None) -> None:
@@ -77,7 +111,7 @@ def check_sharding(options: Options, weights: ExpertWeights) -> None:
     """Requires routed experts that can be sharded as the options ask."""
     if (parallel := options.parallel) is None:
         return
-    num_slots, (_, width, hidden_size) = options.num_slots(weights.up), weights.up.shape
+    num_slots, (_, intermediate_size, hidden_size) = options.num_slots(weights.up), weights.up.shape
     if parallel.num_slots not in (None, num_slots):
         raise ValueError(
             f"parallel has num_slots={parallel.num_slots}, but the weights hold {num_slots} "
@@ -85,93 +119,133 @@ def check_sharding(options: Options, weights: ExpertWeights) -> None:
         )
     expert_parallel.initial_slots(parallel, num_slots)
     if not options.mesh.manual_axes:
-        check_sizes(parallel, width, hidden_size)
-    check_blocks(parallel, weights, options.recipe, width // options.parts(parallel.tensor_axis))
+        check_sizes(parallel, intermediate_size, hidden_size)
+    shard_size = intermediate_size // options.num_shards(parallel.tensor_axis)
+    check_blocks(parallel, weights, options.recipe, shard_size)
 
 
-def make_plan(
-    options: Options,
-    matrices: Iterable[MaybeQuantized],
-    num_tokens: int,
-    k: int,
-    *,
-    has_shared: bool = False,
-    is_calibrated: bool = False,
+def plan_routed(
+    options: Options, routing: Routing, weights: ExpertWeights, *, has_shared: bool = False
 ) -> Plan:
-    """Plans a call of the routed experts.
+    """Plans a call of the routed experts. It reads only the arrays' shapes and formats.
 
     Args:
       options: The caller's choices.
-      matrices: The weights, of which only shapes and formats are read.
-      num_tokens: The tokens of the call.
-      k: Slots for each token.
-      has_shared: Whether a shared expert runs beside them.
-      is_calibrated: Whether the hidden activation has static scales.
+      routing: `[T, k]`, for all tokens of the call.
+      weights: The experts, as the call received them.
+      has_shared: Whether a shared expert can run while the tokens are dispatched.
     """
-    matrices, parallel, format = list(matrices), options.parallel, options.recipe.activations
-    num_slots = options.num_slots(matrices[0])
-    ranks = expert_parallel.num_ranks(parallel) if parallel else 1
+    parallel, format = options.parallel, options.recipe.activations
+    (num_tokens, k), num_slots = routing.expert_ids.shape, options.num_slots(weights.up)
+    num_ranks = expert_parallel.num_ranks(parallel) if parallel else 1
     schedule = make_schedule(
         parallel,
         num_tokens=-(-num_tokens // options.token_shards),
         k=k,
-        experts_per_rank=num_slots // ranks,
+        experts_per_rank=num_slots // num_ranks,
         platform=meshes.target_device(options.mesh).platform,
         has_shared=has_shared,
-        needs_all_rows=bool(format and is_per_tensor(format)) and not is_calibrated,
+        needs_all_rows=bool(format and is_per_tensor(format)) and weights.hidden_scale is None,
     )
-    tokens = schedule.chunk_tokens
-    replica_axes: tuple[str, ...] = ()
-    if schedule.dispatcher is not None:
-        tokens = ranks * schedule.dispatcher.traffic.num_tokens
+    (num_experts, intermediate_size, hidden_size), axes = weights.up.shape, AmaxAxes()
     if parallel:
-        is_sharded = expert_parallel.slot_axis(parallel) is not None
-        replica_axes = parallel.data_axes if is_sharded else expert_parallel.all_axes(parallel)
-    return _with_backend(options, matrices, schedule, tokens, k, num_slots, replica_axes)
+        slot_axis, all_axes = (
+            expert_parallel.slot_axis(parallel),
+            expert_parallel.all_axes(parallel),
+        )
+        num_experts //= options.num_shards(slot_axis)
+        intermediate_size //= options.num_shards(parallel.tensor_axis)
+        axes = AmaxAxes(all_axes, parallel.data_axes if slot_axis else all_axes, num_slots)
+    shape = num_experts, intermediate_size, hidden_size
+    spec = _make_spec(options, matrices(weights).values(), shape, schedule.chunk_tokens, k, axes)
+    if schedule.dispatcher is not None:
+        spec = spec_of_round(spec, schedule.dispatcher)
+    spec = dataclasses.replace(spec, rows_per_expert=_mean_rows(spec.num_tokens * k, num_slots))
+    return _plan_experts(options, schedule, spec, routing, weights)
 
 
-def plan_shared(options: Options, matrices: Iterable[MaybeQuantized], num_tokens: int) -> Plan:
-    """Plans the shared expert, which every device holds, for the `num_tokens` of one."""
+def plan_shared(
+    options: Options, routing: Routing, weights: ExpertWeights, num_tokens: int
+) -> Plan:
+    """Plans the shared expert, which every device holds, for the `num_tokens` of one chunk."""
+    all_axes = expert_parallel.all_axes(options.parallel) if options.parallel else ()
+    axes = AmaxAxes(all_axes, replicas=all_axes)
+    spec = _make_spec(options, matrices(weights).values(), weights.up.shape, num_tokens, 1, axes)
     schedule = make_schedule(None, num_tokens=num_tokens)
-    axes = expert_parallel.all_axes(options.parallel) if options.parallel else ()
-    return _with_backend(options, list(matrices), schedule, num_tokens, 1, 1, axes)
+    return _plan_experts(options, schedule, spec, routing, weights)
 
 
-def _with_backend(
+def plan_matmul(options: Options, w: MaybeQuantized, num_rows: int) -> Plan:
+    """Plans `grouped_matmul` of `num_rows` rows with the matrices `w [E, N, K]`."""
+    schedule = make_schedule(None, num_tokens=num_rows)
+    spec = _make_spec(options, [w], w.shape, schedule.chunk_tokens, 1, AmaxAxes())
+    fields = frozenset() if format_of(w) else frozenset({"up"})
+    return _checked(Plan(schedule, create_candidates(options.backend, spec.device), spec, fields))
+
+
+def _make_spec(
     options: Options,
-    matrices: list[MaybeQuantized],
-    schedule: DispatchSchedule,
+    stored: Iterable[MaybeQuantized],
+    shape: tuple[int, ...],
     num_tokens: int,
     k: int,
-    num_slots: int,
-    replica_axes: tuple[str, ...],
-) -> Plan:
-    recipe, parallel, device = (
-        options.recipe,
-        options.parallel,
-        meshes.target_device(options.mesh),
-    )
-    is_ours = parallel is not None and not options.mesh.manual_axes
-    problem = Problem(
-        device_kind=device.device_kind,
-        num_cores=device.num_cores,
-        partitioned=not is_ours and meshes.is_partitioned(options.mesh),
+    axes: AmaxAxes,
+) -> ExpertsSpec:
+    """Describes a plain MLP with the matrices `stored`, whose up is `shape` on each device."""
+    num_experts, intermediate_size, hidden_size = shape
+    has_own_shard_map = options.parallel is not None and not options.mesh.manual_axes
+    activation = options.activation
+    if isinstance(activation, str) and isinstance(function := as_function(activation), GLU):
+        activation = function
+    return ExpertsSpec(
+        device=meshes.target_device(options.mesh),
+        partitioned=not has_own_shard_map and meshes.is_partitioned(options.mesh),
         dtype=options.dtype,
-        weight_formats=frozenset(format_of(w) or recipe.weights for w in matrices),
-        activation_format=recipe.activations,
-        activation=None if options.activation is None else function_name(options.activation),
         num_tokens=num_tokens,
-        expected_size=max(math.ceil(num_tokens * k / num_slots), 1),
+        k=k,
+        num_experts=num_experts,
+        hidden_size=hidden_size,
+        intermediate_size=intermediate_size,
+        rows_per_expert=_mean_rows(num_tokens * k, num_experts),
+        activation=activation,
+        recipe=options.recipe,
+        stored_formats=tuple(map(format_of, stored)),
+        amax_axes=axes,
     )
-    name, backend, refusals = select(options.backend, problem)
-    products = Products(
-        backend,
-        recipe,
-        options.dtype,
-        backend.alignment(problem),
-        problem.expected_size,
-        expert_parallel.all_axes(parallel) if parallel else (),
-        replica_axes,
-        num_slots,
-    )
-    return Plan(products, schedule, name, refusals)
+
+
+def _mean_rows(num_rows: int, num_experts: int) -> int:
+    return max(math.ceil(num_rows / num_experts), 1)
+
+
+def _plan_experts(
+    options: Options,
+    schedule: DispatchSchedule,
+    spec: ExpertsSpec,
+    routing: Routing,
+    weights: ExpertWeights,
+) -> Plan:
+    spec = dataclasses.replace(spec, features=_features(spec, routing, weights))
+    candidates = create_candidates(options.backend, spec.device)
+    combine_format = FP8_TILE if options.parallel and options.parallel.fp8_combine else None
+    return _checked(Plan(schedule, candidates, spec, float_fields(weights), combine_format))
+
+
+def _features(spec: ExpertsSpec, routing: Routing, weights: ExpertWeights) -> frozenset[Feature]:
+    """Returns what the call uses beyond a plain MLP."""
+    has_static_scales = any(getattr(weights, name) is not None for name in STATIC_SCALES)
+    formats = filter(None, (spec.recipe.activations, spec.recipe.gradients))
+    shares_scales = has_static_scales or any(map(is_per_tensor, formats))
+    used: dict[Feature, bool] = {
+        "bias": any(getattr(weights, name) is not None for name in BIASES),
+        "weigh_inputs": routing.weigh_inputs,
+        "static_scales": has_static_scales,
+        "mesh_amax": shares_scales and bool(spec.amax_axes.all),
+    }
+    return frozenset(feature for feature, is_used in used.items() if is_used)
+
+
+def _checked(plan: Plan) -> Plan:
+    """Raises now if a named backend refuses the call, even if the call has no tokens."""
+    plan.select(training=False)
+    return plan

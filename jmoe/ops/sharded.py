@@ -1,18 +1,22 @@
-"""The routed experts and the shared one, on one device or under `shard_map`."""
+"""Runs the routed experts and the shared expert on one device, or on a mesh under `shard_map`.
+
+A slot is a place for an expert on a rank. Without a placement, slot e holds expert e. With one, an
+expert may have several replicas, and each assignment is sent to the slot of one of them.
+"""
 
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jmoe.activations import as_function
-from jmoe.backends.grouped.mlp import Mlp
-from jmoe.ops.chunking import in_chunks, padded
-from jmoe.ops.dispatch import Exchange, Held, Tokens, run_experts
-from jmoe.ops.plan import Options, Plan, make_plan, plan_shared
+from jmoe.ops.chunking import in_chunks, pad_tokens
+from jmoe.ops.dispatch import run_experts
+from jmoe.ops.plan import Options, Plan, plan_routed, plan_shared
 from jmoe.parallel import slots
 from jmoe.parallel.expert_parallel import (
     ExpertParallel,
@@ -22,7 +26,6 @@ from jmoe.parallel.expert_parallel import (
     token_axes,
 )
 from jmoe.quant.array import QuantizedArray
-from jmoe.quant.formats import FP8_TILE
 from jmoe.routing.protocol import Routing
 from jmoe.routing.steps import in_range
 from jmoe.sharding.replicas import tie_replicas
@@ -31,205 +34,201 @@ from jmoe.utils import meshes
 from jmoe.weights import ExpertWeights, matrices
 
 
-class Work(NamedTuple):
-    """A set of experts, and which of them each token goes to."""
-
-    routing: Routing
-    weights: ExpertWeights
-
-
-class _Rows(NamedTuple):
-    """Everything that has a row for each token. Ids are plus one, so that padding is zeros."""
-
-    x: jax.Array
-    routed: tuple[jax.Array, jax.Array]
-    shared: tuple[jax.Array, jax.Array] | None
-
-
-class _Experts(NamedTuple):
-    routed: ExpertWeights
-    shared: ExpertWeights | None
-    slot_experts: jax.Array | None
-
-
-class _Call(NamedTuple):
-    parallel: ExpertParallel | None
-    routed: Exchange
-    shared: Exchange | None
-
-
-def plan_routed(
-    options: Options, weights: ExpertWeights, num_tokens: int, k: int, *, has_shared: bool
-) -> Plan:
-    """The plan that `apply_experts` follows."""
-    return make_plan(
-        options,
-        matrices(weights).values(),
-        num_tokens,
-        k,
-        has_shared=has_shared,
-        is_calibrated=weights.hidden_scale is not None,
-    )
-
-
 def apply_experts(
     options: Options,
     x: jax.Array,
-    routed: Work,
-    shared: Work | None = None,
+    routing: Routing,
+    weights: ExpertWeights,
+    shared_routing: Routing | None = None,
+    shared_weights: ExpertWeights | None = None,
     slot_experts: jax.Array | None = None,
 ) -> jax.Array:
-    """The float32 output for checked arguments and `x [T, H]`, under Auto axes.
+    """Returns each token's weighted sum of its experts' outputs, as float32 `[T, H]`.
+
+    The arguments must have been checked, and the mesh's axes must be Auto or manual.
 
     Args:
       options: The caller's choices.
-      x: The tokens.
-      routed: The experts that `options.parallel` shards.
-      shared: One that every device holds.
-      slot_experts: The expert in each row of the routed weights, if that is not the row's index.
+      x: The tokens `[T, H]`.
+      routing: `[T, k]`. An id that names no expert is an empty assignment.
+      weights: The routed experts, which `options.parallel` shards.
+      shared_routing: `[T, 1]`, the routing to the shared expert, if there is one.
+      shared_weights: The shared expert, which every device holds.
+      slot_experts: The expert in each slot of `weights`, under a placement.
     """
-    if routed.routing.expert_ids.shape[1] == 0:
-        routed = routed._replace(routing=Routing(jnp.full((len(x), 1), -1), jnp.zeros((len(x), 1))))
-    call, parallel = _plan_call(options, routed, shared), options.parallel
-    if len(x) == 0:
+    num_tokens, parallel = len(x), options.parallel
+    if routing.expert_ids.shape[1] == 0:
+        routing = Routing(jnp.full((num_tokens, 1), -1), jnp.zeros((num_tokens, 1)))
+    plan = plan_routed(options, routing, weights, has_shared=shared_weights is not None)
+    shared_plan = None
+    if shared_routing is not None and shared_weights is not None:
+        chunk_tokens = plan.schedule.chunk_tokens
+        shared_plan = plan_shared(options, shared_routing, shared_weights, chunk_tokens)
+    if num_tokens == 0:
         return jnp.zeros(x.shape, jnp.float32)
 
-    def as_rows(routing: Routing, count: int) -> tuple[jax.Array, jax.Array]:
-        return in_range(routing.expert_ids, count) + 1, routing.weights.astype(jnp.float32)
-
-    rows = _Rows(
-        x.astype(options.dtype),
-        as_rows(routed.routing, options.num_slots(routed.weights.up)),
-        shared and as_rows(shared.routing, 1),
-    )
-    weights = routed.weights
+    x = x.astype(options.dtype)
+    routing = _normalized(routing, options.num_slots(weights.up))
+    shared_routing = shared_routing and _normalized(shared_routing, 1)
     if parallel and slot_experts is not None:
         weights = tie_replicas(parallel, options.mesh, weights, slot_experts)
-    experts = _Experts(weights, shared and shared.weights, slot_experts)
+    run = functools.partial(_on_device, parallel, plan, shared_plan)
+    others = shared_routing, shared_weights, slot_experts
     if parallel is None:
-        return _on_device(call, *meshes.varying_alike((rows, experts)))
+        return run(*meshes.varying_alike((x, routing, weights, *others)))
     if options.mesh.manual_axes:
-        return lax.psum(_on_device(call, rows, experts), summed_axes(parallel))
-    return _on_mesh(parallel, call, padded(rows, options.token_shards), experts)[: len(x)]
+        return lax.psum(run(x, routing, weights, *others), summed_axes(parallel))
+    x, routing, shared_routing = pad_tokens((x, routing, shared_routing), options.token_shards)
+    y = _on_mesh(parallel, run, x, routing, weights, shared_routing, shared_weights, slot_experts)
+    return y[:num_tokens]
 
 
-def _plan_call(options: Options, routed: Work, shared: Work | None) -> _Call:
-    def exchange(plan: Plan, routing: Routing) -> Exchange:
-        assert options.activation is not None
-        mlp = Mlp(plan.products, as_function(options.activation), routing.weigh_inputs)
-        is_fp8 = options.parallel is not None and options.parallel.fp8_combine
-        return Exchange(mlp, plan.schedule, FP8_TILE if is_fp8 else None)
-
-    num_tokens, k = routed.routing.expert_ids.shape
-    plan = plan_routed(options, routed.weights, num_tokens, k, has_shared=shared is not None)
-    call = _Call(options.parallel, exchange(plan, routed.routing), None)
-    if shared is None:
-        return call
-    plan = plan_shared(options, matrices(shared.weights).values(), plan.schedule.chunk_tokens)
-    return call._replace(shared=exchange(plan, shared.routing))
+def _normalized(routing: Routing, num_experts: int) -> Routing:
+    """Returns a routing with int32 ids that are -1 or in range, and float32 weights."""
+    ids, weights = in_range(routing.expert_ids, num_experts), routing.weights.astype(jnp.float32)
+    return Routing(ids, weights, weigh_inputs=routing.weigh_inputs)
 
 
-def _on_mesh(parallel: ExpertParallel, call: _Call, rows: _Rows, experts: _Experts) -> jax.Array:
-    # Float matrices are gathered inside, so that their gradients leave by a reduce-scatter.
-    stored = weight_specs(parallel, experts.routed)
+def _on_mesh(
+    parallel: ExpertParallel,
+    on_device: Callable[..., jax.Array],
+    x: jax.Array,
+    routing: Routing,
+    weights: ExpertWeights,
+    shared_routing: Routing | None,
+    shared_weights: ExpertWeights | None,
+    slot_experts: jax.Array | None,
+) -> jax.Array:
+    """Calls `on_device` with each device's shard of the other arguments, and joins the outputs."""
+    # Under FSDP, float matrices are gathered inside the `shard_map`, so that their gradients leave
+    # it by a reduce-scatter.
+    stored = weight_specs(parallel, weights)
     gathered = [
         name
-        for name, w in matrices(experts.routed).items()
+        for name, w in matrices(weights).items()
         if parallel.fsdp and not isinstance(w, QuantizedArray)
     ]
     specs = dataclasses.replace(
-        weight_specs(dataclasses.replace(parallel, fsdp=False), experts.routed),
+        weight_specs(dataclasses.replace(parallel, fsdp=False), weights),
         **{name: getattr(stored, name) for name in gathered},
     )
 
-    def run(rows: _Rows, experts: _Experts) -> jax.Array:
+    def run(x: jax.Array, routing: Routing, weights: ExpertWeights, *others: Any) -> jax.Array:
         whole: dict[str, Any] = {
             name: lax.all_gather(
-                getattr(experts.routed, name),
+                getattr(weights, name),
                 parallel.data_axes,
                 axis=1 if name == "down" else 2,
                 tiled=True,
             )
             for name in gathered
         }
-        experts = experts._replace(routed=dataclasses.replace(experts.routed, **whole))
-        return _on_device(call, rows, experts)[None]
+        return on_device(x, routing, dataclasses.replace(weights, **whole), *others)[None]
 
-    by_token, everywhere = token_axes(parallel), PartitionSpec()
-    parts = jax.shard_map(
+    by_token, everywhere = PartitionSpec(token_axes(parallel)), PartitionSpec()
+    partial_sums = jax.shard_map(
         run,
         mesh=meshes.auto_mesh(parallel.mesh),
-        in_specs=(PartitionSpec(by_token), _Experts(specs, everywhere, everywhere)),  # type: ignore[arg-type]
-        out_specs=PartitionSpec(summed_axes(parallel), by_token),
+        in_specs=(by_token, by_token, specs, by_token, everywhere, everywhere),
+        out_specs=PartitionSpec(summed_axes(parallel), token_axes(parallel)),
         # Kernels carry no varying-axis types. shard_map's own transpose sums the gradients of
         # replicated weights, so the VJP inside must not.
         check_vma=False,
-    )(rows, experts)
-    # Summed out here, where the transpose is a broadcast. That of a psum would be another psum.
-    return parts.sum(axis=0)
+    )(x, routing, weights, shared_routing, shared_weights, slot_experts)
+    # The transpose of this sum is a broadcast. A psum inside would transpose to another psum.
+    return partial_sums.sum(axis=0)
 
 
-def _on_device(call: _Call, rows: _Rows, experts: _Experts) -> jax.Array:
-    """This device's part of its tokens' output."""
-    held = Held(experts.routed)
-    if (parallel := call.parallel) is not None:
-        rows, held = _own_work(parallel, rows, experts)
-        everything = rows, held, experts
-        rows, held, experts = meshes.varying_alike(everything, *all_axes(parallel))
+def _on_device(
+    parallel: ExpertParallel | None,
+    plan: Plan,
+    shared_plan: Plan | None,
+    x: jax.Array,
+    routing: Routing,
+    weights: ExpertWeights,
+    shared_routing: Routing | None,
+    shared_weights: ExpertWeights | None,
+    slot_experts: jax.Array | None,
+) -> jax.Array:
+    """Returns the output `[T, H]` of this device's tokens.
 
-    def run(rows: _Rows, held: Held, shared_weights: ExpertWeights | None) -> jax.Array:
-        def tokens(ids: jax.Array, weights: jax.Array) -> Tokens:
-            return Tokens(rows.x, ids - 1, weights)
+    Devices that hold the same tokens each return a part of the sum.
+    """
+    own_experts = None
+    if parallel is not None:
+        routing = _to_slots(parallel, routing, weights.up.shape[0], slot_experts)
+        if slot_experts is not None:
+            own_experts = slots.own_part(slot_experts, parallel.expert_axis)
+        weights = _own_weights(parallel, weights, own_experts)
+        if shared_routing is not None and summed_axes(parallel):
+            shared_routing = _own_share_of_tokens(parallel, shared_routing, slot_experts)
+    tokens, experts = (x, routing, shared_routing), (weights, own_experts, shared_weights)
+    if parallel is not None:
+        tokens, experts = meshes.varying_alike((tokens, experts), *all_axes(parallel))
 
+    def run(
+        tokens: tuple[jax.Array, Routing, Routing | None],
+        experts: tuple[ExpertWeights, jax.Array | None, ExpertWeights | None],
+    ) -> jax.Array:
+        (x, routing, shared_routing), (weights, own_experts, shared_weights) = tokens, experts
         shared = None
-        if call.shared and rows.shared and shared_weights:
+        if shared_plan and shared_routing and shared_weights:
             with jax.named_scope("shared_expert"):
-                shared, _ = run_experts(call.shared, tokens(*rows.shared), Held(shared_weights))
-        beside = shared if call.routed.schedule.overlap.shared_expert.on else None
+                shared, _ = run_experts(shared_plan, x, shared_routing, shared_weights, None, None)
+        overlap_with = shared if plan.schedule.overlap.shared_expert.on else None
         with jax.named_scope("experts"):
-            y, beside = run_experts(call.routed, tokens(*rows.routed), held, beside)
+            y, overlapped = run_experts(plan, x, routing, weights, own_experts, overlap_with)
         y = y.astype(jnp.float32)
-        return y if shared is None else y + (shared if beside is None else beside)
+        return y if shared is None else y + (shared if overlapped is None else overlapped)
 
-    schedule = call.routed.schedule
-    return in_chunks(run, rows, (held, experts.shared), schedule.num_chunks, schedule.chunk_tokens)
+    return in_chunks(run, tokens, experts, plan.schedule.num_chunks, plan.schedule.chunk_tokens)
 
 
-def _own_work(parallel: ExpertParallel, rows: _Rows, experts: _Experts) -> tuple[_Rows, Held]:
-    """Turns ids into slots, and leaves out what another device with the same tokens computes."""
-    axis, weights, owners = parallel.expert_axis, experts.routed, None
-    ids, count = rows.routed[0] - 1, weights.up.shape[0]
-    if experts.slot_experts is not None:
-        ids = slots.place(ids, experts.slot_experts, _index(token_axes(parallel)))
-        owners = slots.own_part(experts.slot_experts, axis)
-        if weights.input_scale is not None:  # The largest is used, so a dead rank's must not count.
-            scale = jnp.where(owners >= 0, weights.input_scale, 0)
-            weights = dataclasses.replace(weights, input_scale=scale)
+def _to_slots(
+    parallel: ExpertParallel, routing: Routing, own_slots: int, slot_experts: jax.Array | None
+) -> Routing:
+    """Turns expert ids into slots, of which this device has `own_slots`.
+
+    If the ranks all hold the same tokens, each keeps only the assignments that it computes.
+    """
+    ids, axis = routing.expert_ids, parallel.expert_axis
+    if slot_experts is not None:
+        ids = slots.place(ids, slot_experts, _device_index(token_axes(parallel)))
     if parallel.dispatch == "split_active":
-        ids = slots.own_share_of_active(ids, count, axis)
+        ids = slots.own_share_of_active(ids, own_slots, axis)
     elif parallel.dispatch == "replicated":
-        ids = in_range(ids - lax.axis_index(axis) * count, count)
-    rows = rows._replace(routed=(ids + 1, rows.routed[1]))
+        ids = in_range(ids - lax.axis_index(axis) * own_slots, own_slots)
+    return dataclasses.replace(routing, expert_ids=ids)
 
+
+def _own_weights(
+    parallel: ExpertParallel, weights: ExpertWeights, own_experts: jax.Array | None
+) -> ExpertWeights:
+    """Zeroes the parts of this device's weights that must not count towards the result."""
+    if own_experts is not None and weights.input_scale is not None:
+        # The tokens are quantized with the largest scale, and a dead rank's may be anything.
+        scale = jnp.where(own_experts >= 0, weights.input_scale, 0)
+        weights = dataclasses.replace(weights, input_scale=scale)
     if parallel.tensor_axis is not None and weights.down_bias is not None:
+        # The outputs are summed over the tensor axis, so only one device adds the bias.
         bias = jnp.where(lax.axis_index(parallel.tensor_axis) == 0, weights.down_bias, 0)
         weights = dataclasses.replace(weights, down_bias=bias)
-    if rows.shared is not None and summed_axes(parallel):
-        is_own = _own_tokens(parallel, len(ids), experts.slot_experts)[:, None]
-        rows = rows._replace(shared=(jnp.where(is_own, rows.shared[0], 0), rows.shared[1]))
-    return rows, Held(weights, owners)
+    return weights
 
 
-def _own_tokens(parallel: ExpertParallel, count: int, table: jax.Array | None) -> jax.Array:
-    """Deals tokens out among the live devices that hold the same ones."""
-    axes = summed_axes(parallel)
+def _own_share_of_tokens(
+    parallel: ExpertParallel, routing: Routing, slot_experts: jax.Array | None
+) -> Routing:
+    """Deals the tokens out among the live devices that hold them, and empties the others' ids."""
+    axes, ids = summed_axes(parallel), routing.expert_ids
     is_live = jnp.ones(size := size_of(parallel, *axes), bool)
-    if table is not None and axes[0] == parallel.expert_axis:
-        by_rank = table.reshape(size_of(parallel, axes[0]), -1)[:, 0] >= 0
+    if slot_experts is not None and axes[0] == parallel.expert_axis:
+        by_rank = slot_experts.reshape(size_of(parallel, axes[0]), -1)[:, 0] >= 0
         is_live = jnp.repeat(by_rank, size // len(by_rank))
-    turn = jnp.where(is_live, jnp.cumsum(is_live) - 1, -1)[_index(axes)]
-    return jnp.arange(count) % is_live.sum() == turn
+    turn = jnp.where(is_live, jnp.cumsum(is_live) - 1, -1)[_device_index(axes)]
+    is_own = jnp.arange(len(ids)) % is_live.sum() == turn
+    return dataclasses.replace(routing, expert_ids=jnp.where(is_own[:, None], ids, -1))
 
 
-def _index(axes: tuple[str, ...]) -> jax.Array | int:
+def _device_index(axes: tuple[str, ...]) -> jax.Array | int:
     return lax.axis_index(axes) if axes else 0

@@ -1,4 +1,8 @@
-"""The forms in which a product receives its operands."""
+"""The forms in which a GEMM receives its operands, and the conversions between them.
+
+An operand is floats, a `QuantizedArray`, floats that are still to be quantized (`LazyQuantized`),
+or floats that lie inside another array (`View`).
+"""
 
 import dataclasses
 
@@ -6,7 +10,8 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jmoe.quant.array import QuantizedArray, dequantize
+from jmoe.quant import array
+from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import Format
 from jmoe.quant.rounding import encode, round_trip
 
@@ -14,7 +19,12 @@ from jmoe.quant.rounding import encode, round_trip
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LazyQuantized:
-    """Master weights that are yet to be quantized, so that unused experts need never be."""
+    """Float weights that a GEMM quantizes as it reads them, so that unused experts cost nothing.
+
+    Attributes:
+      master: The float weights `[E, N, K]`.
+      format: The format to round them to.
+    """
 
     master: jax.Array
     format: Format = dataclasses.field(metadata={"static": True})
@@ -27,12 +37,15 @@ class LazyQuantized:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class View:
-    """Float weights `[E, N, K]` within another array, for a forward pass that copies none.
+    """Float weights `[E, N, K]` that lie inside another array, such as a fused gate and up tensor.
+
+    A view lets the forward pass read a PyTorch model's weights in place. It has no gradient.
 
     Attributes:
       base: `[E, rows, K]` or, if `is_transposed`, `[E, K, rows]`.
-      rows: The N rows that are these weights, or `None` for all. Gate and up either have none, or
-        share their base.
+      rows: The N rows of `base` that are these weights, or `None` for all. If gate and up have
+        `rows`, they must share their base.
+      is_transposed: Whether the last two axes of `base` are swapped.
     """
 
     base: jax.Array
@@ -50,11 +63,11 @@ class View:
         return self.base.dtype
 
     def select(self, x: jax.Array) -> jax.Array:
-        """The entries along the second axis that belong to `rows`."""
+        """Returns the entries along the second axis of `x` that belong to `rows`."""
         return x if self.rows is None else x[:, self.rows.start : self.rows.stop : self.rows.step]
 
     def copy(self) -> jax.Array:
-        """The weights as an array of their own."""
+        """Returns the weights `[E, N, K]` as an array of their own."""
         return self.select(self.base.mT if self.is_transposed else self.base)
 
 
@@ -62,28 +75,32 @@ MaybeQuantized = jax.Array | QuantizedArray
 Operand = MaybeQuantized | LazyQuantized | View
 
 
-def deferred(weight: MaybeQuantized, format: Format | None) -> Operand:
-    """Marks float weights for quantization. Codes stay as they are."""
+def quantize_lazily(weight: MaybeQuantized, format: Format | None) -> Operand:
+    """Marks float weights to be rounded to `format`. Quantized weights are returned as they are."""
     if format is None or isinstance(weight, QuantizedArray):
         return weight
     return LazyQuantized(weight, format)
 
 
-def stored(operand: Operand) -> MaybeQuantized:
-    """Carries out a deferred quantization, or copies a view."""
+def materialize(operand: Operand) -> MaybeQuantized:
+    """Quantizes a `LazyQuantized` and copies a `View`. Other operands are returned as they are."""
     if isinstance(operand, View):
         return operand.copy()
     return encode(operand.master, operand.format) if isinstance(operand, LazyQuantized) else operand
 
 
-def widen(operand: Operand, dtype: DTypeLike) -> jax.Array:
-    """The floats that an operand stands for."""
+def dequantize(operand: Operand, dtype: DTypeLike) -> jax.Array:
+    """Returns the floats that any operand stands for, in `dtype`."""
     if isinstance(operand, LazyQuantized):
         return round_trip(operand.master, operand.format, dtype)
-    array = stored(operand)
-    return dequantize(array, dtype) if isinstance(array, QuantizedArray) else array.astype(dtype)
+    x = materialize(operand)
+    return array.dequantize(x, dtype) if isinstance(x, QuantizedArray) else x.astype(dtype)
 
 
 def format_of(operand: Operand) -> Format | None:
-    """An operand's format, or `None` for plain floats."""
+    """Returns an operand's format, or `None` for plain floats."""
     return operand.format if isinstance(operand, QuantizedArray | LazyQuantized) else None
+
+
+# The names that `jmoe/report.py` and `benchmarks/` import.
+deferred, stored, widen = quantize_lazily, materialize, dequantize

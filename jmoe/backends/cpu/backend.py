@@ -10,10 +10,12 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from jmoe.backends.base import Backend, BackendContext, ExpertsSpec
 from jmoe.backends.cpu import library, primitive
 from jmoe.backends.cpu.calls import Kernels, Terms, ToRows, ToTokens, WeightsGradient
-from jmoe.backends.grouped.base import BiasAndWeight, Epilogue, Factor, Problem, Stage
-from jmoe.backends.grouped.permute import Layout, take, window
+from jmoe.backends.grouped.base import BiasAndWeight, Epilogue, GroupedGemm, Stage, WgradOperand
+from jmoe.backends.grouped.mlp import GroupedMlp
+from jmoe.backends.grouped.permute import Permutation, take, window
 from jmoe.backends.xla import gemm as xla
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.operands import MaybeQuantized, Operand, View
@@ -28,44 +30,47 @@ forced_instruction_set = jax.make_user_context(default_value="")
 
 
 @dataclasses.dataclass(frozen=True)
-class Cpu:
-    """Implements `Backend`.
+class CpuGemm(GroupedGemm):
+    """Implements `GroupedGemm`.
 
     Attributes:
-      dtype: The dtype of the computation.
       may_fall_back: Whether a program that cannot call the kernels gets XLA's loops, or an error.
       instruction_set: As in `Kernels`.
     """
 
-    dtype: np.dtype
     may_fall_back: bool
     instruction_set: str = dataclasses.field(default_factory=lambda: forced_instruction_set.value)
     reads_views: ClassVar[bool] = True
 
-    def refusal(self, problem: Problem) -> str | None:
-        if problem.device_kind != "cpu":
-            return f"it needs a CPU, and the device is {problem.device_kind!r}"
+    def unsupported_reason(self, spec: ExpertsSpec) -> str | None:
+        if spec.device.device_kind != "cpu":
+            return f"it needs a CPU, and the device is {spec.device.device_kind!r}"
         if failure := library.load().failure:
             return failure
-        if problem.partitioned:
+        if spec.partitioned:
             return (
                 "the compiler cannot split a kernel over a mesh; "
                 "pass parallel=ExpertParallel(mesh), or call the layer inside shard_map"
             )
         return None
 
-    def alignment(self, problem: Problem) -> int:
+    def tile_m(self, spec: ExpertsSpec) -> int:
         return 1
 
-    def to_rows(
-        self, x: MaybeQuantized, weights: Sequence[Operand], layout: Layout, epilogue: Epilogue
+    def gather_gemm(
+        self,
+        x: MaybeQuantized,
+        weights: Sequence[Operand],
+        perm: Permutation,
+        epilogue: Epilogue,
+        dtype: np.dtype,
     ) -> Any:
         kernels = self._kernels(xla.exact_dtype(x, weights))
         views = [w for w in weights if isinstance(w, View)]
 
         def multiply(*stacks: Operand) -> list[jax.Array]:
             bases, axes = zip(*map(_base_and_axis, stacks), strict=True)
-            return self._run(ToRows(kernels, axes[0], self.dtype), layout, x, bases)
+            return self._run(ToRows(kernels, axes[0], dtype), perm, x, bases)
 
         if not views:
             products = multiply(*weights)
@@ -75,13 +80,13 @@ class Cpu:
             assert [view.base.shape for view in views] == [views[0].base.shape] * len(weights)
             (fused,) = multiply(views[0])
             products = [view.select(fused) for view in views]
-        return _finish(epilogue, products, layout)
+        return _finish(epilogue, products, perm)
 
-    def to_tokens(
+    def gemm_combine(
         self,
         rows: MaybeQuantized,
         weight: Operand,
-        layout: Layout,
+        perm: Permutation,
         epilogue: Epilogue,
         dtype: np.dtype,
         earlier: jax.Array | None = None,
@@ -90,42 +95,42 @@ class Cpu:
         row_weights = epilogue.per_row if epilogue.function.weighs else None
         base, axis = _base_and_axis(weight)
         terms = Terms([rows], [base], row_weights, epilogue.per_expert, earlier)
-        return self._run(ToTokens(self._kernels(dtype), axis), layout, terms)[0]
+        return self._run(ToTokens(self._kernels(dtype), axis), perm, terms)[0]
 
-    def through(
-        self, x: MaybeQuantized, first: Stage, second: Stage, layout: Layout, dtype: np.dtype
+    def fused_mlp(
+        self, x: MaybeQuantized, first: Stage, second: Stage, perm: Permutation, dtype: np.dtype
     ) -> tuple[jax.Array, Any] | None:
         """Takes a long batch through the MLP in windows of rows, unless its products are kept."""
         format = first.epilogue.format
-        if layout.num_rows <= WINDOW_ROWS or (isinstance(x, QuantizedArray) and format is None):
+        if perm.num_rows <= WINDOW_ROWS or (isinstance(x, QuantizedArray) and format is None):
             return None
         types, tree = jax.tree.flatten(
-            jax.eval_shape(lambda: self.to_rows(x, first.weights, layout, first.epilogue))
+            jax.eval_shape(lambda: self.gather_gemm(x, first.weights, perm, first.epilogue, dtype))
         )
         if len(types) > 1:
             return None
-        size = -(-layout.num_rows // -(-layout.num_rows // WINDOW_ROWS))
+        size = -(-perm.num_rows // -(-perm.num_rows // WINDOW_ROWS))
 
         def add_window(index: jax.Array, total: jax.Array) -> jax.Array:
-            part, rows = window(layout, index * size, size), index * size + jnp.arange(size)
+            part, rows = window(perm, index * size, size), index * size + jnp.arange(size)
             up, down = (
                 dataclasses.replace(stage.epilogue, per_row=take(stage.epilogue.per_row, rows))
                 for stage in (first, second)
             )
-            (hidden,) = jax.tree.leaves(self.to_rows(x, first.weights, part, up))
+            (hidden,) = jax.tree.leaves(self.gather_gemm(x, first.weights, part, up, dtype))
             hidden = encode_rows(hidden, format) if format else hidden
-            return self.to_tokens(hidden, second.weights[0], part, down, dtype, total)
+            return self.gemm_combine(hidden, second.weights[0], part, down, dtype, total)
 
-        shape = layout.num_tokens, second.weights[0].shape[1]
-        total = zeros_beside(layout.sizes, shape, jnp.float32)
-        count = -(-jnp.minimum(layout.sizes.sum(), layout.num_rows) // size)
+        shape = perm.num_tokens, second.weights[0].shape[1]
+        total = zeros_beside(perm.sizes, shape, jnp.float32)
+        count = -(-jnp.minimum(perm.sizes.sum(), perm.num_rows) // size)
         return lax.fori_loop(0, count, add_window, total), jax.tree.unflatten(tree, [None])
 
-    def rows_gradient(
+    def gather_dgrad(
         self,
         dy: MaybeQuantized,
         weight: Operand,
-        layout: Layout,
+        perm: Permutation,
         epilogue: Epilogue,
         dtype: np.dtype,
     ) -> Any:
@@ -133,38 +138,45 @@ class Cpu:
         # it before it is quantized would flip codes.
         is_narrow = dtype == jnp.bfloat16 and not isinstance(dy, QuantizedArray)
         call = ToRows(self._kernels(dtype), 0, dtype if is_narrow else jnp.dtype(jnp.float32))
-        return _finish(epilogue, self._run(call, layout, dy, [weight]), layout)
+        return _finish(epilogue, self._run(call, perm, dy, [weight]), perm)
 
-    def tokens_gradient(
+    def dgrad_combine(
         self,
         rows: Sequence[MaybeQuantized],
         weights: Sequence[Operand],
-        layout: Layout,
+        perm: Permutation,
         dtype: np.dtype,
     ) -> jax.Array:
         terms = Terms(list(rows), list(weights))
-        return self._run(ToTokens(self._kernels(dtype), 0), layout, terms)[0]
+        return self._run(ToTokens(self._kernels(dtype), 0), perm, terms)[0]
 
-    def weights_gradient(
+    def wgrad(
         self,
-        cotangent: Factor,
-        activation: Factor,
-        layout: Layout,
+        cotangent: WgradOperand,
+        activation: WgradOperand,
+        perm: Permutation,
         dtype: np.dtype,
         out_dtype: np.dtype,
     ) -> jax.Array:
         call = WeightsGradient(self._kernels(dtype), out_dtype)
-        return self._run(call, layout, cotangent, activation)[0]
+        return self._run(call, perm, cotangent, activation)[0]
 
-    def bias_gradient(self, cotangent: Factor, weights: jax.Array, layout: Layout) -> jax.Array:
-        row, dtype = Factor(weights[:, None], False, None), jnp.dtype(jnp.float32)
-        return self.weights_gradient(row, cotangent, layout, dtype, dtype)[:, 0]
+    def bias_gradient(
+        self, cotangent: WgradOperand, row_weights: jax.Array, perm: Permutation
+    ) -> jax.Array:
+        row, dtype = WgradOperand(row_weights[:, None], False, None), jnp.dtype(jnp.float32)
+        return self.wgrad(row, cotangent, perm, dtype, dtype)[:, 0]
 
     def _kernels(self, dtype: DTypeLike) -> Kernels:
         return Kernels(self.instruction_set, jnp.dtype(dtype))
 
     def _run(self, call: Any, *arguments: Any) -> list[jax.Array]:
         return primitive.run(call, *arguments, may_fall_back=self.may_fall_back)
+
+
+def create(context: BackendContext) -> Backend:
+    """Creates the `cpu` backend."""
+    return GroupedMlp(CpuGemm(may_fall_back=not context.is_named))
 
 
 def _base_and_axis(weight: Operand) -> tuple[Operand, int]:
@@ -174,7 +186,7 @@ def _base_and_axis(weight: Operand) -> tuple[Operand, int]:
     return weight, 1
 
 
-def _finish(epilogue: Epilogue, products: list[jax.Array], layout: Layout) -> Any:
+def _finish(epilogue: Epilogue, products: list[jax.Array], perm: Permutation) -> Any:
     """Applies an epilogue to all rows at once, which XLA fuses into one pass."""
-    per_expert = take(epilogue.per_expert, layout.experts)
+    per_expert = take(epilogue.per_expert, perm.experts)
     return xla.apply_epilogue(epilogue.function, products, epilogue.per_row, per_expert)

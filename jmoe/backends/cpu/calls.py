@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmoe.backends.cpu.operands import Described, describe, or_empty, prefixed
-from jmoe.backends.grouped.base import BiasAndWeight, Epilogue, Factor
-from jmoe.backends.grouped.permute import Layout
+from jmoe.backends.grouped.base import BiasAndWeight, Epilogue, WgradOperand
+from jmoe.backends.grouped.permute import Permutation
 from jmoe.backends.xla import gemm as xla
 from jmoe.quant.operands import MaybeQuantized, Operand
 
@@ -31,7 +31,7 @@ class Kernels:
         self,
         handler: str,
         results: list[jax.ShapeDtypeStruct],
-        layout: Layout,
+        perm: Permutation,
         operands: Sequence[Described],
         *others: jax.Array,
         in_place: bool = False,
@@ -39,8 +39,8 @@ class Kernels:
     ) -> list[jax.Array]:
         """Calls a handler of `cpu_kernels/ffi.cc`, whose result may replace the last argument."""
         # A dispatcher that breaks its limit counts more rows than there are, and gets NaN later.
-        sizes = jnp.clip(layout.num_rows - layout.starts, 0, layout.sizes)
-        buffers = [sizes.astype(jnp.int32), layout.tokens.astype(jnp.int32)]
+        sizes = jnp.clip(perm.num_rows - perm.starts, 0, perm.sizes)
+        buffers = [sizes.astype(jnp.int32), perm.tokens.astype(jnp.int32)]
         buffers += [buffer for operand in operands for buffer in operand.buffers] + list(others)
         aliases = {len(buffers) - 1: 0} if in_place else {}
         for index, operand in enumerate(operands):
@@ -66,25 +66,25 @@ class ToRows:
     out_dtype: np.dtype
 
     def results(
-        self, layout: Layout, x: MaybeQuantized, weights: Sequence[Operand]
+        self, perm: Permutation, x: MaybeQuantized, weights: Sequence[Operand]
     ) -> list[jax.ShapeDtypeStruct]:
-        shapes = ((layout.num_rows, w.shape[2 - self.weight_axis]) for w in weights)
+        shapes = ((perm.num_rows, w.shape[2 - self.weight_axis]) for w in weights)
         return [jax.ShapeDtypeStruct(shape, self.out_dtype) for shape in shapes]
 
     def native(
-        self, layout: Layout, x: MaybeQuantized, weights: Sequence[Operand]
+        self, perm: Permutation, x: MaybeQuantized, weights: Sequence[Operand]
     ) -> list[jax.Array]:
         operands = [describe(operand, self.kernels.dtype) for operand in (x, *weights)]
-        results = self.results(layout, x, weights)
+        results = self.results(perm, x, weights)
         return self.kernels.call(
-            "jmoe_to_rows", results, layout, operands, is_transposed=self.weight_axis == 1
+            "jmoe_to_rows", results, perm, operands, is_transposed=self.weight_axis == 1
         )
 
     def portable(
-        self, layout: Layout, x: MaybeQuantized, weights: Sequence[Operand]
+        self, perm: Permutation, x: MaybeQuantized, weights: Sequence[Operand]
     ) -> list[jax.Array]:
         cast = Epilogue(lambda tiles, *_: [tile.astype(self.out_dtype) for tile in tiles])
-        return xla.to_rows(x, weights, layout, cast, self.kernels.dtype, self.weight_axis)
+        return xla.gather_gemm(x, weights, perm, cast, self.kernels.dtype, self.weight_axis)
 
 
 class Terms(NamedTuple):
@@ -104,15 +104,15 @@ class ToTokens:
     kernels: Kernels
     weight_axis: int
 
-    def results(self, layout: Layout, terms: Terms) -> list[jax.ShapeDtypeStruct]:
+    def results(self, perm: Permutation, terms: Terms) -> list[jax.ShapeDtypeStruct]:
         width = terms.weights[0].shape[2 - self.weight_axis]
-        return [jax.ShapeDtypeStruct((layout.num_tokens, width), jnp.float32)]
+        return [jax.ShapeDtypeStruct((perm.num_tokens, width), jnp.float32)]
 
-    def native(self, layout: Layout, terms: Terms) -> list[jax.Array]:
+    def native(self, perm: Permutation, terms: Terms) -> list[jax.Array]:
         return self.kernels.call(
             "jmoe_to_tokens",
-            self.results(layout, terms),
-            layout,
+            self.results(perm, terms),
+            perm,
             [describe(operand, self.kernels.dtype) for operand in (*terms.rows, *terms.weights)],
             or_empty(terms.row_weights),
             or_empty(terms.bias),
@@ -121,7 +121,7 @@ class ToTokens:
             is_transposed=self.weight_axis == 1,
         )
 
-    def portable(self, layout: Layout, terms: Terms) -> list[jax.Array]:
+    def portable(self, perm: Permutation, terms: Terms) -> list[jax.Array]:
         finish = BiasAndWeight(weighs=terms.row_weights is not None)
         epilogue = Epilogue(
             lambda tiles, *rest: finish([sum(tiles[1:], tiles[0])], *rest),
@@ -129,7 +129,7 @@ class ToTokens:
             terms.bias,
         )
         dtype = self.kernels.dtype
-        total = xla.to_tokens(terms.rows, terms.weights, layout, epilogue, dtype, self.weight_axis)
+        total = xla.gemm_combine(terms.rows, terms.weights, perm, epilogue, dtype, self.weight_axis)
         return [total if terms.earlier is None else terms.earlier + total]
 
 
@@ -141,21 +141,25 @@ class WeightsGradient:
     out_dtype: np.dtype
 
     def results(
-        self, layout: Layout, cotangent: Factor, activation: Factor
+        self, perm: Permutation, cotangent: WgradOperand, activation: WgradOperand
     ) -> list[jax.ShapeDtypeStruct]:
-        shape = layout.num_experts, cotangent.values.shape[1], activation.values.shape[1]
+        shape = perm.num_experts, cotangent.values.shape[1], activation.values.shape[1]
         return [jax.ShapeDtypeStruct(shape, self.out_dtype)]
 
-    def native(self, layout: Layout, cotangent: Factor, activation: Factor) -> list[jax.Array]:
+    def native(
+        self, perm: Permutation, cotangent: WgradOperand, activation: WgradOperand
+    ) -> list[jax.Array]:
         return self.kernels.call(
             "jmoe_weights_gradient",
-            self.results(layout, cotangent, activation),
-            layout,
+            self.results(perm, cotangent, activation),
+            perm,
             [describe(f.values, self.kernels.dtype, f.format) for f in (cotangent, activation)],
             cotangent_by_token=cotangent.by_token,
             activation_by_token=activation.by_token,
         )
 
-    def portable(self, layout: Layout, cotangent: Factor, activation: Factor) -> list[jax.Array]:
+    def portable(
+        self, perm: Permutation, cotangent: WgradOperand, activation: WgradOperand
+    ) -> list[jax.Array]:
         dtype = self.kernels.dtype
-        return [xla.Xla().weights_gradient(cotangent, activation, layout, dtype, self.out_dtype)]
+        return [xla.XlaGemm().wgrad(cotangent, activation, perm, dtype, self.out_dtype)]

@@ -1,0 +1,9 @@
+"""A `Backend` that is built from grouped GEMMs. All four built-in backends are of this kind.
+
+- `base.py`: `GroupedGemm`, which a device implements, and `Epilogue`.
+- `mlp.py`: `GroupedMlp`, the `Backend`.
+- `forward.py`: the forward pass, as two GEMMs with epilogues.
+- `backward.py`: the backward pass.
+- `permute.py`: sorting (token, expert) pairs into rows.
+- `quantizer.py`: what a recipe rounds, and along which axis.
+"""

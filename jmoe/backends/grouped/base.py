@@ -1,58 +1,41 @@
-"""What the expert MLP asks of a backend: the grouped products, and whether it can run them."""
+"""`GroupedGemm`: the matrix multiplications that `GroupedMlp` builds a backend from.
 
-from __future__ import annotations
+A grouped GEMM multiplies each row by the matrix of that row's expert. A row is one (token, expert)
+pair, and a `Permutation` sorts the M rows by expert. Weights always have the shape that the forward
+pass uses, `[E, N, K]`. As in Transformer Engine, "dgrad" is the gradient of a GEMM's input and
+"wgrad" is the gradient of its weights.
+"""
 
+import abc
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import numpy as np
 
-from jmoe.backends.grouped.permute import Layout
+from jmoe.backends.base import ExpertsSpec
+from jmoe.backends.grouped.permute import Permutation
 from jmoe.quant.formats import Format
 from jmoe.quant.operands import MaybeQuantized, Operand
 
-
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    """What a backend is told before it accepts a call.
-
-    Attributes:
-      device_kind: The device that the call is compiled for, as `jax.Device.device_kind` names it.
-      num_cores: A GPU's multiprocessors, if known.
-      partitioned: Whether the compiler may have to split the call over several devices.
-      dtype: The dtype of the computation.
-      weight_formats: The formats among the weights, with `None` for floats.
-      activation_format: The format of the left operands, or `None` for floats.
-      activation: The name of the function in the first product's epilogue, if there is one.
-      num_tokens: The most tokens that can arrive.
-      expected_size: An expert's rows under even routing.
-    """
-
-    device_kind: str
-    num_cores: int | None
-    partitioned: bool
-    dtype: np.dtype
-    weight_formats: frozenset[Format | None]
-    activation_format: Format | None
-    activation: str | None
-    num_tokens: int
-    expected_size: int
+# The methods of `GroupedGemm` that an implementation may leave to XLA for some calls.
+BackwardGemm = Literal["gather_dgrad", "dgrad_combine", "wgrad"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
-    """What becomes of a tile of products before it is stored.
+    """Elementwise work that is applied to each tile of a GEMM's result before the tile is stored.
 
     Attributes:
-      function: Takes a list of float32 tiles `[m, N]`, one for each product, and the matching parts
-        of `per_row` and `per_expert` as float32 arrays that broadcast against them. It is
-        elementwise, and returns a pytree of such tiles and of `RowSum`s of them.
+      function: Takes a list of float32 tiles `[m, N]`, one for each weight, and the matching parts
+        of `per_row` and `per_expert` as float32 arrays that broadcast against the tiles. It returns
+        a pytree of such tiles, and of `RowSum`s of them.
       per_row: A pytree of arrays `[M]` or, in the backward pass, `[M, N]`.
       per_expert: A pytree of arrays `[E, N]`.
-      format: The format, with scales from each row alone, that the first of those tiles will be
-        rounded to. A backend may do that itself, and return a `QuantizedArray` in its place.
+      format: The format that the function's first result will be quantized to, if each row's
+        scales depend on that row alone. An implementation may do that quantization itself, and
+        return a `QuantizedArray` in place of the result.
     """
 
     function: Callable[[list[jax.Array], Any, Any], Any]
@@ -63,7 +46,13 @@ class Epilogue:
 
 @dataclasses.dataclass(frozen=True)
 class BiasAndWeight:
-    """The function of the epilogue of `to_tokens`. A kernel that knows it may apply it itself."""
+    """The epilogue function of the down projection: `routing weight * (tile + bias)`.
+
+    It is a class so that a kernel which cannot call Python can recognize it and do the same.
+
+    Attributes:
+      weighs: Whether to apply the routing weight. It is false if the input was already weighted.
+    """
 
     weighs: bool
 
@@ -75,92 +64,139 @@ class BiasAndWeight:
 
 
 class Stage(NamedTuple):
-    """One of the two forward products."""
+    """The weights and the epilogue of one of the two forward GEMMs."""
 
     weights: Sequence[Operand]
     epilogue: Epilogue
 
 
-class Backend(Hashable, Protocol):
-    """The products of both passes. Weights are always the forward pass's `[E, N, K]`."""
-
-    reads_views: ClassVar[bool]  # Whether the forward products take a `View` of weights.
-
-    def refusal(self, problem: Problem) -> str | None:
-        """Why this backend cannot take the problem, or `None` if it can."""
-
-    def alignment(self, problem: Problem) -> int:
-        """The `Layout.alignment` that the products need."""
-
-    def to_rows(
-        self, x: MaybeQuantized, weights: Sequence[Operand], layout: Layout, epilogue: Epilogue
-    ) -> Any:
-        """Each row's epilogue of `x[token] @ w[expert].T` for all `w`: `[T, K] -> [M, N]`."""
-
-    def to_tokens(
-        self,
-        rows: MaybeQuantized,
-        weight: Operand,
-        layout: Layout,
-        epilogue: Epilogue,
-        dtype: np.dtype,
-    ) -> jax.Array:
-        """Each token's sum of the epilogues of `row @ weight[expert].T`: `[M, K] -> [T, N]`."""
-
-    def through(
-        self, x: MaybeQuantized, first: Stage, second: Stage, layout: Layout, dtype: np.dtype
-    ) -> tuple[jax.Array, Any] | None:
-        """`to_tokens` of the first result of `to_rows`, and its other results, in one step.
-
-        Those keep their tree, with `None` for the first. Returns `None` if the backend has no such
-        step for these operands.
-        """
-
-    def rows_gradient(
-        self,
-        dy: MaybeQuantized,
-        weight: Operand,
-        layout: Layout,
-        epilogue: Epilogue,
-        dtype: np.dtype,
-    ) -> Any:
-        """For each row, the epilogue of `dy[token] @ weight[expert]`: `[T, N] -> [M, K]`."""
-
-    def tokens_gradient(
-        self,
-        rows: Sequence[MaybeQuantized],
-        weights: Sequence[Operand],
-        layout: Layout,
-        dtype: np.dtype,
-    ) -> jax.Array:
-        """Each token's sum of `row @ w[expert]` over its rows and all pairs: `[M, N] -> [T, K]`."""
-
-    def weights_gradient(
-        self,
-        cotangent: Factor,
-        activation: Factor,
-        layout: Layout,
-        dtype: np.dtype,
-        out_dtype: np.dtype,
-    ) -> jax.Array:
-        """Each expert's `cotangent.T @ activation` over its rows: `[E, N, K]`."""
-
-    def bias_gradient(self, cotangent: Factor, weights: jax.Array, layout: Layout) -> jax.Array:
-        """Each expert's float32 sum of its rows, weighted by `weights [M]`: `[E, N]`."""
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Factor:
-    """An operand of a weight gradient, whose contraction axis is an expert's rows.
+class WgradOperand:
+    """An operand of `wgrad`, which contracts over each expert's rows.
 
     Attributes:
-      values: `[T, N]` if `by_token`, else `[M, N]` with zeros in the padding of each expert's last
-        tile, as `rows_gradient` leaves it.
-      by_token: Whether a row reads `values` at its token.
+      values: `[T, N]` if `by_token`. Otherwise `[M, N]`, with zeros in the padding of each expert's
+        last tile, as `gather_dgrad` leaves it.
+      by_token: Whether each row reads `values` at the index of its token.
       format: The format to round the matrix of each expert's rows to, if any.
     """
 
     values: MaybeQuantized
     by_token: bool = dataclasses.field(metadata={"static": True})
     format: Format | None = dataclasses.field(metadata={"static": True})
+
+
+class GroupedGemm(abc.ABC):
+    """The grouped GEMMs of both passes. A subclass must be immutable and hashable.
+
+    In every method, `perm` says which token and which expert each row has, and `dtype` is the dtype
+    of the computation. Sums over a token's rows are float32.
+
+    Attributes:
+      reads_views: Whether the forward GEMMs accept a `View` as a weight. If not, they get a copy.
+      needs_self_check: Whether `"auto"` compares the GEMMs with `xla` on the device first.
+    """
+
+    reads_views: ClassVar[bool] = False
+    needs_self_check: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def unsupported_reason(self, spec: ExpertsSpec) -> str | None:
+        """Returns why these GEMMs cannot run such a call, as in "it needs a TPU", or `None`."""
+
+    def fallback_reason(self, spec: ExpertsSpec, gemm: BackwardGemm) -> str | None:
+        """Returns why one GEMM of an accepted call must run on XLA, or `None` if it need not.
+
+        Given a reason, the caller runs `XlaGemm`'s method in place of this object's, and `explain`
+        prints the reason. An implementation never calls `XlaGemm` itself.
+        """
+        return None
+
+    def tile_m(self, spec: ExpertsSpec) -> int:
+        """Returns the rows in a tile. Each expert's rows will start at a multiple of it."""
+        return 1
+
+    @abc.abstractmethod
+    def gather_gemm(
+        self,
+        x: MaybeQuantized,
+        weights: Sequence[Operand],
+        perm: Permutation,
+        epilogue: Epilogue,
+        dtype: np.dtype,
+    ) -> Any:
+        """Computes `x[token] @ w[expert].T` for each row and each `w`, and applies the epilogue.
+
+        `x` is `[T, K]`. Returns the epilogue's pytree, with arrays `[M, N]`.
+        """
+
+    @abc.abstractmethod
+    def gemm_combine(
+        self,
+        rows: MaybeQuantized,
+        weight: Operand,
+        perm: Permutation,
+        epilogue: Epilogue,
+        dtype: np.dtype,
+    ) -> jax.Array:
+        """Computes `row @ weight[expert].T`, applies the epilogue, and sums each token's rows.
+
+        `rows` is `[M, K]`, and the epilogue's function is a `BiasAndWeight`. Returns `[T, N]`.
+        """
+
+    def fused_mlp(
+        self, x: MaybeQuantized, first: Stage, second: Stage, perm: Permutation, dtype: np.dtype
+    ) -> tuple[jax.Array, Any] | None:
+        """Runs both forward GEMMs on each tile, so that the hidden activation is never stored.
+
+        Returns:
+          The output `[T, H]` and the first epilogue's pytree, with `None` in place of its first
+          array, the hidden activation. Or `None`, if these operands cannot be fused.
+        """
+        return None
+
+    @abc.abstractmethod
+    def gather_dgrad(
+        self,
+        dy: MaybeQuantized,
+        weight: Operand,
+        perm: Permutation,
+        epilogue: Epilogue,
+        dtype: np.dtype,
+    ) -> Any:
+        """Computes `dy[token] @ weight[expert]` for each row, and applies the epilogue.
+
+        `dy` is `[T, N]`. Returns the epilogue's pytree, with arrays `[M, K]`, and `[M]` for each
+        `RowSum`. The padding of each expert's last tile holds zeros.
+        """
+
+    @abc.abstractmethod
+    def dgrad_combine(
+        self,
+        rows: Sequence[MaybeQuantized],
+        weights: Sequence[Operand],
+        perm: Permutation,
+        dtype: np.dtype,
+    ) -> jax.Array:
+        """Sums `rows[i] @ weights[i][expert]` over `i` and over each token's rows.
+
+        Each of `rows` is `[M, N]`. Returns `[T, K]`.
+        """
+
+    @abc.abstractmethod
+    def wgrad(
+        self,
+        cotangent: WgradOperand,
+        activation: WgradOperand,
+        perm: Permutation,
+        dtype: np.dtype,
+        out_dtype: np.dtype,
+    ) -> jax.Array:
+        """Computes `cotangent.T @ activation` over each expert's rows. Returns `[E, N, K]`."""
+
+    @abc.abstractmethod
+    def bias_gradient(
+        self, cotangent: WgradOperand, row_weights: jax.Array, perm: Permutation
+    ) -> jax.Array:
+        """Sums each expert's rows, weighted by `row_weights [M]`. Returns float32 `[E, N]`."""

@@ -1,4 +1,4 @@
-"""Rows: the (token, expert) pairs of a batch, sorted by expert."""
+"""Sorts the (token, expert) pairs of a batch by expert. Each pair becomes one row of the GEMMs."""
 
 import dataclasses
 from typing import TypeVar
@@ -9,35 +9,37 @@ from jax import lax
 
 Tree = TypeVar("Tree")
 
-# Up to here, counting needs little memory. A large sort takes the TPU compiler 15 seconds.
+# With at most this many experts, rows are ranked by counting, which takes E x T x k of memory.
+# Counting avoids a large sort, which takes the TPU compiler 15 seconds.
 _FEW_EXPERTS = 32
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Layout:
-    """Where each of the T x k slots of a routing lies among M rows.
+class Permutation:
+    """The map between the T x k assignments of a routing and M rows that are sorted by expert.
 
-    An expert's rows are consecutive and in token order. Rows that belong to no expert may hold
-    anything, NaN included, in every array of rows. An index to nothing is one past the end.
+    An expert's rows are consecutive and in token order. In every array of rows, a row that belongs
+    to no expert may hold anything, NaN included. An index that points to nothing is one past the
+    end of what it indexes, so that a gather can fill it and a scatter can drop it.
 
     Attributes:
-      rows: `[T, k]`, the row of each slot.
-      slots: `[M]`, the flat slot `t * k + j` of each row.
+      rows: `[T, k]`, the row of each assignment.
+      assignments: `[M]`, the flat index `t * k + j` of each row's assignment.
       experts: `[M]`, the expert of each row.
-      starts: `[E]`, each expert's first row, a multiple of `alignment`.
+      starts: `[E]`, each expert's first row, which is a multiple of `tile_m`.
       sizes: `[E]`, each expert's number of rows.
-      alignment: The height of the row tiles, of which none holds two experts.
-      expected_size: An expert's rows under even routing, from which tile sizes are chosen.
+      tile_m: The rows in a tile. No tile holds rows of two experts.
+      rows_per_expert: An expert's rows under even routing, from which tile sizes are chosen.
     """
 
     rows: jax.Array
-    slots: jax.Array
+    assignments: jax.Array
     experts: jax.Array
     starts: jax.Array
     sizes: jax.Array
-    alignment: int = dataclasses.field(metadata={"static": True})
-    expected_size: int = dataclasses.field(metadata={"static": True})
+    tile_m: int = dataclasses.field(metadata={"static": True})
+    rows_per_expert: int = dataclasses.field(metadata={"static": True})
 
     @property
     def num_tokens(self) -> int:
@@ -45,7 +47,7 @@ class Layout:
 
     @property
     def num_rows(self) -> int:
-        return self.slots.shape[0]
+        return self.assignments.shape[0]
 
     @property
     def num_experts(self) -> int:
@@ -54,94 +56,110 @@ class Layout:
     @property
     def tokens(self) -> jax.Array:
         """`[M]`, the token of each row."""
-        return self.slots // self.rows.shape[1]
+        return self.assignments // self.rows.shape[1]
 
 
-def sort_by_expert(
+def permute(
     expert_ids: jax.Array,
     num_experts: int,
     *,
-    alignment: int,
-    expected_size: int,
-    most_filled: int | None = None,
-) -> Layout:
-    """Lays out `expert_ids [T, k]`. An id outside `0..num_experts - 1` gets no row.
+    tile_m: int,
+    rows_per_expert: int,
+    max_rows: int | None = None,
+) -> Permutation:
+    """Gives a row to each assignment in `expert_ids [T, k]` whose id is in `0..num_experts - 1`.
 
-    `most_filled` promises that no more slots than that get one.
+    M is static, with room for any routing and for padding each expert to a multiple of `tile_m`.
+    `max_rows` promises that at most that many assignments get a row, which makes M smaller.
     """
-    num_slots = expert_ids.size
-    num_filled = min(num_slots, most_filled or num_slots)
-    most_padding = min(num_experts, num_filled) * (alignment - 1)
-    num_rows = (num_filled + most_padding) // alignment * alignment
+    num_assignments = expert_ids.size
+    num_filled = min(num_assignments, max_rows or num_assignments)
+    max_padding = min(num_experts, num_filled) * (tile_m - 1)
+    num_rows = (num_filled + max_padding) // tile_m * tile_m
 
     ids = expert_ids.reshape(-1)
     ids = jnp.where((ids >= 0) & (ids < num_experts), ids, num_experts)
-    sizes, order = _count_off(ids, num_experts)
-    padded = sizes + -sizes % alignment
+    sizes, order = _rank_within_experts(ids, num_experts)
+    padded = sizes + -sizes % tile_m
     starts = jnp.cumsum(padded) - padded
     rows = jnp.where(ids < num_experts, take(starts, ids) + order, num_rows)
-    slots = jnp.full(num_rows, num_slots, jnp.int32)
-    slots = slots.at[rows].set(jnp.arange(num_slots, dtype=jnp.int32), mode="drop")
-    return Layout(
+    unused = jnp.full(num_rows, num_assignments, jnp.int32)
+    assignments = unused.at[rows].set(jnp.arange(num_assignments, dtype=jnp.int32), mode="drop")
+    return Permutation(
         rows=rows.reshape(expert_ids.shape),
-        slots=slots,
-        experts=ids.at[slots].get(mode="fill", fill_value=num_experts),
+        assignments=assignments,
+        experts=take_or(ids, assignments, num_experts),
         starts=starts,
         sizes=sizes,
-        alignment=alignment,
-        expected_size=expected_size,
+        tile_m=tile_m,
+        rows_per_expert=rows_per_expert,
     )
 
 
-def _count_off(ids: jax.Array, num_experts: int) -> tuple[jax.Array, jax.Array]:
-    """Each expert's number of slots, and how many earlier slots share each slot's expert."""
+def sort_by_expert(
+    expert_ids: jax.Array, num_experts: int, *, alignment: int, expected_size: int
+) -> Permutation:
+    """Calls `permute`, under the names that `benchmarks/gpu/cases.py` uses."""
+    return permute(expert_ids, num_experts, tile_m=alignment, rows_per_expert=expected_size)
+
+
+def _rank_within_experts(ids: jax.Array, num_experts: int) -> tuple[jax.Array, jax.Array]:
+    """Counts each expert's entries in `ids`, and for each entry the earlier ones of its expert."""
     if num_experts <= _FEW_EXPERTS:
         is_own = jnp.arange(num_experts)[:, None] == ids
         counts = jnp.cumsum(is_own, axis=1, dtype=jnp.int32)
         return counts[:, -1], jnp.sum(counts - 1, axis=0, where=is_own, dtype=jnp.int32)
     sizes = jnp.zeros(num_experts, jnp.int32).at[ids].add(1, mode="drop")
     positions = jnp.zeros_like(ids) + jnp.arange(len(ids), dtype=jnp.int32)
-    sorted_ids, slots = lax.sort((ids, positions), num_keys=1)
+    sorted_ids, origins = lax.sort((ids, positions), num_keys=1)
     order = positions - take(jnp.cumsum(sizes) - sizes, sorted_ids)
-    return sizes, jnp.zeros_like(ids).at[slots].set(order)
+    return sizes, jnp.zeros_like(ids).at[origins].set(order)
 
 
-def window(layout: Layout, first: jax.Array, count: int) -> Layout:
-    """The layout of `count` rows from `first` on, for a layout with no alignment."""
+def window(perm: Permutation, first: jax.Array, count: int) -> Permutation:
+    """Returns the permutation of only the `count` rows from row `first` on. `tile_m` must be 1."""
     rows = first + jnp.arange(count, dtype=jnp.int32)
-    inside = jnp.minimum(count, layout.num_rows - first)  # The last window may reach past the end.
-    starts = jnp.clip(layout.starts - first, 0, inside)
-    is_inside = (layout.rows >= first) & (layout.rows < first + inside)
+    inside = jnp.minimum(count, perm.num_rows - first)  # The last window may reach past the end.
+    starts = jnp.clip(perm.starts - first, 0, inside)
+    is_inside = (perm.rows >= first) & (perm.rows < first + inside)
     return dataclasses.replace(
-        layout,
-        rows=jnp.where(is_inside, layout.rows - first, count),
-        slots=layout.slots.at[rows].get(mode="fill", fill_value=layout.rows.size),
-        experts=layout.experts.at[rows].get(mode="fill", fill_value=layout.num_experts),
+        perm,
+        rows=jnp.where(is_inside, perm.rows - first, count),
+        assignments=take_or(perm.assignments, rows, perm.rows.size),
+        experts=take_or(perm.experts, rows, perm.num_experts),
         starts=starts,
-        sizes=jnp.clip(layout.starts + layout.sizes - first, 0, inside) - starts,
+        sizes=jnp.clip(perm.starts + perm.sizes - first, 0, inside) - starts,
     )
 
 
-def realigned(layout: Layout, multiple: int) -> tuple[Layout, jax.Array | None]:
-    """A layout whose tiles are a multiple high and, if it is a new one, each row's old place."""
-    if layout.alignment % multiple == 0:
-        return layout, None
-    expert_ids = layout.experts.at[layout.rows].get(mode="fill", fill_value=-1)
-    taller = sort_by_expert(
-        expert_ids,
-        layout.num_experts,
-        alignment=multiple,
-        expected_size=layout.expected_size,
-        most_filled=layout.num_rows,
+def realigned(perm: Permutation, multiple: int) -> tuple[Permutation, jax.Array | None]:
+    """Returns a permutation of the same assignments whose `tile_m` is a multiple of `multiple`.
+
+    The second result gives each new row's index in `perm`, or is `None` if `perm` already fits.
+    """
+    if perm.tile_m % multiple == 0:
+        return perm, None
+    aligned = permute(
+        take_or(perm.experts, perm.rows, -1),
+        perm.num_experts,
+        tile_m=multiple,
+        rows_per_expert=perm.rows_per_expert,
+        max_rows=perm.num_rows,
     )
-    return taller, layout.rows.ravel().at[taller.slots].get(mode="fill", fill_value=layout.num_rows)
+    return aligned, take_or(perm.rows.ravel(), aligned.assignments, perm.num_rows)
 
 
 def take(tree: Tree, indices: jax.Array) -> Tree:
     """Gathers along the first axis of every array. An index past the end reads the last entry."""
-    return jax.tree.map(lambda x: x.at[indices].get(mode="clip"), tree)
+    return jax.tree.map(lambda x: jnp.asarray(x).at[indices].get(mode="clip"), tree)
+
+
+def take_or(x: jax.Array, indices: jax.Array, fill: int) -> jax.Array:
+    """Gathers along the first axis. An index past the end reads `fill`."""
+    # Under `jax.disable_jit`, a caller's NumPy array gets here unconverted.
+    return jnp.asarray(x).at[indices].get(mode="fill", fill_value=fill)
 
 
 def take_or_zero(x: jax.Array, indices: jax.Array) -> jax.Array:
     """Gathers along the first axis. An index past the end reads zeros."""
-    return x.at[indices].get(mode="fill", fill_value=0)
+    return take_or(x, indices, 0)

@@ -1,138 +1,101 @@
-"""A recipe applied to grouped products: what is rounded, and along which axis."""
+"""Applies a recipe to the operands of the GEMMs: what is rounded, and along which axis.
+
+A block of scales must lie along the axis that a GEMM contracts. The two GEMMs of the backward pass
+contract other axes than the forward GEMM, so a recipe that quantizes gradients rounds their
+operands again, in transposed formats.
+"""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.custom_derivatives import CustomVJPPrimal
 
-from jmoe.backends.grouped.base import Backend, Factor
-from jmoe.backends.grouped.permute import Layout, sort_by_expert, take
+from jmoe.backends.base import AmaxAxes, ExpertsSpec
+from jmoe.backends.grouped.base import BackwardGemm
+from jmoe.backends.grouped.permute import Permutation, take, take_or
 from jmoe.quant import formats
-from jmoe.quant.array import FROZEN_CODES, QuantizedArray
+from jmoe.quant.array import QuantizedArray
 from jmoe.quant.blocks import largest_magnitude
 from jmoe.quant.formats import Format
-from jmoe.quant.operands import MaybeQuantized, Operand, View, deferred
+from jmoe.quant.operands import MaybeQuantized
 from jmoe.quant.recipes import Recipe
 from jmoe.quant.rounding import encode_rows
 
 
 @dataclasses.dataclass(frozen=True)
-class Products:
-    """The static choices behind one call's grouped products.
+class Quantizer:
+    """Quantizes activations and their gradients. Quantized input is returned as it is.
 
     Attributes:
-      backend: What runs them.
-      recipe: The formats of their operands.
-      dtype: The dtype of the rows between them.
-      alignment, expected_size: As in `Layout`.
-      axes: The `shard_map` axes that the call is spread over.
-      replica_axes: Those of them that the experts are replicated over.
-      num_slots: How many experts all ranks hold together.
+      axes: The mesh axes that a per-tensor scale spans.
     """
 
-    backend: Backend
-    recipe: Recipe
-    dtype: np.dtype
-    alignment: int
-    expected_size: int
-    axes: tuple[str, ...]
-    replica_axes: tuple[str, ...]
-    num_slots: int
+    axes: AmaxAxes
 
-    def layout(
-        self, expert_ids: jax.Array, num_experts: int, most_filled: int | None = None
-    ) -> Layout:
-        """Sorts the slots as the backend needs them."""
-        return sort_by_expert(
-            expert_ids,
-            num_experts,
-            alignment=self.alignment,
-            expected_size=self.expected_size,
-            most_filled=most_filled,
-        )
-
-    def quantize_tokens(
+    def tokens(
         self,
-        x: jax.Array,
+        x: MaybeQuantized,
         format: Format | None,
-        routed: jax.Array,
-        static: jax.Array | None = None,
+        is_routed: jax.Array,
+        static_scales: jax.Array | None = None,
     ) -> MaybeQuantized:
-        """Quantizes `[T, K]`. A per-tensor scale covers the `routed [T]` tokens of all ranks."""
-        if static is not None:
-            static = lax.pmax(static.max(keepdims=True), self.axes)
-        return _quantize(x, format, jnp.where(routed, 0, 1), 1, static, self.axes)
+        """Quantizes tokens `[T, K]`. A per-tensor scale covers the routed tokens of all devices.
 
-    def quantize_rows(
-        self,
-        x: jax.Array,
-        format: Format | None,
-        layout: Layout,
-        static: jax.Array | None = None,
-        owners: jax.Array | None = None,
-    ) -> MaybeQuantized:
-        """Quantizes `[M, K]`. A per-tensor scale covers one expert's rows, on all its replicas.
-
-        `owners` is the expert in each of this rank's slots, under a placement.
+        Args:
+          x: The tokens.
+          format: The format, or `None` to leave them as floats.
+          is_routed: `[T]`, whether each token has an expert.
+          static_scales: `[E]`, calibrated scales. A token is quantized once for all its experts, so
+            the largest on any device is used.
         """
-        if owners is not None and static is None:
-            experts = owners.at[layout.experts].get(mode="fill", fill_value=self.num_slots)
-            return _quantize(x, format, experts, self.num_slots, None, self.axes)
-        return _quantize(x, format, layout.experts, layout.num_experts, static, self.replica_axes)
+        if format is None or isinstance(x, QuantizedArray):
+            return x
+        if static_scales is not None:
+            static_scales = lax.pmax(static_scales.max(keepdims=True), self.axes.all)
+        return _quantize(x, format, jnp.where(is_routed, 0, 1), 1, static_scales, self.axes.all)
 
-    def forward_weight(self, w: MaybeQuantized | View) -> Operand:
-        """A weight for a product that contracts its last axis."""
-        if isinstance(w, View):
-            if self.backend.reads_views and self.recipe.weights is None:
-                return w
-            w = w.copy()
-        return deferred(w, self.recipe.weights)
-
-    def backward_weight(self, w: MaybeQuantized) -> Operand:
-        """A weight for a product that contracts its middle axis."""
-        return deferred(w, self._across(self.recipe.weights) or self.recipe.weights)
-
-    def weight_gradient(
+    def rows(
         self,
-        w: MaybeQuantized,
-        cotangent: MaybeQuantized,
-        activation: MaybeQuantized,
-        layout: Layout,
-        *,
-        cotangent_by_token: bool,
-    ) -> jax.Array | None:
-        """The gradient of `w`, or `None` for codes. One factor is by token, the other by row."""
-        if isinstance(w, QuantizedArray):
-            return None
-        return self.backend.weights_gradient(
-            Factor(cotangent, cotangent_by_token, self._across(self.recipe.gradients)),
-            Factor(activation, not cotangent_by_token, self._across(self.recipe.activations)),
-            layout,
-            self.dtype,
-            w.dtype,
-        )
+        x: MaybeQuantized,
+        format: Format | None,
+        perm: Permutation,
+        static_scales: jax.Array | None = None,
+        slot_experts: jax.Array | None = None,
+    ) -> MaybeQuantized:
+        """Quantizes rows `[M, K]`. A per-tensor scale covers one expert's rows on all its replicas.
 
-    def _across(self, format: Format | None) -> Format | None:
-        """The format turned to the other axis, if the backward pass is quantized at all."""
-        return formats.transposed(format) if format and self.recipe.gradients else None
+        Args:
+          x: The rows.
+          format: The format, or `None` to leave them as floats.
+          perm: Gives each row's expert.
+          static_scales: `[E]`, each expert's calibrated scale.
+          slot_experts: `[E]`, the expert in each of this rank's slots, under a placement.
+        """
+        if format is None or isinstance(x, QuantizedArray):
+            return x
+        if slot_experts is not None and static_scales is None:
+            experts = take_or(slot_experts, perm.experts, self.axes.num_slots)
+            return _quantize(x, format, experts, self.axes.num_slots, None, self.axes.all)
+        return _quantize(
+            x, format, perm.experts, perm.num_experts, static_scales, self.axes.replicas
+        )
 
 
 def _quantize(
     x: jax.Array,
-    format: Format | None,
+    format: Format,
     groups: jax.Array,
     num_groups: int,
-    static: jax.Array | None,
+    static_scales: jax.Array | None,
     axes: tuple[str, ...],
-) -> MaybeQuantized:
-    if format is None:
-        return x
-    if static is not None:
-        return encode_rows(x, format, static=take(static.astype(jnp.float32), groups))
+) -> QuantizedArray:
+    """Quantizes each row of `x`. Rows with the same entry in `groups` share a per-tensor scale.
+
+    A row whose group is `num_groups` counts towards no scale.
+    """
+    if static_scales is not None:
+        return encode_rows(x, format, static=take(static_scales.astype(jnp.float32), groups))
     if not formats.is_per_tensor(format):
         return encode_rows(x, format)
     # A row that is not finite stays out of the shared scale, and gets a NaN scale of its own.
@@ -143,16 +106,28 @@ def _quantize(
     return encode_rows(x, format, amax=jnp.where(finite, take(shared, groups), jnp.nan))
 
 
-def primal_values(arguments: Any) -> Any:
-    """Unwraps the arguments of a VJP's forward rule, and refuses to differentiate codes."""
+def dgrad_weight_format(recipe: Recipe) -> Format | None:
+    """Returns the format that a dgrad GEMM rounds float weights `[E, N, K]` to.
 
-    def is_codes(x: Any) -> bool:
-        return isinstance(x, QuantizedArray)
+    If the recipe does not quantize gradients, dgrad reads the weights as the forward pass did.
+    """
+    return _for_backward(recipe, recipe.weights) or recipe.weights
 
-    def is_primal(x: Any) -> bool:
-        return isinstance(x, CustomVJPPrimal)
 
-    for codes in filter(is_codes, jax.tree.leaves(arguments, is_codes)):
-        if any(part.perturbed for part in jax.tree.leaves(codes, is_primal)):
-            raise TypeError(FROZEN_CODES)
-    return jax.tree.map(lambda primal: primal.value, arguments, is_leaf=is_primal)
+def dgrad_formats(
+    spec: ExpertsSpec, gemm: BackwardGemm
+) -> tuple[Format | None, list[Format | None]]:
+    """Returns the formats of a dgrad GEMM's cotangent and of its weights `[E, N, K]`."""
+    *inputs, down = (stored or dgrad_weight_format(spec.recipe) for stored in spec.stored_formats)
+    # `grouped_matmul` has one matrix, and passes it to `dgrad_combine`.
+    return spec.recipe.gradients, inputs if gemm == "dgrad_combine" and inputs else [down]
+
+
+def wgrad_formats(recipe: Recipe) -> tuple[Format | None, Format | None]:
+    """Returns the formats that `wgrad` rounds the cotangent and the activation to."""
+    return _for_backward(recipe, recipe.gradients), _for_backward(recipe, recipe.activations)
+
+
+def _for_backward(recipe: Recipe, format: Format | None) -> Format | None:
+    """Transposes a format's blocks, or returns `None` if the backward pass is not quantized."""
+    return formats.transposed(format) if format and recipe.gradients else None

@@ -8,13 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmoe.backends.grouped.base import Factor
-from jmoe.backends.grouped.permute import Layout, take, take_or_zero
+from jmoe.backends.grouped.base import WgradOperand
+from jmoe.backends.grouped.permute import Permutation, take, take_or_zero
 from jmoe.pallas_kernels.base import BLOCK, Matrix, Requantize, Schedule
 from jmoe.quant import blocks
 from jmoe.quant.array import QuantizedArray, scale_factors
 from jmoe.quant.formats import Format, has_global_scale, is_per_tensor, transposed
-from jmoe.quant.operands import LazyQuantized, MaybeQuantized, Operand, format_of, stored, widen
+from jmoe.quant.operands import (
+    LazyQuantized,
+    MaybeQuantized,
+    Operand,
+    dequantize,
+    format_of,
+    materialize,
+)
 from jmoe.quant.rounding import encode
 from jmoe.quant.scales import SCALE_KINDS
 
@@ -70,14 +77,16 @@ def as_stored(result: Any) -> Any:
     return QuantizedArray(result.values, result.scales, Format("e4m3", result.block))
 
 
-def factor_rows(factor: Factor, layout: Layout, dtype: Any, moved: jax.Array | None) -> jax.Array:
+def factor_rows(
+    factor: WgradOperand, perm: Permutation, dtype: Any, moved: jax.Array | None
+) -> jax.Array:
     """A factor's floats `[M, N]`, with zeros in the padding of occupied tiles.
 
     Args:
-      factor, layout, dtype: The factor, and the layout and dtype that its rows should have.
-      moved: If its rows are in another layout, where each of the new rows lies in that.
+      factor, perm, dtype: The factor, and the perm and dtype that its rows should have.
+      moved: If its rows are in another perm, where each of the new rows lies in that.
     """
-    values, indices = widen(factor.values, dtype), layout.tokens if factor.by_token else moved
+    values, indices = dequantize(factor.values, dtype), perm.tokens if factor.by_token else moved
     return values if indices is None else take_or_zero(values, indices)
 
 
@@ -102,7 +111,7 @@ def quantize_across(rows: jax.Array, format: Format, schedule: Schedule) -> Matr
 def _quantized(operand: Operand) -> MaybeQuantized:
     """`stored`, by way of bands for square blocks."""
     if not isinstance(operand, LazyQuantized) or operand.format.block != (BLOCK, BLOCK):
-        return stored(operand)
+        return materialize(operand)
     master, format = operand.master, operand.format
     (num_experts, n, k), padding = master.shape, [(0, -size % BLOCK) for size in master.shape[1:]]
     bands, amax = _bands(jnp.pad(master, [(0, 0), padding[0], (0, 0)]))

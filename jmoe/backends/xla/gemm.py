@@ -16,8 +16,9 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jmoe.backends.grouped.base import Epilogue, Factor, Problem, Stage
-from jmoe.backends.grouped.permute import Layout, take
+from jmoe.backends.base import ExpertsSpec
+from jmoe.backends.grouped.base import Epilogue, GroupedGemm, Stage, WgradOperand
+from jmoe.backends.grouped.permute import Permutation, take
 from jmoe.backends.xla import gemv as one_row
 from jmoe.backends.xla.tile_loop import (
     Tile,
@@ -29,41 +30,46 @@ from jmoe.backends.xla.tile_loop import (
 from jmoe.pallas_kernels.api import RowSum
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.blocks import largest_magnitude
-from jmoe.quant.operands import MaybeQuantized, Operand, format_of, widen
+from jmoe.quant.operands import MaybeQuantized, Operand, dequantize, format_of
 from jmoe.quant.rounding import round_trip
 from jmoe.quant.scales import SCALE_KINDS
 from jmoe.utils.meshes import zeros_beside
 
 
 @dataclasses.dataclass(frozen=True)
-class Xla:
-    """Implements `Backend`."""
+class XlaGemm(GroupedGemm):
+    """Implements `GroupedGemm`."""
 
     reads_views: ClassVar[bool] = False
 
-    def refusal(self, problem: Problem) -> str | None:
+    def unsupported_reason(self, spec: ExpertsSpec) -> str | None:
         return None
 
-    def alignment(self, problem: Problem) -> int:
+    def tile_m(self, spec: ExpertsSpec) -> int:
         return 1
 
-    def to_rows(
-        self, x: MaybeQuantized, weights: Sequence[Operand], layout: Layout, epilogue: Epilogue
+    def gather_gemm(
+        self,
+        x: MaybeQuantized,
+        weights: Sequence[Operand],
+        perm: Permutation,
+        epilogue: Epilogue,
+        dtype: np.dtype,
     ) -> Any:
-        return to_rows(x, weights, layout, epilogue, exact_dtype(x, weights), weight_axis=1)
+        return gather_gemm(x, weights, perm, epilogue, exact_dtype(x, weights), weight_axis=1)
 
-    def to_tokens(
+    def gemm_combine(
         self,
         rows: MaybeQuantized,
         weight: Operand,
-        layout: Layout,
+        perm: Permutation,
         epilogue: Epilogue,
         dtype: np.dtype,
     ) -> jax.Array:
-        return to_tokens([rows], [weight], layout, epilogue, dtype, weight_axis=1)
+        return gemm_combine([rows], [weight], perm, epilogue, dtype, weight_axis=1)
 
-    def through(
-        self, x: MaybeQuantized, first: Stage, second: Stage, layout: Layout, dtype: np.dtype
+    def fused_mlp(
+        self, x: MaybeQuantized, first: Stage, second: Stage, perm: Permutation, dtype: np.dtype
     ) -> tuple[jax.Array, Any] | None:
         format = first.epilogue.format
         if isinstance(x, QuantizedArray) and format is None:
@@ -83,47 +89,45 @@ class Xla:
             return _add_rows(tile, results[0], outputs[0]), _set_rows(tile, results[1], outputs[1])
 
         exact = exact_dtype(x, first.weights)
-        y, kept = _row_types(compute, layout)
-        total = zeros_beside(layout.sizes, (layout.num_tokens, y.shape[1]), jnp.float32)
-        heights = _heights(layout, [*first.weights, *second.weights], 1)
-        total, outputs = for_each_tile(
-            layout, heights, compute, store, (total, _blank(kept, layout))
-        )
+        y, kept = _row_types(compute, perm)
+        total = zeros_beside(perm.sizes, (perm.num_tokens, y.shape[1]), jnp.float32)
+        heights = _heights(perm, [*first.weights, *second.weights], 1)
+        total, outputs = for_each_tile(perm, heights, compute, store, (total, _blank(kept, perm)))
         return total, _typed(outputs, kept)
 
-    def rows_gradient(
+    def gather_dgrad(
         self,
         dy: MaybeQuantized,
         weight: Operand,
-        layout: Layout,
+        perm: Permutation,
         epilogue: Epilogue,
         dtype: np.dtype,
     ) -> Any:
-        return to_rows(dy, [weight], layout, epilogue, dtype, weight_axis=0)
+        return gather_gemm(dy, [weight], perm, epilogue, dtype, weight_axis=0)
 
-    def tokens_gradient(
+    def dgrad_combine(
         self,
         rows: Sequence[MaybeQuantized],
         weights: Sequence[Operand],
-        layout: Layout,
+        perm: Permutation,
         dtype: np.dtype,
     ) -> jax.Array:
         total = Epilogue(lambda products, *_: sum(products))
-        return to_tokens(rows, weights, layout, total, dtype, weight_axis=0)
+        return gemm_combine(rows, weights, perm, total, dtype, weight_axis=0)
 
-    def weights_gradient(
+    def wgrad(
         self,
-        cotangent: Factor,
-        activation: Factor,
-        layout: Layout,
+        cotangent: WgradOperand,
+        activation: WgradOperand,
+        perm: Permutation,
         dtype: np.dtype,
         out_dtype: np.dtype,
     ) -> jax.Array:
         factors = cotangent, activation
         shape = tuple(factor.values.shape[1] for factor in factors)
         block_rows = [factor.format.block[0] or 1 for factor in factors if factor.format]
-        heights = tile_heights(layout, math.prod(shape), multiple=math.lcm(*block_rows))
-        maxima = [_expert_maxima(factor, layout, heights) for factor in factors]
+        heights = tile_heights(perm, math.prod(shape), multiple=math.lcm(*block_rows))
+        maxima = [_expert_maxima(factor, perm, heights) for factor in factors]
 
         def compute(tile: Tile) -> jax.Array:
             left, right = (
@@ -138,14 +142,16 @@ class Xla:
             update = bits(total.astype(out_dtype))
             return lax.dynamic_update_index_in_dim(gradients, update, tile.expert, 0), total
 
-        gradients = bits(zeros_beside(layout.sizes, (layout.num_experts, *shape), out_dtype))
-        total = zeros_beside(layout.sizes, shape, jnp.float32)
-        gradients, _ = for_each_tile_in_order(layout, heights, compute, store, (gradients, total))
+        gradients = bits(zeros_beside(perm.sizes, (perm.num_experts, *shape), out_dtype))
+        total = zeros_beside(perm.sizes, shape, jnp.float32)
+        gradients, _ = for_each_tile_in_order(perm, heights, compute, store, (gradients, total))
         return gradients.view(out_dtype)
 
-    def bias_gradient(self, cotangent: Factor, weights: jax.Array, layout: Layout) -> jax.Array:
-        column, dtype = Factor(weights[:, None], False, None), jnp.dtype(jnp.float32)
-        return self.weights_gradient(cotangent, column, layout, dtype, dtype)[..., 0]
+    def bias_gradient(
+        self, cotangent: WgradOperand, row_weights: jax.Array, perm: Permutation
+    ) -> jax.Array:
+        column, dtype = WgradOperand(row_weights[:, None], False, None), jnp.dtype(jnp.float32)
+        return self.wgrad(cotangent, column, perm, dtype, dtype)[..., 0]
 
 
 def exact_dtype(x: MaybeQuantized, weights: Sequence[Operand]) -> DTypeLike:
@@ -192,28 +198,28 @@ def _finish(epilogue: Epilogue, products: list[jax.Array], tile: Tile) -> Any:
 def _product(
     rows: MaybeQuantized, weights: Operand, tile: Tile, dtype: DTypeLike, weight_axis: int
 ) -> jax.Array:
-    left, right = widen(rows, dtype), tile.of_expert(weights)
+    left, right = dequantize(rows, dtype), tile.of_expert(weights)
     if len(left) == 1 and weight_axis == 1 and one_row.accepts(weights):
-        return one_row.multiply(left, right if format_of(right) else widen(right, dtype))
-    return _dot(left, widen(right, dtype), 1, weight_axis)
+        return one_row.multiply(left, right if format_of(right) else dequantize(right, dtype))
+    return _dot(left, dequantize(right, dtype), 1, weight_axis)
 
 
-def _heights(layout: Layout, weights: Sequence[Operand], weight_axis: int) -> tuple[int, ...]:
+def _heights(perm: Permutation, weights: Sequence[Operand], weight_axis: int) -> tuple[int, ...]:
     single_rows = weight_axis == 1 and all(map(one_row.accepts, weights))
-    return tile_heights(layout, math.prod(weights[0].shape[1:]), single_rows=single_rows)
+    return tile_heights(perm, math.prod(weights[0].shape[1:]), single_rows=single_rows)
 
 
-def _row_types(compute: Callable[[Tile], Any], layout: Layout) -> Any:
-    index = layout.slots[:1]
+def _row_types(compute: Callable[[Tile], Any], perm: Permutation) -> Any:
+    index = perm.assignments[:1]
     return jax.eval_shape(
         lambda: compute(Tile(index[0], index[0] == 0, index, index, index[:, None] == 0))
     )
 
 
-def _blank(types: Any, layout: Layout) -> Any:
+def _blank(types: Any, perm: Permutation) -> Any:
     """Room for all rows of such results, as bits."""
     return jax.tree.map(
-        lambda row: bits(zeros_beside(layout.sizes, (layout.num_rows, *row.shape[1:]), row.dtype)),
+        lambda row: bits(zeros_beside(perm.sizes, (perm.num_rows, *row.shape[1:]), row.dtype)),
         types,
     )
 
@@ -232,10 +238,10 @@ def _add_rows(tile: Tile, result: jax.Array, total: jax.Array) -> jax.Array:
     return total.at[tile.tokens].add(result, mode="drop")
 
 
-def to_rows(
+def gather_gemm(
     x: MaybeQuantized,
     weights: Sequence[Operand],
-    layout: Layout,
+    perm: Permutation,
     epilogue: Epilogue,
     dtype: DTypeLike,
     weight_axis: int,
@@ -247,14 +253,14 @@ def to_rows(
         products = [_product(rows, w, tile, dtype, weight_axis) for w in weights]
         return _finish(epilogue, products, tile)
 
-    types, heights = _row_types(compute, layout), _heights(layout, weights, weight_axis)
-    return _typed(for_each_tile(layout, heights, compute, _set_rows, _blank(types, layout)), types)
+    types, heights = _row_types(compute, perm), _heights(perm, weights, weight_axis)
+    return _typed(for_each_tile(perm, heights, compute, _set_rows, _blank(types, perm)), types)
 
 
-def to_tokens(
+def gemm_combine(
     rows: Sequence[MaybeQuantized],
     weights: Sequence[Operand],
-    layout: Layout,
+    perm: Permutation,
     epilogue: Epilogue,
     dtype: DTypeLike,
     weight_axis: int,
@@ -269,22 +275,26 @@ def to_tokens(
         return _finish(epilogue, products, tile)
 
     width = weights[0].shape[2 - weight_axis]
-    total = zeros_beside(layout.sizes, (layout.num_tokens, width), jnp.float32)
-    return for_each_tile(layout, _heights(layout, weights, weight_axis), compute, _add_rows, total)
+    total = zeros_beside(perm.sizes, (perm.num_tokens, width), jnp.float32)
+    return for_each_tile(perm, _heights(perm, weights, weight_axis), compute, _add_rows, total)
 
 
-def _rows(factor: Factor, tile: Tile) -> jax.Array:
+def _rows(factor: WgradOperand, tile: Tile) -> jax.Array:
     """A tile of a factor in float32, with zeros past the expert's last row."""
     values = take(factor.values, tile.tokens if factor.by_token else tile.rows)
-    return jnp.where(tile.valid, widen(values, jnp.float32), 0)
+    return jnp.where(tile.valid, dequantize(values, jnp.float32), 0)
 
 
-def _rounded_rows(factor: Factor, tile: Tile, amax: jax.Array | None, dtype: np.dtype) -> jax.Array:
+def _rounded_rows(
+    factor: WgradOperand, tile: Tile, amax: jax.Array | None, dtype: np.dtype
+) -> jax.Array:
     rows = _rows(factor, tile)
     return round_trip(rows, factor.format, dtype, amax) if factor.format else rows.astype(dtype)
 
 
-def _expert_maxima(factor: Factor, layout: Layout, heights: tuple[int, ...]) -> jax.Array | None:
+def _expert_maxima(
+    factor: WgradOperand, perm: Permutation, heights: tuple[int, ...]
+) -> jax.Array | None:
     """The largest magnitudes `[E, 1, N or 1]` of blocks that span all of an expert's tiles."""
     if factor.format is None or factor.format.block[0] is not None:
         return None
@@ -295,8 +305,8 @@ def _expert_maxima(factor: Factor, layout: Layout, heights: tuple[int, ...]) -> 
     def store(tile: Tile, amax: jax.Array, maxima: jax.Array) -> jax.Array:
         return maxima.at[tile.expert].set(jnp.maximum(maxima[tile.expert], amax))
 
-    maxima = zeros_beside(layout.sizes, (layout.num_experts, factor.values.shape[1]), jnp.float32)
-    maxima = for_each_tile_in_order(layout, heights, compute, store, maxima)
+    maxima = zeros_beside(perm.sizes, (perm.num_experts, factor.values.shape[1]), jnp.float32)
+    maxima = for_each_tile_in_order(perm, heights, compute, store, maxima)
     if factor.format.block[1] is None:
         maxima = largest_magnitude(maxima, 1)[:, None]
     return maxima[:, None]

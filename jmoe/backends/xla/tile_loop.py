@@ -1,4 +1,4 @@
-"""A loop over the occupied row tiles of a layout, in plain XLA."""
+"""A loop over the occupied row tiles of a perm, in plain XLA."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmoe.backends.grouped.permute import Layout, take
+from jmoe.backends.grouped.permute import Permutation, take
 from jmoe.utils.meshes import zeros_beside
 from jmoe.utils.tracing import first_order
 
@@ -58,7 +58,7 @@ def bits(x: jax.Array) -> jax.Array:
 
 
 def tile_heights(
-    layout: Layout, expert_size: int, multiple: int = 1, *, single_rows: bool = False
+    perm: Permutation, expert_size: int, multiple: int = 1, *, single_rows: bool = False
 ) -> tuple[int, ...]:
     """The heights to compile a product for, in ascending order.
 
@@ -66,25 +66,25 @@ def tile_heights(
     one height fits nearly every expert under even routing, and the others catch skewed loads.
 
     Args:
-      layout: The layout.
+      perm: The perm.
       expert_size: The number of weights that one tile multiplies by.
       multiple: What the tallest height, at which an expert is cut, must be a multiple of.
       single_rows: Whether to add a height of 1, in which experts with few rows go row by row.
     """
-    mean = layout.expected_size
+    mean = perm.rows_per_expert
     usual = mean + 2 * math.sqrt(mean)
     wanted = [usual]
     if expert_size >= _SMALL_EXPERT:
         eighth = min(mean, _TALLEST) / 8
         wanted += [n * eighth for n in (1, 2, 4, 6, 8) if n > 1 or 8 * eighth == _TALLEST]
         wanted += [1.5 * usual, 3 * usual, 8 * usual]
-    *lower, tallest = sorted({_round_up(min(rows, layout.num_tokens, _TALLEST)) for rows in wanted})
+    *lower, tallest = sorted({_round_up(min(rows, perm.num_tokens, _TALLEST)) for rows in wanted})
     heights = (*lower, multiple * math.ceil(tallest / multiple))
     close = {low for low, high in itertools.pairwise(heights) if low >= _CLOSE * high}
     heights = tuple(height for height in heights if height not in close)
     if not single_rows or expert_size < _SMALL_EXPERT:
         return heights
-    if min(layout.num_rows, layout.num_tokens) <= _FEW_ROWS:
+    if min(perm.num_rows, perm.num_tokens) <= _FEW_ROWS:
         return (1,)
     return (1, *(height for height in heights if height > _FEW_ROWS))
 
@@ -96,14 +96,14 @@ def _round_up(rows: float) -> int:
 
 
 def for_each_tile(
-    layout: Layout,
+    perm: Permutation,
     heights: tuple[int, ...],
     compute: Callable[[Tile], Any],
     store: Callable[[Tile, Any, Carry], Carry],
     init: Carry,
 ) -> Carry:
     """Computes and stores each tile that holds rows, in one loop for each height."""
-    table = _Table(layout, heights)
+    table = _Table(perm, heights)
 
     def visit(index: int, steps: jax.Array, i: jax.Array, carry: Carry) -> Carry:
         tile = table.tile(steps[i], heights[index])
@@ -120,14 +120,14 @@ def for_each_tile(
 
 
 def for_each_tile_in_order(
-    layout: Layout,
+    perm: Permutation,
     heights: tuple[int, ...],
     compute: Callable[[Tile], Any],
     store: Callable[[Tile, Any, Carry], Carry],
     init: Carry,
 ) -> Carry:
     """The same, expert by expert, for results whose shape does not depend on the height."""
-    table = _Table(layout, heights)
+    table = _Table(perm, heights)
     branches = [lambda i, height=height: compute(table.tile(i, height)) for height in heights]
 
     def visit(i: jax.Array, carry: Carry) -> Carry:
@@ -138,28 +138,26 @@ def for_each_tile_in_order(
 
 
 class _Table:
-    """The tiles of a layout. An expert is cut at the tallest height, or else into single rows."""
+    """The tiles of a perm. An expert is cut at the tallest height, or else into single rows."""
 
-    def __init__(self, layout: Layout, heights: tuple[int, ...]) -> None:
+    def __init__(self, perm: Permutation, heights: tuple[int, ...]) -> None:
         tallest, few = heights[-1], _FEW_ROWS if heights[0] == 1 else 1
-        cuts = jnp.where(layout.sizes <= few, 1, tallest)
-        counts = -(-layout.sizes // cuts)
+        cuts = jnp.where(perm.sizes <= few, 1, tallest)
+        counts = -(-perm.sizes // cuts)
         ends = jnp.cumsum(counts)
-        steps = jnp.arange(
-            min(layout.num_rows // tallest + few * layout.num_experts, layout.num_rows)
-        )
-        self.layout, self.tokens, self.count = layout, layout.tokens, ends[-1]
+        steps = jnp.arange(min(perm.num_rows // tallest + few * perm.num_experts, perm.num_rows))
+        self.perm, self.tokens, self.count = perm, perm.tokens, ends[-1]
         self.experts = jnp.sum(steps[:, None] >= ends, axis=1, dtype=jnp.int32)
-        firsts, sizes, cuts = take((ends - counts, layout.sizes, cuts), self.experts)
+        firsts, sizes, cuts = take((ends - counts, perm.sizes, cuts), self.experts)
         self.offsets = (steps - firsts) * cuts
         self.sizes = jnp.minimum(sizes - self.offsets, cuts)
         # -1 past the last tile, where the size is not positive.
         self.height_index = jnp.sum(self.sizes[:, None] > jnp.array([0, *heights[:-1]]), 1) - 1
 
     def tile(self, step: jax.Array, height: int) -> Tile:
-        layout, expert, offset = self.layout, self.experts[step], self.offsets[step]
+        perm, expert, offset = self.perm, self.experts[step], self.offsets[step]
         position = jnp.arange(height, dtype=jnp.int32)
         valid = position < self.sizes[step]
-        rows = jnp.where(valid, layout.starts[expert] + offset + position, layout.num_rows)
-        tokens = jnp.where(valid, take(self.tokens, rows), layout.num_tokens)
+        rows = jnp.where(valid, perm.starts[expert] + offset + position, perm.num_rows)
+        tokens = jnp.where(valid, take(self.tokens, rows), perm.num_tokens)
         return Tile(expert, offset == 0, rows, tokens, valid[:, None])
