@@ -1,4 +1,8 @@
-"""The elementwise function between an expert's two products."""
+"""The activation, which is the elementwise function between an expert's two GEMMs.
+
+An activation is a name in `_NAMED`, a `GLU`, or a user's function. `jmoe/reference/experts.py`
+states each named one again, so add a new name there too.
+"""
 
 import dataclasses
 import functools
@@ -18,13 +22,13 @@ from jmoe.utils.equality import ComparedByState
 # A callable takes (gate, up) if experts are gated, and (up) if not.
 Activation = str | Callable[..., jax.Array]
 
-# JAX's own derivative asks for an accuracy of `exp` that TPU kernels cannot give.
+# JAX's own derivative of erf asks for an accuracy of `exp` that TPU kernels cannot give.
 _erf = jax.custom_jvp(lax.erf)
 _erf.defjvps(lambda tangent, _, x: tangent * (2 / math.sqrt(math.pi)) * jnp.exp(-x * x))
 
 _FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": lambda x: x * jax.nn.sigmoid(x),
-    "gelu": lambda x: 0.5 * x * (1 + _erf(x * 0.5**0.5)),  # Kernels have no erfc.
+    "gelu": lambda x: 0.5 * x * (1 + _erf(x * 0.5**0.5)),  # Pallas kernels have no erfc.
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu": lambda x: jnp.where(x <= 0, 0, x),
     "relu2": lambda x: jnp.square(jnp.where(x <= 0, 0, x)),
@@ -33,14 +37,21 @@ _FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GLU(ComparedByState):
-    """A gated activation: `function(gate) * (up + up_offset)`, with optional clamps.
+    """A gated activation, `function(gate) * (up + up_offset)`, with optional clamps.
+
+    A subclass counts as a custom activation: jmoe calls it, and assumes nothing from its fields.
 
     Attributes:
-      function: `"silu"`, `"gelu"`, `"gelu_tanh"`, `"relu"` or `"relu2"`.
-      limit: If set, the gate is clamped from above at `limit`, and up to `[-limit, limit]`.
-      clamp: Whether the gate is clamped `"before"` or `"after"` the function.
-      alpha: Makes silu `gate * sigmoid(alpha * gate)`.
-      up_offset: Added to up, after its clamp.
+      function: The gate's nonlinearity: `"silu"`, `"gelu"`, `"gelu_tanh"`, `"relu"` or `"relu2"`.
+      limit: If set, `gate` is clamped from above at `limit`, and `up` to `[-limit, limit]`.
+      clamp: Whether `gate` is clamped `"before"` or `"after"` the function.
+      alpha: Turns silu into `gate * sigmoid(alpha * gate)`. The other functions do not take it.
+      up_offset: Is added to `up`, after its clamp.
+
+    Example:
+      >>> glu = jmoe.GLU("relu", limit=7.0)
+      >>> glu(gate=jnp.array([-1.0, 2.0, 9.0]), up=jnp.array([3.0, 3.0, 3.0])).tolist()
+      [0.0, 6.0, 21.0]
     """
 
     function: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"] = "silu"
@@ -62,7 +73,15 @@ class GLU(ComparedByState):
             raise ValueError(f"alpha={self.alpha} applies to 'silu', not to {self.function!r}")
 
     def __call__(self, gate: jax.Array, up: jax.Array) -> jax.Array:
-        """Returns the hidden activation, in the shape of both arguments."""
+        """Computes an expert's hidden activation.
+
+        Args:
+          gate: The output of the gate matrix, `[..., I]`.
+          up: The output of the up matrix, `[..., I]`.
+
+        Returns:
+          The hidden activation, `[..., I]`.
+        """
         if self.clamp == "before":
             gate = self._capped(gate)
         if self.alpha == 1:
@@ -85,13 +104,13 @@ _NAMED: dict[str, Callable[..., jax.Array]] = {
     "geglu": GLU("gelu"),
     "geglu_tanh": GLU("gelu_tanh"),
     "gpt_oss": GLU("silu", limit=7.0, alpha=1.702, up_offset=1.0),
-    # Not "silu": in a transformers config that means SwiGLU, and here it would be ungated.
+    # "silu" is left out: in a transformers config it means SwiGLU, and here it would be ungated.
     **{name: function for name, function in _FUNCTIONS.items() if name != "silu"},
 }
 
 
 def as_function(activation: Activation) -> Callable[..., jax.Array]:
-    """Looks a name up, or checks that a user's function has a usable signature."""
+    """Returns the function that a name stands for, or a user's function after checking it."""
     if not callable(activation):
         check_choice("activation", activation, _NAMED)
         return _NAMED[activation]
@@ -104,12 +123,12 @@ def as_function(activation: Activation) -> Callable[..., jax.Array]:
 
 
 def is_gated(activation: Activation) -> bool:
-    """Whether experts with this activation have a gate matrix."""
+    """Returns whether experts with this activation have a gate matrix."""
     return _num_arguments(as_function(activation)) == 2
 
 
 def function_name(activation: Activation) -> str:
-    """The name of the nonlinearity inside a built-in activation, or `"custom"`."""
+    """Returns the name of the nonlinearity inside a built-in activation, or else `"custom"`."""
     function = as_function(activation)
     if type(function) is GLU:  # A subclass may compute anything, whatever its fields say.
         return function.function
@@ -117,6 +136,7 @@ def function_name(activation: Activation) -> str:
 
 
 def _num_arguments(function: Callable[..., jax.Array]) -> int:
+    """Counts a function's required positional parameters."""
     return sum(
         p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
         for p in inspect.signature(function).parameters.values()

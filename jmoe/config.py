@@ -1,4 +1,4 @@
-"""What an MoE block computes."""
+"""`MoEConfig`, which says what a layer computes."""
 
 import dataclasses
 from collections.abc import Hashable
@@ -12,26 +12,36 @@ from jmoe.utils.display import brief_repr
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MoEConfig:
-    """An MoE block as a checkpoint defines it. How it runs is chosen on `MoE`.
+    """What a layer computes, as a checkpoint defines it.
+
+    How the layer runs, such as its precision, kernels and sharding, is chosen on `MoE`.
 
     Attributes:
-      hidden_size: H, the width of a token.
-      intermediate_size: I, the width inside an expert.
-      num_experts: E, the number of routed experts that have weights.
-      routing: A method from `jmoe.routing`, or any function from logits to a `Routing`.
-      activation: A name, a `GLU`, or an elementwise function of `(gate, up)` or of `(up)`.
+      hidden_size: H, the size of a token.
+      intermediate_size: I, the size of the hidden activation inside an expert.
+      num_experts: E, the number of routed experts, not counting zero experts.
+      routing: A method from `jmoe.routing`, or any function from logits `[T, E]` to a `Routing`.
+      activation: A name such as `"swiglu"` or `"relu2"`, a `GLU`, or an elementwise function of
+        `(gate, up)`. A function of `(up)` alone makes experts without a gate matrix.
       expert_bias: Whether each matrix of an expert, routed or shared, has a bias.
       router_bias: Whether the router adds a learned bias to its logits.
-      selection_bias: Whether there is a bias that steers the choice of experts and not their
-        weights, for loss-free balancing.
-      shared_intermediate_size: The width of an expert that every token passes, or 0 for none.
-        Several shared experts are one with the sum of their widths.
+      selection_bias: Whether the router has a bias for loss-free balancing, which steers the choice
+        of experts and does not enter their weights.
+      shared_intermediate_size: The intermediate size of a shared expert, which every token passes
+        through, or 0 for none. For several shared experts, give the sum of their sizes.
       shared_gate: Whether the shared expert's output is multiplied by a learned sigmoid gate.
-      num_zero_experts: How many further experts, with ids from E on, return their input.
-      capacity_factor: If set, an expert takes at most this multiple of an even share of the filled
-        slots, rounded up. Later tokens' slots are dropped, and counted in `stats.dropped`.
-      input_jitter: In training, the router sees its input times uniform noise within this distance
-        of 1. The experts see it unchanged.
+      num_zero_experts: The number of further experts that have no weights and return their input.
+        Their ids start at E.
+      capacity_factor: If set, an expert takes at most this multiple of an even share of the
+        assignments, rounded up. Later tokens' assignments to it are dropped, and counted in
+        `stats.dropped`. `None` drops nothing.
+      input_jitter: In training, the router's input is multiplied by uniform noise between
+        `1 - input_jitter` and `1 + input_jitter`. The experts get the input unchanged.
+
+    Example:
+      >>> from jmoe.routing import TopK
+      >>> jmoe.MoEConfig(hidden_size=4096, intermediate_size=14336, num_experts=8, routing=TopK(2))
+      MoEConfig(hidden_size=4096, intermediate_size=14336, num_experts=8, routing=TopK(k=2))
     """
 
     hidden_size: int
@@ -76,5 +86,5 @@ class MoEConfig:
 
 
 def num_choices(config: MoEConfig) -> int:
-    """The number of the router's logits."""
+    """Returns the number of the router's logits: the routed experts plus the zero experts."""
     return config.num_experts + config.num_zero_experts

@@ -16,15 +16,20 @@ from jmoe.utils.tracing import standard_promotion
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Sinkhorn(steps.BuiltIn):
-    """Top-k routing that, in training, first evens the batch out by Sinkhorn iterations.
+    """Top-k routing that, in training, first evens out the batch by Sinkhorn iterations.
 
-    `exp(logits)` is rescaled until every token, and every expert, has the same total. That decides
-    the experts only: the weights are the plain scores.
+    `exp(logits)` is rescaled until all tokens have the same total, and all experts too. The
+    rescaled values only choose the experts: the weights are the plain scores.
 
     Attributes:
-      k: Experts for each token.
-      iterations: How many times tokens and then experts are normalized.
+      k: The number of experts for each token.
+      iterations: How many times the tokens' totals, and then the experts' totals, are normalized.
       score, normalize: As in `TopK`.
+
+    Example:
+      >>> logits = np.float32([[5, 0], [1, 0]])  # Both tokens prefer expert 0.
+      >>> jax.jit(jmoe.routing.Sinkhorn(k=1))(logits).expert_ids.tolist()
+      [[0], [1]]
     """
 
     k: int = 1
@@ -48,13 +53,16 @@ class Sinkhorn(steps.BuiltIn):
         expert_ids: jax.Array | None = None,
         training: bool = True,
     ) -> Routing:
-        """Routes `logits [T, E]`.
+        """Chooses each token's experts and weights.
 
         Args:
-          logits: The router's output.
+          logits: The router's output, `[T, E]`.
           mask: `[T]`, true for the tokens that take part in the balancing.
           expert_ids: Recorded ids `[T, k]`, to use in place of the choice.
-          training: Whether to balance. If not, each token takes its highest logits.
+          training: Whether to balance. If not, each token takes its k highest logits.
+
+        Returns:
+          A `Routing` with ids and weights `[T, k]`.
         """
         logits = self._prepare(logits)
         ranking = lax.stop_gradient(logits)
@@ -73,15 +81,22 @@ class Sinkhorn(steps.BuiltIn):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ExpertChoice(steps.BuiltIn):
-    """Each expert picks the tokens with the highest softmax for it, which is also the weight.
+    """The routing method in which each expert picks its tokens, so that the load is even.
 
-    Ties go to the earlier token. A token may get no expert. The choice looks at later tokens too,
-    so it does not suit autoregressive decoding.
+    A token's scores are the softmax of its logits. Each expert picks the tokens that give it the
+    highest scores, and those scores are the weights. Ties go to the earlier token, and a token may
+    get no expert. The choice depends on later tokens too, so it does not suit autoregressive
+    decoding.
 
     Attributes:
-      max_per_token: A token that more experts pick keeps its best ones, and the others go without.
-        It is the k of the routing.
+      max_per_token: The k of the routing. A token that more experts pick keeps only its best
+        `max_per_token`, and the other experts get no replacement.
       capacity_factor: Each expert picks `ceil(capacity_factor * T / E)` of the T real tokens.
+
+    Example:
+      >>> logits = np.float32([[5, 0], [1, 0]])  # Both tokens prefer expert 0.
+      >>> jax.jit(jmoe.routing.ExpertChoice(max_per_token=2))(logits).expert_ids.tolist()
+      [[0, -1], [1, -1]]
     """
 
     max_per_token: int
@@ -100,12 +115,15 @@ class ExpertChoice(steps.BuiltIn):
         mask: jax.Array | None = None,
         expert_ids: jax.Array | None = None,
     ) -> Routing:
-        """Routes `logits [T, E]`.
+        """Lets each expert pick its tokens.
 
         Args:
-          logits: The router's output.
+          logits: The router's output, `[T, E]`.
           mask: `[T]`, true for the tokens that experts may pick.
           expert_ids: Recorded ids `[T, max_per_token]`, to use in place of the choice.
+
+        Returns:
+          A `Routing` with ids and weights `[T, max_per_token]`. Unused assignments have the id -1.
         """
         logits = self._prepare(logits)
         num_experts = logits.shape[1]
@@ -113,10 +131,10 @@ class ExpertChoice(steps.BuiltIn):
         log_scores = jax.nn.log_softmax(logits)
 
         ranking = jnp.where(usable, lax.stop_gradient(log_scores), -jnp.inf)
-        places = jnp.argsort(jnp.argsort(-ranking, axis=0), axis=0)
-        picked = usable & (
-            places < expert_capacity(self.capacity_factor, usable.sum(), num_experts)
-        )
+        # `position[t, e]` is the number of tokens that expert e prefers to token t.
+        position = jnp.argsort(jnp.argsort(-ranking, axis=0), axis=0)
+        capacity = expert_capacity(self.capacity_factor, usable.sum(), num_experts)
+        picked = usable & (position < capacity)
         ids = steps.best(jnp.where(picked, ranking, -jnp.inf), self.max_per_token)
         ids = jnp.where(steps.at_ids(picked, ids), ids, -1)
         return steps.weigh(log_scores, steps.replay(ids, expert_ids, num_experts), normalize=False)

@@ -1,21 +1,31 @@
-"""A limit on the tokens that an expert takes."""
+"""The optional limit on the number of assignments that one expert takes."""
 
 import jax
 import jax.numpy as jnp
 
 
 def expert_capacity(factor: float, count: jax.Array, num_experts: int) -> jax.Array:
-    """`ceil(factor * count / num_experts)`, as a float."""
+    """Returns `ceil(factor * count / num_experts)` as a float32 scalar. `count` may be traced."""
     # Float32 rounding must not lift an exact quotient to the next integer.
     return jnp.ceil(count.astype(jnp.float32) * (factor / num_experts * (1 - 2**-22)))
 
 
 def over_capacity(expert_ids: jax.Array, factor: float, num_experts: int) -> jax.Array:
-    """`[T, k]`: the slots that arrive at a full expert. Earlier tokens come first."""
+    """Finds the assignments that arrive at a full expert. Earlier tokens are served first.
+
+    Args:
+      expert_ids: `[T, k]`, with -1 for an empty assignment.
+      factor: An expert's capacity, as a multiple of an even share of the non-empty assignments.
+      num_experts: The number of experts that share the assignments.
+
+    Returns:
+      Bool `[T, k]`, true for each assignment that must be dropped.
+    """
     ids = expert_ids.reshape(-1)
     order = jnp.argsort(ids)
     sorted_ids = ids[order]
-    places = jnp.arange(len(ids)) - jnp.searchsorted(sorted_ids, sorted_ids)
-    places = jnp.zeros_like(places).at[order].set(places).reshape(expert_ids.shape)
-    filled = expert_ids >= 0
-    return filled & (places >= expert_capacity(factor, filled.sum(), num_experts))
+    # An assignment's `arrival` is the number of earlier assignments to the same expert.
+    arrival = jnp.arange(len(ids)) - jnp.searchsorted(sorted_ids, sorted_ids)
+    arrival = jnp.zeros_like(arrival).at[order].set(arrival).reshape(expert_ids.shape)
+    is_assigned = expert_ids >= 0
+    return is_assigned & (arrival >= expert_capacity(factor, is_assigned.sum(), num_experts))

@@ -1,12 +1,12 @@
 """Routing methods whose choice of experts does not depend on the logits."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jmoe.routing import steps
 from jmoe.routing.protocol import Routing
@@ -24,13 +24,13 @@ from jmoe.utils.tracing import standard_promotion
 
 
 class _Table:
-    """A constant array that compares by value, so that it can be part of a config."""
+    """A constant array that is hashable and compares by value, so that a config can hold it."""
 
-    def __init__(self, values: Any, dtype: type) -> None:
+    def __init__(self, values: np.ndarray, dtype: type) -> None:
         self._key = values.shape, np.asarray(values).astype(dtype).tobytes()
         self._dtype = dtype
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         shape, data = self._key
         return np.array(np.frombuffer(data, self._dtype).reshape(shape), dtype, copy=copy)
 
@@ -45,6 +45,10 @@ class _Table:
 
 
 def _freeze_ids(method: object, name: str, shape: tuple[str, str]) -> np.ndarray:
+    """Checks the expert ids in a method's attribute `name`, and replaces them by a `_Table`.
+
+    Returns the ids as an array. `shape` names their two axes in error messages.
+    """
     ids = np.asarray(getattr(method, name))
     check_integers(name, ids, shape)
     check_expert_ids(name, ids, np.iinfo(np.int32).max)
@@ -54,13 +58,19 @@ def _freeze_ids(method: object, name: str, shape: tuple[str, str]) -> np.ndarray
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Hash(steps.BuiltIn):
-    """Looks a token's experts up by its token id, as the first layers of DeepSeek-V4 do.
+    """The routing method that looks up a token's experts by the token's id in the vocabulary.
 
-    The weights come from the logits, as in `TopK`.
+    The first layers of DeepSeek-V4 use it. The weights still come from the logits, as in `TopK`.
 
     Attributes:
-      table: Expert ids `[vocabulary size, k]`.
+      table: Expert ids, `[vocabulary size, k]`.
       score, normalize, scale: As in `TopK`.
+
+    Example:
+      >>> method = jmoe.routing.Hash(table=np.array([[0, 1], [2, 3], [1, 3]]))
+      >>> routing = jax.jit(method)(np.zeros((2, 4), np.float32), token_ids=np.array([2, 0]))
+      >>> routing.expert_ids.tolist()
+      [[1, 3], [0, 1]]
     """
 
     table: ArrayLike
@@ -83,12 +93,16 @@ class Hash(steps.BuiltIn):
         token_ids: jax.Array | None = None,
         expert_ids: jax.Array | None = None,
     ) -> Routing:
-        """Routes `logits [T, E]`.
+        """Looks up each token's experts, and computes their weights.
 
         Args:
-          logits: The router's output.
-          token_ids: `[T]`, required. A traced id outside the table goes to no expert.
+          logits: The router's output, `[T, E]`.
+          token_ids: `[T]`, required. An id outside the table is an error if its value is known, and
+            gets no expert if it is traced.
           expert_ids: Recorded ids `[T, k]`, to use in place of the table's.
+
+        Returns:
+          A `Routing` with ids and weights `[T, k]`.
         """
         logits = self._prepare(logits)
         if token_ids is None:
@@ -108,6 +122,7 @@ class Hash(steps.BuiltIn):
         check_expert_ids("table", self.table, num_experts)
 
     def _check_token_ids(self, token_ids: jax.Array, mask: jax.Array | None = None) -> None:
+        """Requires that the table has a row for each real token, unless the ids are traced."""
         size, ids = len(np.asarray(self.table)), known_values(token_ids)
         real = True if mask is None else known_values(mask)
         if ids is None or real is None:
@@ -121,11 +136,16 @@ class Hash(steps.BuiltIn):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Static(steps.BuiltIn):
-    """Gives the same routing on every call, for tests.
+    """The routing method that gives the same routing on every call, for tests.
 
     Attributes:
       expert_ids: `[T, k]`. Every call must have T tokens.
       weights: `[T, k]`, or `None` for ones.
+
+    Example:
+      >>> method = jmoe.routing.Static(expert_ids=[[0, 3], [2, -1]])
+      >>> jax.jit(method)(np.zeros((2, 4), np.float32)).weights.tolist()
+      [[1.0, 1.0], [1.0, 0.0]]
     """
 
     expert_ids: ArrayLike
@@ -139,7 +159,16 @@ class Static(steps.BuiltIn):
 
     @standard_promotion()
     def __call__(self, logits: jax.Array, *, expert_ids: jax.Array | None = None) -> Routing:
-        """Routes `logits [T, E]`, or replays `expert_ids [T, k]` with the stored weights."""
+        """Returns the stored routing.
+
+        Args:
+          logits: The router's output, `[T, E]`. Only its shape is used.
+          expert_ids: Recorded ids `[T, k]`, to use in place of the stored ids. The weights remain
+            the stored ones.
+
+        Returns:
+          A `Routing` with ids and weights `[T, k]`.
+        """
         num_tokens, num_experts = self._prepare(logits).shape
         ids = np.asarray(self.expert_ids)
         if len(ids) != num_tokens:
@@ -156,10 +185,17 @@ class Static(steps.BuiltIn):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class LoadBalanced(steps.BuiltIn):
-    """Deals slots to the experts in turn, each with weight 1, for benchmarks.
+    """The routing method that deals assignments to the experts in turn, for benchmarks.
+
+    Assignment j of token t goes to expert `(t * k + j) % E`, with a weight of 1.
 
     Attributes:
-      k: Experts for each token. Slot j of token t goes to expert `(t * k + j) % E`.
+      k: The number of experts for each token.
+
+    Example:
+      >>> method = jmoe.routing.LoadBalanced(k=2)
+      >>> jax.jit(method)(np.zeros((3, 4), np.float32)).expert_ids.tolist()
+      [[0, 1], [2, 3], [0, 1]]
     """
 
     k: int
@@ -169,8 +205,16 @@ class LoadBalanced(steps.BuiltIn):
 
     @standard_promotion()
     def __call__(self, logits: jax.Array, *, expert_ids: jax.Array | None = None) -> Routing:
-        """Routes `logits [T, E]`, or replays `expert_ids [T, k]`."""
+        """Deals out the assignments.
+
+        Args:
+          logits: The router's output, `[T, E]`. Only its shape is used.
+          expert_ids: Recorded ids `[T, k]`, to use in place of the dealt ones.
+
+        Returns:
+          A `Routing` with ids and weights `[T, k]`.
+        """
         num_tokens, num_experts = self._prepare(logits).shape
-        slots = jnp.arange(num_tokens * self.k, dtype=jnp.int32).reshape(num_tokens, self.k)
-        ids = steps.replay(slots % num_experts, expert_ids, num_experts)
+        turns = jnp.arange(num_tokens * self.k, dtype=jnp.int32).reshape(num_tokens, self.k)
+        ids = steps.replay(turns % num_experts, expert_ids, num_experts)
         return Routing(ids, (ids >= 0).astype(jnp.float32))

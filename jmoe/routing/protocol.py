@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 
@@ -13,14 +13,24 @@ from jmoe.utils.checks import check_floats, check_integers
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Routing:
-    """Which experts each of T tokens goes to, and with what weights. A pytree.
+    """The experts that each of T tokens is sent to, and the weights of their outputs. A pytree.
+
+    Each of a token's k choices is called an assignment.
 
     Attributes:
-      expert_ids: int32 `[T, k]`. -1 is an empty slot. A repeated id counts twice.
-      weights: float32 `[T, k]`. The weight of an empty slot is never read.
-      probabilities: float32 `[T, E]` with rows that sum to 1, which the balance losses push towards
-        even. `None` means the softmax of the logits.
-      weigh_inputs: Whether a weight multiplies the expert's input, and not its output.
+      expert_ids: int32 `[T, k]`. -1 marks an empty assignment. A repeated id counts twice.
+      weights: float32 `[T, k]`. The weight of an empty assignment is never read.
+      probabilities: float32 `[T, E]` with rows that sum to 1, from which the balance losses are
+        computed. `None` means the softmax of the logits.
+      weigh_inputs: Whether a weight multiplies the expert's input instead of its output.
+
+    Example:
+      >>> routing = jmoe.Routing(
+      ...     expert_ids=np.array([[0, 3], [2, -1]]),  # The second token has only one expert.
+      ...     weights=np.float32([[0.75, 0.25], [1.0, 0.0]]),
+      ... )
+      >>> routing.expert_ids.shape
+      (2, 2)
     """
 
     expert_ids: jax.Array
@@ -33,29 +43,30 @@ class Routing:
 RoutingMethod: TypeAlias = Callable[..., Routing]
 """An immutable, hashable callable from float32 logits `[T, E]` to a `Routing`.
 
-It may also name any of these parameters, and the layer passes those that it names:
+It may also have any of these parameters. The layer passes the ones that the method has:
 
 - `bias`: the selection bias `[E]`, or `None`.
 - `expert_ids`: recorded ids `[T, k]` to replay, or `None`.
-- `token_ids`: `[T]`, or `None`.
-- `mask`: bool `[T]`, true for real tokens. The layer empties the other tokens' slots in any case.
+- `token_ids`: each token's id in the vocabulary, `[T]`, or `None`.
+- `mask`: bool `[T]`, true for real tokens. The layer discards the other tokens' experts anyway.
 - `training`: whether the layer is in training mode.
 - `key`: a random key in training mode, else `None`.
 
-A parameter with a default keeps it in place of `None`. `**kwargs` receives `mask`, `training` and
-`token_ids`; the other three must be named.
+Where the value would be `None`, a parameter that has a default keeps its default. `**kwargs`
+receives only `mask`, `training` and `token_ids`; the other three must be named.
 """
 
+# The parameters that a method must name if their feature is used, each with that feature.
 _NEEDS_SUPPORT = {"bias": "selection_bias=True", "expert_ids": "routing replay"}
 
 
 def takes(method: RoutingMethod, name: str) -> bool:
-    """Whether a method names one of the optional parameters."""
+    """Returns whether a routing method has a parameter called `name`."""
     return name in inspect.signature(method).parameters
 
 
 def check_takes(method: RoutingMethod, name: str) -> None:
-    """Requires a parameter that must not be ignored in silence."""
+    """Requires that a routing method has the parameter `name`, so that no input is ignored."""
     if not takes(method, name):
         raise TypeError(
             f"{_NEEDS_SUPPORT[name]} needs a routing method with a parameter named {name!r}, "
@@ -63,8 +74,14 @@ def check_takes(method: RoutingMethod, name: str) -> None:
         )
 
 
-def call(method: RoutingMethod, logits: jax.Array, **offered: Any) -> Routing:
-    """Calls a method with those of the offered arguments that it names, and checks the result."""
+def call(method: RoutingMethod, logits: jax.Array, **offered: jax.Array | bool | None) -> Routing:
+    """Calls a routing method with the optional arguments that it takes, and checks the result.
+
+    Args:
+      method: The routing method.
+      logits: float32 `[T, E]`.
+      **offered: A value, or `None`, for each optional parameter that `RoutingMethod` lists.
+    """
     for name in _NEEDS_SUPPORT:
         if offered.get(name) is not None:
             check_takes(method, name)
@@ -84,7 +101,7 @@ def call(method: RoutingMethod, logits: jax.Array, **offered: Any) -> Routing:
 
 
 def check_routing(name: str, routing: Routing, token_shape: tuple[int, ...]) -> None:
-    """Requires a `Routing` for tokens of the given shape."""
+    """Requires a `Routing` whose ids and weights have the shape `[*token_shape, k]`."""
     if not isinstance(routing, Routing):
         raise TypeError(
             f"{name} must be a jmoe.Routing(expert_ids, weights), not {type(routing).__name__}"

@@ -1,4 +1,4 @@
-"""What a call's routing looked like, and the losses that shape it."""
+"""The statistics of a call's routing: each expert's load, and the auxiliary losses."""
 
 import dataclasses
 import math
@@ -15,22 +15,33 @@ _LARGEST_LOG_PARTITION = 1e15  # Its square, summed over any batch, stays within
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MoEStats:
-    """Statistics over the real tokens of one call, on all devices together. A pytree.
+    """The second result of calling a layer: statistics of its routing. A pytree.
 
-    They describe the router's choice, before any capacity drops. E counts zero experts too. No
-    loss has a coefficient applied. What a jitted function does not use is never computed.
+    They cover the real tokens of the call, on all devices together, and describe the router's
+    choice before any assignment is dropped for capacity. E counts the zero experts too. No loss has
+    a coefficient applied. A statistic that a jitted function does not use is never computed.
 
     Attributes:
-      expert_ids: int32 `[..., k]`, with -1 for an empty slot. Pass it back to replay the routing.
-      expert_load: int32 `[E]`, the number of slots that chose each expert.
-      balance_loss: `E * sum(f * p)`, where `f` is each expert's share of the slots and `p` its mean
-        probability. An even load scores 1 whatever k is.
-      sequence_balance_loss: The same within each sequence, which is the axis before the last of
-        `x`, averaged over the sequences that have a real token.
+      expert_ids: int32 `[..., k]`, each token's experts, with -1 for an empty assignment. Pass it
+        to a later call to replay the routing.
+      expert_load: int32 `[E]`, the number of assignments to each expert.
+      balance_loss: The Switch Transformer's loss `E * sum(f * p)`, where `f` is each expert's share
+        of the assignments and `p` is its mean probability. An even load gives 1, whatever k is.
+      sequence_balance_loss: The same loss within each sequence, averaged over the sequences that
+        have a real token. A sequence runs along the second to last axis of the input.
       z_loss: The mean of `logsumexp(logits) ** 2`.
-      dropped: int32, the number of slots that found their expert full.
-      lost: int32, the number of slots whose expert has no copy on a live rank. The output lacks
-        their terms.
+      dropped: int32, the number of assignments that were dropped because their expert was full.
+      lost: int32, the number of assignments whose expert has no copy on a live rank. Their terms
+        are missing from the output.
+
+    Example:
+      >>> config = jmoe.MoEConfig(
+      ...     hidden_size=16, intermediate_size=8, num_experts=4, routing=jmoe.routing.TopK(k=2)
+      ... )
+      >>> y, stats = jmoe.MoE(config, rngs=nnx.Rngs(0))(jnp.ones((3, 16)))
+      >>> int(stats.expert_load.sum())  # Three tokens with two experts each.
+      6
+      >>> loss = jnp.mean(y**2) + 0.01 * stats.balance_loss
     """
 
     expert_ids: jax.Array
@@ -45,33 +56,38 @@ class MoEStats:
 
 
 def summarize(logits: jax.Array, routing: Routing, real: jax.Array, dropped: jax.Array) -> MoEStats:
-    """The statistics of a routing whose masked tokens have empty slots.
+    """Computes the statistics of a routing. `lost` is zero, for the caller to fill in.
 
     Args:
       logits: `[T, E]`.
-      routing: For the same T tokens.
-      real: Bool, in the caller's shape of the tokens.
-      dropped: The number of slots dropped.
+      routing: The routing of the same T tokens, with empty assignments for those that are not real.
+      real: Bool `[..., sequence length]` with T entries, true for the tokens that count.
+      dropped: The number of assignments that were dropped for capacity.
     """
     num_experts, k = logits.shape[1], routing.expert_ids.shape[1]
     by_sequence = (math.prod(real.shape[:-1]), math.prod(real.shape[-1:]))
     is_real = real.reshape(-1, 1)
 
     def sum_sequences(x: jax.Array) -> jax.Array:
+        """Sums `[T, n]` over the real tokens of each sequence, to `[sequences, n]`."""
         return jnp.where(is_real, x, 0).reshape(*by_sequence, x.shape[1]).sum(axis=1)
 
     probabilities = routing.probabilities
     chosen = routing.expert_ids[..., None] == jnp.arange(num_experts)
     load = sum_sequences(chosen.sum(axis=1, dtype=jnp.int32))
-    mass = sum_sequences(jax.nn.softmax(logits) if probabilities is None else probabilities)
+    probability_sums = sum_sequences(
+        jax.nn.softmax(logits) if probabilities is None else probabilities
+    )
     tokens = real.reshape(by_sequence).sum(axis=1)
     limit = _LARGEST_LOG_PARTITION
     log_partition = jax.nn.logsumexp(jnp.clip(logits, -limit, limit), axis=1, keepdims=True)
     return MoEStats(
         expert_ids=routing.expert_ids.reshape(*real.shape, k),
         expert_load=load.sum(axis=0, dtype=jnp.int32),
-        balance_loss=_balance(load.sum(axis=0), mass.sum(axis=0), tokens.sum()),
-        sequence_balance_loss=_mean(_balance(load, mass, tokens).sum(), (tokens > 0).sum()),
+        balance_loss=_balance_loss(load.sum(axis=0), probability_sums.sum(axis=0), tokens.sum()),
+        sequence_balance_loss=_mean(
+            _balance_loss(load, probability_sums, tokens).sum(), (tokens > 0).sum()
+        ),
         z_loss=_mean(sum_sequences(log_partition**2).sum(), tokens.sum()),
         dropped=dropped,
         lost=jnp.zeros_like(dropped),
@@ -79,9 +95,11 @@ def summarize(logits: jax.Array, routing: Routing, real: jax.Array, dropped: jax
 
 
 def _mean(total: jax.Array, count: jax.Array) -> jax.Array:
+    """Returns `total / count`, or `total` where the count is zero."""
     return total / jnp.maximum(count, 1).astype(jnp.float32)
 
 
-def _balance(load: jax.Array, mass: jax.Array, tokens: jax.Array) -> jax.Array:
+def _balance_loss(load: jax.Array, probability_sums: jax.Array, tokens: jax.Array) -> jax.Array:
+    """Returns `E * sum(f * p)` from sums `[..., E]` over `tokens [...]` tokens."""
     shares = _mean(load, load.sum(axis=-1, keepdims=True))
-    return load.shape[-1] * _mean(jnp.sum(shares * mass, axis=-1), tokens)
+    return load.shape[-1] * _mean(jnp.sum(shares * probability_sums, axis=-1), tokens)

@@ -1,4 +1,9 @@
-"""The steps that the built-in routing methods share: score, choose, replay and weigh."""
+"""The base class of the built-in routing methods, and the steps that they share.
+
+A method's `__call__` usually takes these steps in order: `BuiltIn._prepare` checks the logits,
+`LOG_SCORES` scores them, `best` chooses experts, `replay` puts recorded ids in place of the choice,
+and `weigh` builds the `Routing`.
+"""
 
 from collections.abc import Callable
 
@@ -12,15 +17,20 @@ from jmoe.utils.display import brief_repr
 from jmoe.utils.equality import ComparedByState
 
 _LARGEST_LOGIT = 1e38  # The difference of two such logits is still finite.
-_EXCLUDED = -3e38
+_EXCLUDED = -3e38  # Below every logit. With -inf, a row that is all excluded would give NaN.
 
 
 class BuiltIn(ComparedByState):
-    """A method that can tell, before any call, whether it suits a number of experts."""
+    """The base class of the built-in routing methods.
+
+    Declare a subclass with `@dataclasses.dataclass(frozen=True, eq=False, repr=False)`, so that it
+    keeps this class's comparison and its short repr.
+    """
 
     __repr__ = brief_repr
 
     def _check(self, num_experts: int) -> None:
+        """Requires settings that suit `num_experts`. `MoEConfig` calls this before any routing."""
         k = getattr(self, "k", 0)
         if k > num_experts:
             raise ValueError(
@@ -28,14 +38,14 @@ class BuiltIn(ComparedByState):
             )
 
     def _prepare(self, logits: jax.Array) -> jax.Array:
-        """Checks the logits, and returns them in float32 with infinities made finite."""
+        """Checks the logits `[T, E]`, and returns them in float32 with infinities made finite."""
         check_floats("logits", logits, ("T", "E"))
         self._check(logits.shape[1])
         return bounded(logits)
 
 
 def bounded(logits: jax.Array) -> jax.Array:
-    """Logits in float32, within a range in which no softmax of them overflows."""
+    """Returns the logits in float32, clipped to a range in which their softmax cannot overflow."""
     return jnp.clip(jnp.asarray(logits, jnp.float32), -_LARGEST_LOGIT, _LARGEST_LOGIT)
 
 
@@ -55,13 +65,13 @@ LOG_SCORES: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 def best(values: jax.Array, k: int) -> jax.Array:
-    """The indices of the k largest values along the last axis. Ties go to the lower index."""
+    """Returns the indices of the k largest values along the last axis, ties to the lower index."""
     values = lax.stop_gradient(values)
     return lax.top_k(jnp.where(values == 0, 0, values), k)[1]  # top_k ranks +0 above -0.
 
 
 def usable_tokens(logits: jax.Array, mask: jax.Array | None) -> jax.Array:
-    """`[T, 1]`: the tokens that may influence others, being real and free of NaN."""
+    """Returns bool `[T, 1]`, true for the tokens that may affect others: real and without NaN."""
     usable = ~jnp.isnan(logits).any(axis=1)
     if mask is not None:
         check_array("mask", mask, (len(logits),))
@@ -70,18 +80,24 @@ def usable_tokens(logits: jax.Array, mask: jax.Array | None) -> jax.Array:
 
 
 def in_range(expert_ids: jax.Array, num_experts: int) -> jax.Array:
-    """The ids as int32, with -1 for any that names no expert."""
+    """Returns the ids as int32, with -1 in place of any id outside `0..num_experts-1`."""
     ids = _at_least_32_bits(expert_ids)
     return jnp.where((ids >= 0) & (ids < num_experts), ids.astype(jnp.int32), -1)
 
 
 def _at_least_32_bits(ids: jax.Array) -> jax.Array:
-    """Narrow ids cannot be compared with every count, and wide ones would wrap if narrowed."""
+    """Upcasts 8- and 16-bit ids, whose dtype may not hold the number of experts.
+
+    64-bit ids stay as they are, because a downcast could wrap an invalid id into range.
+    """
     return jnp.asarray(ids, jnp.int32 if ids.dtype.itemsize < 4 else None)
 
 
 def replay(chosen: jax.Array, recorded: jax.Array | None, num_experts: int) -> jax.Array:
-    """The recorded ids, except for tokens whose record is all -1, which keep the chosen ones."""
+    """Replaces the chosen ids `[T, k]` by the recorded ids `[T, k]`, if there are any.
+
+    A token whose recorded ids are all -1 keeps its chosen ids.
+    """
     if recorded is None:
         return chosen
     check_integers("expert_ids", recorded, chosen.shape)
@@ -90,18 +106,19 @@ def replay(chosen: jax.Array, recorded: jax.Array | None, num_experts: int) -> j
 
 
 def has_record(recorded: jax.Array) -> jax.Array:
-    """`[T, 1]`: the tokens whose routing is replayed."""
+    """Returns bool `[T, 1]`, true for the tokens that have a recorded id other than -1."""
     ids = _at_least_32_bits(recorded)
+    # `ids != -1` would not do, because the ids may be unsigned.
     return jnp.any((ids >= 0) | (ids + 1 != 0), axis=1, keepdims=True)
 
 
 def at_ids(values: jax.Array, expert_ids: jax.Array) -> jax.Array:
-    """`values[t, expert_ids[t, j]]`. An empty slot reads expert 0."""
+    """Gathers `values[t, expert_ids[t, j]]` as `[T, k]`. An empty assignment reads expert 0."""
     return jnp.take_along_axis(values, jnp.maximum(expert_ids, 0), axis=1)
 
 
 def softmax_over(logits: jax.Array, included: jax.Array) -> jax.Array:
-    """The softmax of the included entries of each row. Finite even if there are none."""
+    """Returns the softmax of each row's `included` entries. It is finite even if there are none."""
     return jax.nn.softmax(jnp.where(included, logits, _EXCLUDED))
 
 
@@ -113,12 +130,20 @@ def weigh(
     scale: float = 1.0,
     weigh_inputs: bool = False,
 ) -> Routing:
-    """The routing whose weights are the scores at `expert_ids`."""
-    filled, chosen = expert_ids >= 0, at_ids(log_scores, expert_ids)
-    weights = softmax_over(chosen, filled) if normalize else jnp.exp(chosen)
+    """Builds the `Routing` whose weights are the scores of the chosen experts.
+
+    Args:
+      log_scores: The logarithms of all experts' scores, `[T, E]`.
+      expert_ids: The chosen experts, `[T, k]`. An empty assignment gets the weight 0.
+      normalize: Whether to divide each token's weights by their sum.
+      scale: Multiplies the weights, after normalizing.
+      weigh_inputs: As in `Routing`.
+    """
+    is_assigned, chosen = expert_ids >= 0, at_ids(log_scores, expert_ids)
+    weights = softmax_over(chosen, is_assigned) if normalize else jnp.exp(chosen)
     return Routing(
         expert_ids,
-        jnp.where(filled, scale * weights, 0),
+        jnp.where(is_assigned, scale * weights, 0),
         probabilities=jax.nn.softmax(log_scores),
         weigh_inputs=weigh_inputs,
     )

@@ -1,4 +1,4 @@
-"""Token-choice top-k routing, as nearly every published model has it."""
+"""Token-choice top-k routing, which nearly every published model uses."""
 
 import dataclasses
 from typing import Literal
@@ -15,18 +15,29 @@ from jmoe.utils.tracing import standard_promotion
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class TopK(steps.BuiltIn):
-    """Sends each token to the k experts with the highest scores. Ties go to the lower id.
+    """The routing method that sends each token to the k experts with the highest scores.
+
+    Ties go to the expert with the lower id.
 
     Attributes:
-      k: Experts for each token.
-      score: `"softmax"` over all experts, `"sigmoid"` or `"sqrt_softplus"` of the logits.
-      normalize: Whether the k scores are divided by their sum to give the weights.
-      scale: Multiplies the weights, after normalizing. It never reaches a shared expert.
-      num_groups: Into how many groups of consecutive ids the experts fall.
-      top_groups: From how many of the best groups a token may choose. `None` means all.
-      group_score: What ranks a group: its `"max"` score, or the sum of its best two, `"top2"`.
+      k: The number of experts for each token.
+      score: The function from logits to scores: `"softmax"` over all experts, `"sigmoid"` or
+        `"sqrt_softplus"`.
+      normalize: Whether the k chosen scores are divided by their sum to give the weights.
+      scale: Multiplies the weights after normalizing. It does not apply to a shared expert.
+      num_groups: The number of equal groups of consecutive experts, for group-limited routing as in
+        DeepSeek-V2 and V3.
+      top_groups: The number of best groups from which a token may choose. `None` allows all groups.
+      group_score: What ranks a group: its best score, `"max"`, or the sum of its best two,
+        `"top2"`.
       soft_cap: If set, the logits first become `soft_cap * tanh(logits / soft_cap)`.
-      weigh_inputs: Whether a weight multiplies the expert's input, as in Llama 4.
+      weigh_inputs: Whether a weight multiplies the expert's input instead of its output, as in
+        Llama 4.
+
+    Example:
+      >>> routing = jmoe.routing.TopK(k=2)(np.log(np.float32([[1, 6, 1, 2]])))
+      >>> print(routing.expert_ids, routing.weights.round(2))
+      [[1 3]] [[0.75 0.25]]
     """
 
     k: int
@@ -65,12 +76,16 @@ class TopK(steps.BuiltIn):
         *,
         expert_ids: jax.Array | None = None,
     ) -> Routing:
-        """Routes `logits [T, E]`.
+        """Chooses each token's experts and weights.
 
         Args:
-          logits: The router's output.
-          bias: `[E]`, added to the scores to choose experts and groups. It never enters a weight.
+          logits: The router's output, `[T, E]`.
+          bias: The selection bias `[E]`, which is added to the scores to choose the experts and the
+            groups. It never enters a weight.
           expert_ids: Recorded ids `[T, k]`, to use in place of the choice.
+
+        Returns:
+          A `Routing` with ids and weights `[T, k]`.
         """
         logits = self._prepare(logits)
         num_experts = logits.shape[1]
@@ -79,7 +94,7 @@ class TopK(steps.BuiltIn):
         log_scores = steps.LOG_SCORES[self.score](logits)
 
         scores = jnp.exp(log_scores)
-        # Logits rank as scores do, and stay distinct where scores saturate.
+        # The logits have the order of the scores, and stay distinct where the scores saturate.
         ranking = logits
         if bias is not None:
             check_floats("bias", bias, (num_experts,))
@@ -101,6 +116,7 @@ class TopK(steps.BuiltIn):
         return self.top_groups or self.num_groups
 
     def _in_best_groups(self, scores: jax.Array) -> jax.Array:
+        """Returns bool `[T, E]`, true for the experts in each token's best groups."""
         size = scores.shape[1] // self.num_groups
         groups = lax.stop_gradient(scores).reshape(len(scores), self.num_groups, size)
         leaders = lax.top_k(groups, 1 if self.group_score == "max" else 2)[0]

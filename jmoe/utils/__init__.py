@@ -1,0 +1,9 @@
+"""Private helpers that know nothing about experts, and that the rest of jmoe shares.
+
+- `checks.py`: argument checks, with one wording for their errors.
+- `display.py`: short reprs of dataclasses.
+- `equality.py`: comparing frozen dataclasses that users subclass.
+- `meshes.py`: working with Explicit, Auto and manual mesh axes.
+- `moved.py`: the old module paths that pickles still name.
+- `tracing.py`: guards for code that JAX traces.
+"""

@@ -1,19 +1,35 @@
-"""Argument checks with the wording that all of jmoe's errors share."""
+"""Argument checks, which give all of jmoe's errors the same wording.
+
+In each check, `name` is the argument's name as the user wrote it, for the error message.
+"""
 
 import math
 import numbers
 from collections.abc import Iterable
-from typing import Any
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16")
 
+ShapePattern = tuple[int | str, ...]  # A string names an axis of any size.
+
+
+class Shaped(Protocol):
+    """Anything with a shape and a dtype: an array, a tracer or a `jax.ShapeDtypeStruct`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
 
 def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
-    """Requires one of the named choices."""
+    """Requires a string that is one of `choices`."""
     choices = tuple(choices)
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(map(repr, choices))}")
@@ -26,7 +42,7 @@ def check_count(name: str, value: object, minimum: int = 1) -> None:
 
 
 def check_positive(name: str, value: object, *, or_zero: bool = False) -> None:
-    """Requires a finite number above zero."""
+    """Requires a finite Python number above zero or, with `or_zero`, at least zero."""
     number = float(value) if isinstance(value, numbers.Real) else math.nan
     if not (0 < number < math.inf or (or_zero and number == 0)):
         bound = "zero or more" if or_zero else "above zero"
@@ -34,24 +50,24 @@ def check_positive(name: str, value: object, *, or_zero: bool = False) -> None:
 
 
 def check_flags(owner: object, *names: str) -> None:
-    """Requires attributes that are bools, since a string such as "false" would count as true."""
+    """Requires that the named attributes of `owner` are bools. "false" would count as true."""
     for name in names:
         if not isinstance(value := getattr(owner, name), bool | np.bool_):
             raise ValueError(f"{name}={value!r} must be True or False")
 
 
-def check_float_dtype(name: str, dtype: Any) -> None:
+def check_float_dtype(name: str, dtype: DTypeLike) -> None:
     """Requires a dtype that jmoe computes in. NumPy's float64 counts as what JAX makes of it."""
     if jax.dtypes.canonicalize_dtype(dtype).name not in FLOAT_DTYPES:
-        is_narrow = jnp.dtype(dtype).itemsize == 1
+        is_one_byte = jnp.dtype(dtype).itemsize == 1
         hint = " (lower precisions are chosen with `recipe=` or held in a QuantizedArray)"
         raise TypeError(
             f"{name} has dtype {jnp.dtype(dtype).name}; use one of {', '.join(FLOAT_DTYPES)}"
-            + (hint if is_narrow else "")
+            + (hint if is_one_byte else "")
         )
 
 
-def check_array(name: str, value: Any, shape: tuple[int | str, ...] | None = None) -> None:
+def check_array(name: str, value: object, shape: ShapePattern | None = None) -> None:
     """Requires an array, of `shape` if given. A string in `shape` names an axis of any size."""
     if not isinstance(getattr(value, "dtype", None), np.dtype) or not hasattr(value, "shape"):
         raise TypeError(
@@ -66,31 +82,31 @@ def check_array(name: str, value: Any, shape: tuple[int | str, ...] | None = Non
         raise ValueError(f"{name} has shape {list(value.shape)}; expected [{expected}]")
 
 
-def check_floats(name: str, value: Any, shape: tuple[int | str, ...] | None = None) -> None:
-    """Requires an array in a dtype that jmoe computes in."""
+def check_floats(name: str, value: Shaped, shape: ShapePattern | None = None) -> None:
+    """Requires an array in a dtype that jmoe computes in. `shape` is as in `check_array`."""
     check_array(name, value, shape)
     check_float_dtype(name, value.dtype)
 
 
-def check_integers(name: str, value: Any, shape: tuple[int | str, ...] | None = None) -> None:
-    """Requires an array of integers."""
+def check_integers(name: str, value: Shaped, shape: ShapePattern | None = None) -> None:
+    """Requires an array of integers. `shape` is as in `check_array`."""
     check_array(name, value, shape)
     if not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(f"{name} has dtype {value.dtype}; use an integer dtype such as int32")
 
 
-def known_values(value: Any) -> np.ndarray | None:
-    """An array's values, unless it is being traced or lives partly on other hosts."""
+def known_values(value: object) -> np.ndarray | None:
+    """Returns an array's values in NumPy, or `None` if it is traced or partly on other hosts."""
     if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
         return None
     return np.asarray(value)
 
 
-def check_expert_ids(name: str, expert_ids: Any, num_experts: int) -> None:
-    """Requires ids in -1..E-1, where their values are known."""
+def check_expert_ids(name: str, expert_ids: ArrayLike, num_experts: int) -> None:
+    """Requires ids from -1 to `num_experts - 1`, unless their values are not known."""
     ids = known_values(expert_ids)
     if ids is not None and (bad := ids[(ids < -1) | (ids >= num_experts)]).size:
         raise ValueError(
             f"{name} holds {bad[0]}, but there are {num_experts} experts; "
-            f"use ids from 0 to {num_experts - 1}, or -1 for an empty slot"
+            f"use ids from 0 to {num_experts - 1}, or -1 for an empty assignment"
         )
