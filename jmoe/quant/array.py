@@ -1,4 +1,4 @@
-"""The one type that holds quantized weights, activations and gradients."""
+"""`QuantizedArray`, the one type that holds quantized weights, activations and gradients."""
 
 from __future__ import annotations
 
@@ -25,16 +25,27 @@ FROZEN_CODES = (
 
 @jax.tree_util.register_pytree_with_keys_class
 class QuantizedArray:
-    """An array `[..., N, K]` held as codes and scales: `value = code * scale`. A pytree.
+    """An array `[..., N, K]` that is held as codes and scales: `value = code * scale`. A pytree.
+
+    `jmoe.quant.quantize` makes one from floats. Call this constructor for codes that exist already,
+    such as those of a checkpoint.
 
     Args:
-      values: The codes. FP8 is `[..., N, K]` in its own dtype. 4-bit codes are uint8
-        `[..., N, ceil(K / 2)]`, with the even column in the low nibble.
-      scales: One for each block, `[..., ceil(N / n), ceil(K / k)]`: float32, uint8 exponents with
-        a bias of 127 for UE8M0, or `float8_e4m3fn`.
-      format: The format of both.
+      values: The codes. FP8 codes are `[..., N, K]` in their own dtype. 4-bit codes are uint8
+        `[..., N, ceil(K / 2)]`, with the even column in the low four bits.
+      scales: One scale for each block `(n, k)` of the format, `[..., ceil(N / n), ceil(K / k)]`.
+        They are float32, uint8 exponents with a bias of 127, or `float8_e4m3fn`, as the format
+        says.
+      format: The format of the codes and the scales.
       global_scale: For NVFP4, float32 `[..., 1, 1]` or `[..., N, 1]`, which multiplies the scales.
-      num_columns: K, which is needed only when 4-bit codes have an odd number of columns.
+      num_columns: K. It is needed only when 4-bit codes have an odd number of columns.
+
+    Example:
+      >>> codes = np.array([[1, 2], [3, 4]], jnp.float8_e4m3fn)
+      >>> scales = np.float32([[0.5], [10]])  # One for each row.
+      >>> q = jmoe.quant.QuantizedArray(codes, scales, jmoe.quant.FP8_CHANNEL)
+      >>> q.dequantize().tolist()
+      [[0.5, 1.0], [30.0, 40.0]]
     """
 
     def __init__(
@@ -55,6 +66,7 @@ class QuantizedArray:
         stored_columns = values.shape[-1] * per_byte
         self.values, self.scales, self.global_scale = values, scales, global_scale
         self.format = format
+        # The number of unused codes at the end of a row: 1 for 4-bit codes with an odd K.
         self._padding = 0 if num_columns is None else stored_columns - num_columns
         if not 0 <= self._padding < per_byte:
             raise ValueError(f"num_columns={num_columns}, but values holds {stored_columns} a row")
@@ -62,17 +74,24 @@ class QuantizedArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of the array that this stands for."""
+        """The shape `[..., N, K]` of the dequantized array."""
         *leading, stored = self.values.shape
         return (*leading, stored * ELEMENTS[self.format.element].per_byte - self._padding)
 
     @property
     def nbytes(self) -> int:
-        """The bytes of the codes and all scales."""
+        """The number of bytes in the codes and all scales."""
         return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self))
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
-        """Returns `code * scale`. A product past the range of `dtype` saturates."""
+        """Converts the array back to floats.
+
+        Args:
+          dtype: The dtype of the result. A value past its range saturates.
+
+        Returns:
+          `code * scale`, in the shape `[..., N, K]`.
+        """
         check_float_dtype("dtype", dtype)
         return sharded_alike(lambda q: _dequantize_jit(q, jnp.dtype(dtype)), self)
 
@@ -94,6 +113,7 @@ class QuantizedArray:
         return self
 
     def _check_parts(self) -> None:
+        """Requires the dtypes and the shapes of scales that the format prescribes."""
         format = self.format
         dtypes = ELEMENTS[format.element].dtype, SCALE_KINDS[format.scale].dtype
         for name, dtype in zip(("values", "scales"), dtypes, strict=True):
@@ -127,22 +147,25 @@ def check_format(format: object, name: str = "format") -> None:
 def scale_factors(
     scales: jax.Array, global_scale: jax.Array | None, format: Format
 ) -> tuple[jax.Array, ...]:
-    """Float32 arrays whose product is the scale of each block."""
+    """Returns float32 arrays whose product is the scale of each block, global scale included."""
     factors = SCALE_KINDS[format.scale].factors(scales)
     return factors if global_scale is None else (*factors, inf_as_nan(global_scale))
 
 
 def apply_scales(codes: jax.Array, factors: tuple[jax.Array, ...], dtype: DTypeLike) -> jax.Array:
-    """Multiplies float32 codes, split into blocks, by their scales."""
+    """Multiplies float32 codes, as `blocks.split` gives them, by their `scale_factors`."""
     for factor in factors:
         codes = codes * blocks.spread(factor)
-    # Rounding can carry a value near the top of the range over it.
+    # A value near the top of the dtype's range may have been rounded up past that range.
     limit = float(jnp.finfo(dtype).max)
     return jnp.clip(codes, -limit, limit).astype(dtype)
 
 
 def dequantize(q: QuantizedArray, dtype: DTypeLike) -> jax.Array:
-    """`QuantizedArray.dequantize`, for callers that are never differentiated."""
+    """Returns `q` as floats, without the checks of `QuantizedArray.dequantize`.
+
+    The caller must make sure that this function is never differentiated.
+    """
     codes = ELEMENTS[q.format.element].load(q.values, q.shape[-1])
     factors = scale_factors(q.scales, q.global_scale, q.format)
     return blocks.join(apply_scales(blocks.split(codes, q.format.block), factors, dtype), q.shape)

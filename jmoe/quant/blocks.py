@@ -1,14 +1,15 @@
-"""The geometry of blocks over an array's last two axes."""
+"""Splitting an array's last two axes `[N, K]` into the blocks `[n, k]` that share a scale."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-Block = tuple[int | None, int | None]
-WITHIN_BLOCK = (-3, -1)
+Block = tuple[int | None, int | None]  # Rows and columns. `None` spans the whole axis.
+WITHIN_BLOCK = (-3, -1)  # The axes of `split`'s result that run within one block.
 
 
 def _extents(shape: tuple[int, ...], block: Block) -> tuple[int, int]:
+    """Returns a block's rows and columns in an array of `shape`, at most the array's own."""
     rows, columns = (
         max(min(extent or size, size), 1) for extent, size in zip(block, shape[-2:], strict=True)
     )
@@ -16,34 +17,36 @@ def _extents(shape: tuple[int, ...], block: Block) -> tuple[int, int]:
 
 
 def grid_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
-    """The shape of an array with one entry for each block."""
+    """Returns `[..., ceil(N / n), ceil(K / k)]`, the shape that has one entry for each block."""
     rows, columns = _extents(shape, block)
     return (*shape[:-2], -(-shape[-2] // rows), -(-shape[-1] // columns))
 
 
 def split(x: jax.Array, block: Block) -> jax.Array:
-    """`[..., N, K]` as `[..., N / n, n, K / k, k]`, with the edge blocks filled with zeros."""
+    """Reshapes `[..., N, K]` to `[..., N / n, n, K / k, k]`, padding the edge blocks with zeros."""
     rows, columns = _extents(x.shape, block)
-    *leading, down, across = grid_shape(x.shape, block)
-    padding = [(0, down * rows - x.shape[-2]), (0, across * columns - x.shape[-1])]
+    *leading, grid_rows, grid_columns = grid_shape(x.shape, block)
+    padding = [(0, grid_rows * rows - x.shape[-2]), (0, grid_columns * columns - x.shape[-1])]
     return jnp.pad(x, [(0, 0)] * len(leading) + padding).reshape(
-        *leading, down, rows, across, columns
+        *leading, grid_rows, rows, grid_columns, columns
     )
 
 
 def join(blocks: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Undoes `split`."""
-    *leading, down, rows, across, columns = blocks.shape
-    return blocks.reshape(*leading, down * rows, across * columns)[..., : shape[-2], : shape[-1]]
+    """Undoes `split`, for an array whose shape was `shape`."""
+    *leading, grid_rows, rows, grid_columns, columns = blocks.shape
+    return blocks.reshape(*leading, grid_rows * rows, grid_columns * columns)[
+        ..., : shape[-2], : shape[-1]
+    ]
 
 
 def spread(grid: jax.Array) -> jax.Array:
-    """Lets one entry for each block broadcast against the result of `split`."""
+    """Adds axes to an array with one entry for each block, so that it broadcasts over `split`'s."""
     return grid[..., :, None, :, None]
 
 
 def largest_magnitude(x: jax.Array, axis: int | tuple[int, ...]) -> jax.Array:
-    """`max(abs(x))` as float32, NaN if any value is.
+    """Returns `max(abs(x))` along `axis` as float32, or NaN if any of the values is NaN.
 
     It compares bit patterns, because a float `max` loses NaN in large arrays before jax 0.12.
     """

@@ -2,27 +2,28 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 
 @dataclasses.dataclass(frozen=True)
 class Element:
-    """A small number type.
+    """A number type of 8 or 4 bits, whose values are called codes.
 
     Attributes:
-      dtype: The dtype of stored codes.
+      dtype: The dtype of stored codes. Two 4-bit codes are packed into one uint8.
       lowest, highest: The range of the codes.
-      target: The code that a block's largest magnitude is scaled to.
+      target: The value that a block's largest magnitude is scaled to.
       step: The spacing of the codes nearest to zero.
-      mantissa_bits: From `step * 2**mantissa_bits` on, the spacing doubles with each binade.
-      to_nibbles, from_nibbles: For 4-bit types, the map between float32 codes and their bits.
+      mantissa_bits: From `step * 2**mantissa_bits` on, the spacing doubles at each power of two.
+      to_nibbles: For a 4-bit type, maps float32 codes to their bit patterns, from 0 to 15.
+      from_nibbles: The inverse of `to_nibbles`.
     """
 
-    dtype: Any
+    dtype: DTypeLike
     lowest: float
     highest: float
     target: float
@@ -33,11 +34,11 @@ class Element:
 
     @property
     def per_byte(self) -> int:
-        """How many codes share one byte."""
+        """The number of codes that share one byte."""
         return 1 if self.to_nibbles is None else 2
 
     def round(self, x: jax.Array) -> jax.Array:
-        """The nearest code, ties to even and saturating, still as float32."""
+        """Rounds float32 values to the nearest code, ties to even and saturating, as float32."""
         x = jnp.clip(x, self.lowest, self.highest)
         evenly_spaced = jnp.abs(x) < self.step * 2**self.mantissa_bits
         return jnp.where(
@@ -47,17 +48,20 @@ class Element:
         )
 
     def store(self, codes: jax.Array) -> jax.Array:
-        """Packs rounded float32 codes. The even element of a 4-bit pair takes the low nibble."""
+        """Converts float32 codes `[..., K]` to `dtype`. 4-bit codes become `[..., ceil(K / 2)]`.
+
+        The even column of a pair takes the low four bits.
+        """
         if self.to_nibbles is None:
             return codes.astype(self.dtype)
-        # Four bits cannot hold NaN. The block's scale does.
+        # Four bits cannot hold NaN, so only the block's scale records it.
         nibbles = self.to_nibbles(jnp.where(jnp.isnan(codes), 0, codes)).astype(jnp.uint8)
         nibbles = jnp.pad(nibbles, [(0, 0)] * (codes.ndim - 1) + [(0, codes.shape[-1] % 2)])
         pairs = nibbles.reshape(*codes.shape[:-1], nibbles.shape[-1] // 2, 2)
         return pairs[..., 0] | (pairs[..., 1] << 4)
 
     def load(self, values: jax.Array, num_columns: int) -> jax.Array:
-        """Unpacks stored codes to float32."""
+        """Undoes `store`, and returns float32 codes `[..., num_columns]`."""
         if self.dtype == jnp.float8_e4m3fn:
             return 256 * e4m3_over_256(values).astype(jnp.float32)
         if self.from_nibbles is None:
@@ -68,20 +72,23 @@ class Element:
 
 
 def e4m3_over_256(codes: jax.Array) -> jax.Array:
-    """As float16, which a CPU widens in one instruction. XLA's own cast takes dozens there."""
+    """Returns e4m3 codes divided by 256 as float16, which takes only a few bit operations.
+
+    A CPU upcasts float16 in one instruction, while XLA's own cast from e4m3 takes dozens.
+    """
     shifted = codes.view(jnp.int8).astype(jnp.int16) << 7
-    # The top bit of the exponent now repeats the sign. It must be clear, except in NaN, the only
-    # code whose increment carries into it.
+    # The top bit of the float16 exponent now repeats the sign. That bit must be set for NaN and
+    # clear otherwise, and NaN is the only code whose increment carries into that bit.
     return (shifted ^ ((shifted + 0x80) & 0x4000)).view(jnp.float16)
 
 
 def inf_as_nan(x: jax.Array) -> jax.Array:
-    """A stored inf must read as NaN, or saturating the product would make it an ordinary number."""
+    """Replaces inf by NaN. Dequantizing saturates, which would turn inf into a finite number."""
     return jnp.where(jnp.isinf(x), jnp.nan, x)
 
 
 def _e2m1_to_nibbles(codes: jax.Array) -> jax.Array:
-    """Magnitudes 0, 0.5, 1, 1.5, 2, 3, 4, 6 count from 0 to 7, and bit 3 is the sign."""
+    """Numbers the magnitudes 0, 0.5, 1, 1.5, 2, 3, 4, 6 from 0 to 7, and puts the sign in bit 3."""
     size = jnp.abs(codes)
     index = jnp.where(size <= 2, 2 * size, jnp.minimum(size + 2, 7))
     return index.astype(jnp.int32) + 8 * jnp.signbit(codes)
@@ -106,7 +113,8 @@ ELEMENTS = {
         to_nibbles=_e2m1_to_nibbles,
         from_nibbles=_e2m1_from_nibbles,
     ),
-    # Offset binary, scaled to half the range, as compressed-tensors stores symmetric INT4.
+    # As compressed-tensors stores symmetric INT4: each code is offset by 8, and a block's largest
+    # magnitude is scaled to half of the range from -8 to 7.
     "int4": Element(
         jnp.uint8,
         -8,

@@ -1,4 +1,4 @@
-"""Which format each operand of the experts' products takes."""
+"""Recipes, which say what format each operand of the experts' GEMMs is quantized to."""
 
 import dataclasses
 
@@ -12,16 +12,28 @@ from jmoe.utils.display import brief_repr
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """The formats of weights, activations and gradients. `None` leaves that part unquantized.
+    """The formats of the experts' weights, activations and gradients.
 
-    With `gradients`, both products of the backward pass are quantized too, each operand with its
-    blocks along that product's contraction axis. Without, the backward pass is the
-    straight-through estimator: unquantized products of the operands that the forward pass rounded.
+    A part whose format is `None` is not quantized. Wherever jmoe takes a recipe, it also takes the
+    name of a built-in one, such as `"fp8_block"`.
+
+    With a format for `gradients`, both GEMMs of the backward pass are quantized too, each operand
+    with its blocks along that GEMM's contraction axis. Without one, the backward pass is the
+    straight-through estimator: unquantized GEMMs of the operands that the forward pass rounded.
 
     Attributes:
       weights: The format of each expert's matrices.
-      activations: The format of the input and of the hidden activation.
-      gradients: The format of their cotangents.
+      activations: The format of the input and of the hidden activation. Its blocks must lie within
+        one token, or span the whole tensor.
+      gradients: The format of the cotangents, under the same rule. If it is set, every format of
+        the recipe must have FP8 codes and no global scale.
+
+    Example:
+      >>> from jmoe import quant
+      >>> print(quant.Recipe(quant.FP8_BLOCK, quant.FP8_TILE, quant.FP8_TILE))
+      fp8_block
+      >>> print(quant.Recipe(weights=quant.Format("int4", (1, 32))))
+      weights int4 1x32
     """
 
     weights: Format | None = None
@@ -78,7 +90,7 @@ RecipeLike = Recipe | str | None
 
 
 def as_recipe(recipe: RecipeLike) -> Recipe:
-    """Looks a name up. `None` is the recipe that quantizes nothing."""
+    """Returns the `Recipe` for a recipe, a name, or `None`, which quantizes nothing."""
     if recipe is None:
         return Recipe()
     if isinstance(recipe, Recipe):

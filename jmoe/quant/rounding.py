@@ -1,4 +1,9 @@
-"""From floats to codes and scales."""
+"""Quantizing: from floats to codes and scales.
+
+`quantize` is the public function. The others are for jmoe's own use inside a custom VJP: they check
+nothing, and must never be differentiated. `amax` is the largest magnitude in a block. A static
+scale is one that was fixed in advance instead of being computed from the data.
+"""
 
 from typing import NamedTuple
 
@@ -16,7 +21,12 @@ from jmoe.utils.tracing import standard_promotion, without_gradient
 
 
 class Scaled(NamedTuple):
-    """An array divided by its scales and not yet rounded, split into blocks."""
+    """An array that has been divided by its scales, and not yet rounded to codes.
+
+    Attributes:
+      ratios: float32, in the shape that `blocks.split` gives.
+      scales, global_scale: As in `QuantizedArray`.
+    """
 
     ratios: jax.Array
     scales: jax.Array
@@ -24,17 +34,27 @@ class Scaled(NamedTuple):
 
 
 def quantize(x: jax.Array, format: Format, *, scale: ArrayLike | None = None) -> QuantizedArray:
-    """Rounds `x` to a format, to nearest with ties to even.
+    """Rounds `x` to a format, to the nearest code with ties to even.
 
     A block that holds NaN or inf gets a NaN scale, so all of that block, and nothing else, reads
-    back as NaN.
+    back as NaN. This function has no gradient. To train in a format, give the layer a recipe.
 
     Args:
       x: Floats `[..., N, K]`. Each matrix of the last two axes gets its own scales.
-      format: The format.
-      scale: A static scale for each matrix, as a scalar or `[...]`, in place of one that is taken
-        from the data: the scale of a per-tensor format, or the global scale of NVFP4. Values past
-        its range saturate.
+      format: The format, such as `jmoe.quant.FP8_BLOCK`.
+      scale: A static scale to use instead of one computed from `x`: a scalar, or `[...]` with one
+        for each matrix. It is the scale of a per-tensor format, or the global scale of NVFP4.
+        Values past the range that it covers saturate.
+
+    Returns:
+      A `QuantizedArray` of the same shape as `x`.
+
+    Example:
+      >>> q = jmoe.quant.quantize(np.float32([[6.0, 2.9, -0.4, 0.1]]), jmoe.quant.MXFP4)
+      >>> q.dequantize().tolist()
+      [[6.0, 3.0, -0.5, 0.0]]
+      >>> q.nbytes  # Two bytes of codes, and one of scale.
+      3
     """
     check_format(format)
     check_floats("x", x)
@@ -53,7 +73,7 @@ def quantize(x: jax.Array, format: Format, *, scale: ArrayLike | None = None) ->
 
 
 def check_static_scale(name: str, scale: jax.Array, format: Format | None) -> None:
-    """Requires a format that can take a static scale and, where they are known, usable values."""
+    """Requires a format that takes a static scale, and a positive, finite scale unless traced."""
     if format is None or not takes_static_scale(format):
         raise ValueError(
             f"{name} is a static scale, but format '{format}' has no single scale for a matrix; "
@@ -65,7 +85,7 @@ def check_static_scale(name: str, scale: jax.Array, format: Format | None) -> No
 
 
 def static_scale(amax: jax.Array, format: Format) -> jax.Array:
-    """The static scale under which magnitudes up to `amax` do not clip."""
+    """Returns the static scale under which magnitudes up to `amax` do not clip."""
     choose = (
         scales.global_scale if has_global_scale(format) else scales.SCALE_KINDS["float32"].choose
     )
@@ -75,13 +95,14 @@ def static_scale(amax: jax.Array, format: Format) -> jax.Array:
 def divide_by_scales(
     x: jax.Array, format: Format, static: jax.Array | None = None, amax: jax.Array | None = None
 ) -> Scaled:
-    """Chooses the scales of `x` and divides by them.
+    """Chooses a scale for each block of `x`, and divides the block by it.
 
     Args:
       x: Floats `[..., N, K]`.
       format: The format.
-      static: A static scale for each matrix.
-      amax: The largest magnitude of each block, when the blocks reach beyond `x`.
+      static: A static scale: a scalar, or `[...]` with one for each matrix.
+      amax: The largest magnitude of each block, in the shape of the scales. Pass it when a block
+        reaches beyond `x`, as a per-tensor block does when `x` is one shard.
     """
     element, kind = ELEMENTS[format.element], scales.SCALE_KINDS[format.scale]
     split = blocks.split(x.astype(jnp.float32), format.block)
@@ -110,7 +131,7 @@ def divide_by_scales(
 def encode(
     x: jax.Array, format: Format, static: jax.Array | None = None, amax: jax.Array | None = None
 ) -> QuantizedArray:
-    """`quantize` without the checks, for callers that are never differentiated."""
+    """Quantizes `x [..., N, K]`. The arguments are those of `divide_by_scales`."""
     element = ELEMENTS[format.element]
     scaled = divide_by_scales(x, format, static, amax)
     values = element.store(blocks.join(element.round(scaled.ratios), x.shape))
@@ -122,7 +143,7 @@ def encode(
 def round_trip(
     x: jax.Array, format: Format, dtype: DTypeLike, amax: jax.Array | None = None
 ) -> jax.Array:
-    """What `encode` and then `dequantize` give, without storing the codes in between."""
+    """Returns `x` quantized and then dequantized to `dtype`, without packing the codes between."""
     scaled = divide_by_scales(x, format, amax=amax)
     codes = ELEMENTS[format.element].round(scaled.ratios)
     factors = scale_factors(scaled.scales, scaled.global_scale, format)
@@ -132,13 +153,18 @@ def round_trip(
 def encode_rows(
     x: jax.Array, format: Format, static: jax.Array | None = None, amax: jax.Array | None = None
 ) -> QuantizedArray:
-    """Encodes `[M, K]` so that each row carries its own scales and can be moved on its own.
+    """Quantizes rows so that each carries its own scales, and can be gathered or sent on its own.
 
     Args:
-      x: The rows.
+      x: The rows, `[M, K]`.
       format: A format whose blocks lie within a row, or a per-tensor one.
       static: A static scale for each row, `[M]`.
-      amax: For a per-tensor format, the largest magnitude in each row's tensor, `[M]`.
+      amax: For a per-tensor format, the largest magnitude of the tensor that each row belongs to,
+        `[M]`.
+
+    Returns:
+      A `QuantizedArray` `[M, K]`. If `format` is per tensor, the result has a scale for each row,
+      and its format says so.
     """
     q = encode(x[:, None], format, static, None if amax is None else amax[:, None, None])
     q = jax.tree.map(lambda part: part[:, 0], q)

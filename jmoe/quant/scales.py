@@ -1,18 +1,19 @@
-"""The kinds of scale: how one follows from a block's largest magnitude, and how it is stored.
+"""The kinds of scale: how each follows from a block's largest magnitude, and how it is stored.
 
-Scales come from multiplications by constants and from exponent bits alone. XLA's division, `exp2`
-and `log2` round differently between versions and under jit.
+`amax` is a block's largest magnitude. Scales are computed only by multiplying with constants and
+from exponent bits, because XLA's division, `exp2` and `log2` round differently between versions and
+under jit.
 """
 
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jmoe.quant.elements import ELEMENTS, Element, inf_as_nan
 
@@ -25,17 +26,18 @@ _MANTISSA_BITS = 23
 
 @dataclasses.dataclass(frozen=True)
 class ScaleKind:
-    """How the scales of blocks are chosen and read.
+    """How the scales of blocks are chosen, stored and read.
 
     Attributes:
       dtype: The dtype of stored scales.
-      choose: From the blocks' largest magnitudes to stored scales; NaN where one is not finite.
-      factors: From stored scales to float32 numbers whose product is the scale.
-      relative: Whether the scales are relative to a global scale.
-      power_of_two: Whether scaling is exact.
+      choose: Maps the blocks' `amax` and the element type to stored scales. An `amax` that is not
+        finite gives a scale of NaN.
+      factors: Maps stored scales to float32 arrays whose product is the scale.
+      relative: Whether the scales are multiplied by a global scale for the whole matrix.
+      power_of_two: Whether every scale is a power of two, so that scaling rounds nothing.
     """
 
-    dtype: Any
+    dtype: DTypeLike
     choose: Callable[[jax.Array, Element], jax.Array]
     factors: Callable[[jax.Array], tuple[jax.Array, ...]]
     relative: bool = False
@@ -53,12 +55,17 @@ def _e4m3_scale(amax: jax.Array, element: Element) -> jax.Array:
 
 
 def global_scale(amax: jax.Array, element: Element) -> jax.Array:
-    """The scale under which a matrix's largest block gets the largest e4m3 scale."""
+    """Returns the global scale under which a block with this `amax` gets the largest e4m3 scale."""
     scale = amax * np.float32(1 / (element.target * _E4M3.highest))
     return jnp.maximum(scale, SMALLEST_SCALE / _SMALLEST_E4M3_SCALE)
 
 
 def _ue8m0_scale(amax: jax.Array, element: Element, *, round_up: bool) -> jax.Array:
+    """Returns each block's power-of-two scale, as a uint8 exponent with a bias of 127.
+
+    The exponent is that of `amax` less that of the element's target. With `round_up`, it is one
+    higher where `amax` has the larger mantissa, since the block would clip otherwise.
+    """
     bits = lax.bitcast_convert_type(amax, jnp.int32)
     fraction, exponent = math.frexp(element.target)
     byte = (bits >> _MANTISSA_BITS) - (exponent - 1)
@@ -69,7 +76,7 @@ def _ue8m0_scale(amax: jax.Array, element: Element, *, round_up: bool) -> jax.Ar
 
 
 def _ue8m0_factors(scales: jax.Array) -> tuple[jax.Array, ...]:
-    """Byte 0 means 2**-127, which is subnormal, so it is applied as one half times 2**-126."""
+    """Returns two factors, because byte 0 means the subnormal 2**-127, which XLA would flush."""
     byte = scales.astype(jnp.int32)
     power = lax.bitcast_convert_type(jnp.maximum(byte, 1) << _MANTISSA_BITS, jnp.float32)
     half = jnp.where(byte == 0, np.float32(0.5), np.float32(1))
@@ -85,13 +92,13 @@ def _ue8m0(*, round_up: bool) -> ScaleKind:
     )
 
 
-def _widened(scales: jax.Array) -> tuple[jax.Array, ...]:
+def _upcast(scales: jax.Array) -> tuple[jax.Array, ...]:
     return (inf_as_nan(scales.astype(jnp.float32)),)
 
 
 SCALE_KINDS = {
-    "float32": ScaleKind(jnp.float32, _float32_scale, _widened),
+    "float32": ScaleKind(jnp.float32, _float32_scale, _upcast),
     "ue8m0": _ue8m0(round_up=True),
     "ue8m0_floor": _ue8m0(round_up=False),
-    "e4m3": ScaleKind(jnp.float8_e4m3fn, _e4m3_scale, _widened, relative=True),
+    "e4m3": ScaleKind(jnp.float8_e4m3fn, _e4m3_scale, _upcast, relative=True),
 }
