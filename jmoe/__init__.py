@@ -1,7 +1,26 @@
 """jmoe: the Mixture-of-Experts layer for JAX.
 
-The public API is what `__all__` lists here and in `jmoe.routing`, `jmoe.quant`, `jmoe.parallel`,
+Start with `MoEConfig` and `MoE`, or with `fused_moe` for the experts as a plain function. The
+public API is what `__all__` lists here and in `jmoe.routing`, `jmoe.quant`, `jmoe.parallel`,
 `jmoe.interop`, `jmoe.plot`, `jmoe.reference` and `jmoe.testing`. All other names may change.
+
+A token passes through these packages, in this order:
+
+- `nn/`: the Flax modules, which hold the variables.
+- `ops/`: the layer as pure functions, from the router to the output.
+- `routing/`: the methods that choose each token's experts.
+- `quant/`: the low-precision formats and recipes.
+- `parallel/`: sending tokens to their experts' devices, and planning where the experts live.
+- `backends/`: the experts' MLP on one device, by XLA, C++ or the kernels in `pallas_kernels/`.
+
+These stand beside that path:
+
+- `config.py`, `activations.py`, `weights.py`: `MoEConfig`, `GLU` and `ExpertWeights`.
+- `sharding/`: how the experts' weights lie on a mesh.
+- `interop/`, `cli/`: PyTorch models and checkpoints, and the `jmoe` command.
+- `reference/`, `testing.py`: a plain second implementation, and checks against it.
+- `report.py`, `plot.py`: each recipe's error on a layer, and plots.
+- `utils/`: argument checks and other helpers.
 """
 
 import importlib
@@ -47,7 +66,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # These need matplotlib and chex, which are optional, so they are imported on first use.
+    # These two modules need the optional matplotlib and chex, so they are imported on first use.
     if name in ("plot", "testing"):
         return importlib.import_module(f"jmoe.{name}")
     raise AttributeError(f"module 'jmoe' has no attribute {name!r}")

@@ -1,6 +1,6 @@
-"""Pictures of a layer's load, routing, placement and quantization error. They need matplotlib.
+"""Plots of a layer's load, routing, placement and quantization error. They need matplotlib.
 
-Each function draws on `ax`, or on a new figure if that is `None`, and returns the axes.
+Each function draws on `ax`, or on a new figure if `ax` is `None`, and returns the axes.
 """
 
 from collections.abc import Mapping, Sequence
@@ -26,20 +26,27 @@ __all__ = ["expert_load", "placement", "quantization_error", "token_routing"]
 # Blue and orange stay apart under the common kinds of colour blindness.
 _BLUE, _ORANGE, _GREY, _PALE = "#2a6fb0", "#c8601a", "#555555", "#f2f2f2"
 _MOST_TICKS, _MOST_SNAPPED_BARS = 16, 64
-# Past these, an expert's id no longer fits in its part of a bar.
+# With more ranks, or in a smaller share of the plot's height, an expert's id no longer fits.
 _MOST_LABELLED_RANKS, _THINNEST_LABELLED = 16, 0.04
 
 
 def expert_load(load: ArrayLike, *, ax: Axes | None = None) -> Axes:
-    """Draws a bar for each expert's load, and a line at the even load. Returns the axes.
+    """Draws a bar for each expert's load, and a line at the load that even routing would give.
 
     Args:
       load: `[E]`, such as `stats.expert_load` or its sum over some steps.
-      ax: Where to draw. `None` makes a new figure.
+      ax: The axes to draw on. `None` makes a new figure.
+
+    Returns:
+      The axes.
+
+    Example:
+      >>> ax = jmoe.plot.expert_load([40, 10, 30, 20])
+      >>> ax.figure.savefig("load.png")
     """
     load = as_load(load)
     ax = _axes(ax)
-    # Snapped to pixels, one of many narrow bars can vanish.
+    # Many thin bars are not snapped to pixels, because snapping can make one of them vanish.
     ax.bar(np.arange(load.size), load, color=_BLUE, snap=load.size <= _MOST_SNAPPED_BARS)
     _make_room_for_legend(ax, load.max())
     _mark_even(ax, load)
@@ -56,14 +63,22 @@ def token_routing(
     tokens: Sequence[str] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draws a grid of experts by tokens, filled where a token chose an expert. Returns the axes.
+    """Draws a grid of experts by tokens, with a mark wherever a token chose an expert.
 
     Args:
-      expert_ids: Integers `[..., T, k]`, such as `stats.expert_ids`, with -1 for an empty slot.
-        Sequences are drawn one after another.
-      num_experts: E, counting zero experts too.
+      expert_ids: Integers `[..., T, k]`, such as `stats.expert_ids`, with -1 for an empty
+        assignment. Several sequences are drawn one after another.
+      num_experts: E, counting the zero experts too.
       tokens: The text of each token, to show in place of its position.
-      ax: Where to draw. `None` makes a new figure.
+      ax: The axes to draw on. `None` makes a new figure.
+
+    Returns:
+      The axes.
+
+    Example:
+      >>> ax = jmoe.plot.token_routing([[0, 2], [1, 2]], num_experts=4, tokens=["Hello", "world"])
+      >>> ax.get_xlabel(), ax.get_ylabel()
+      ('token', 'expert')
     """
     check_count("num_experts", num_experts)
     ids = np.asarray(expert_ids)
@@ -79,8 +94,8 @@ def token_routing(
         raise ValueError(f"tokens {found}; pass a list of {len(ids)} strings, one for each token")
 
     chosen = np.zeros((num_experts, len(ids)))
-    positions, slots = np.nonzero(ids >= 0)
-    chosen[ids[positions, slots], positions] = 1
+    positions, assignments = np.nonzero(ids >= 0)
+    chosen[ids[positions, assignments], positions] = 1
 
     ax = _axes(ax)
     colours = ListedColormap([_PALE, _BLUE])
@@ -97,15 +112,24 @@ def token_routing(
 def placement(
     placement: Placement, load: ArrayLike | None = None, *, ax: Axes | None = None
 ) -> Axes:
-    """Draws a bar for each rank, stacked from the experts that it holds. Returns the axes.
+    """Draws a bar for each rank, with one segment for each expert that the rank holds.
 
     Experts that have replicas get a colour of their own, and dead ranks are marked.
 
     Args:
-      placement: Such as `layer.placement`.
-      load: `[E]`, such as `stats.expert_load`. A slot is as tall as its share of its expert's load,
-        so a bar is as tall as `placement.rank_load(load)`. `None` draws all slots alike.
-      ax: Where to draw. `None` makes a new figure.
+      placement: The placement to draw, such as `layer.placement`.
+      load: `[E]`, such as `stats.expert_load`. A slot's segment is as tall as its share of its
+        expert's load, so the bars show `placement.rank_load(load)`. `None` draws all slots alike.
+      ax: The axes to draw on. `None` makes a new figure.
+
+    Returns:
+      The axes.
+
+    Example:
+      >>> placement = jmoe.parallel.Placement([0, 1, 0, 2], num_experts=3, num_ranks=2)
+      >>> ax = jmoe.plot.placement(placement, load=[60, 25, 15])
+      >>> ax.get_xlabel(), ax.get_ylabel()
+      ('rank', 'tokens')
     """
     check_placement("placement", placement)
     ranks = np.flatnonzero(placement.alive)
@@ -143,13 +167,23 @@ def placement(
 
 
 def quantization_error(report: Mapping[str, RecipeReport], *, ax: Axes | None = None) -> Axes:
-    """Draws two bars for each recipe: the median token's error, and the whole output's.
-
-    Returns the axes.
+    """Draws two bars for each recipe: the median token's error, and the whole output's error.
 
     Args:
       report: What `jmoe.quantization_report` returns.
-      ax: Where to draw. `None` makes a new figure.
+      ax: The axes to draw on. `None` makes a new figure.
+
+    Returns:
+      The axes.
+
+    Example:
+      >>> config = jmoe.MoEConfig(
+      ...     hidden_size=16, intermediate_size=8, num_experts=4, routing=jmoe.routing.TopK(k=2)
+      ... )
+      >>> layer, x = jmoe.MoE(config, rngs=nnx.Rngs(0)), jnp.ones((3, 16))
+      >>> report = jmoe.quantization_report(layer, x, recipes=["w4a16"])
+      >>> jmoe.plot.quantization_error(report).get_xlabel()
+      'relative L2 error (%)'
     """
     if not isinstance(report, Mapping) or {*map(type, report.values())} - {RecipeReport}:
         raise TypeError(
@@ -178,6 +212,7 @@ def quantization_error(report: Mapping[str, RecipeReport], *, ax: Axes | None = 
 
 
 def _axes(ax: Axes | None) -> Axes:
+    """Returns `ax` after checking it, or the axes of a new figure if it is `None`."""
     if ax is None:
         return pyplot.subplots(figsize=(7, 3.5), layout="constrained")[1]
     if not isinstance(ax, Axes):
@@ -189,23 +224,26 @@ def _axes(ax: Axes | None) -> Axes:
 
 
 def _whole_numbers(count: int) -> ticker.Locator:
+    """Returns a locator for ticks at integers: at every one, if `count` is small enough."""
     if count <= _MOST_TICKS:
         return ticker.MultipleLocator(1)
     return ticker.MaxNLocator(integer=True, steps=[1, 2, 4, 8, 10])
 
 
 def _count_along(ax: Axes, label: str, count: int) -> None:
+    """Labels the x axis, and makes it run over the integers from 0 to `count - 1`."""
     ax.set(xlabel=label, xlim=(-0.6, count - 0.4))
     ax.xaxis.set_major_locator(_whole_numbers(count))
 
 
 def _mark_even(ax: Axes, load: np.ndarray) -> None:
+    """Draws a line at the mean load, with a label that compares the highest load with the mean."""
     busiest = f" (busiest: {load.max() / load.mean():.2f}x)" if load.any() else ""
     ax.axhline(load.mean(), color="black", linestyle="--", linewidth=1, label=f"even{busiest}")
 
 
 def _make_room_for_legend(ax: Axes, tallest: float) -> None:
-    # Not set_ylim, which would cut off the bars of other axes that share this one's scale.
+    # `set_ylim` would cut off the bars of any other axes that share their scale with `ax`.
     ax.update_datalim([(0, 1.1 * tallest or 1)])
     ax.autoscale_view(scalex=False)
 

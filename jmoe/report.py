@@ -1,4 +1,4 @@
-"""How much each recipe would cost a layer in accuracy, on a batch."""
+"""Measuring how much accuracy each recipe would cost a layer, on a batch of tokens."""
 
 import dataclasses
 import functools
@@ -28,13 +28,24 @@ _SLACK = 1 + 2**-20
 class RecipeReport:
     """What one recipe does to a layer's output, with the routing unchanged.
 
+    `quantization_report` returns one of these for each recipe.
+
     Attributes:
-      relative_l2: The error of the whole output. A few large tokens can dominate it.
-      median_token_error: The median over real tokens of each one's relative L2 error.
-      clipped: The share of the rounded values, weights and activations together, that lie past
-        their block's largest code.
-      flushed: The share of them that are not zero and round to zero.
+      relative_l2: The relative L2 error of the whole output. A few large tokens can dominate it.
+      median_token_error: The median, over the real tokens, of each token's relative L2 error.
+      clipped: The share of the quantized values, weights and activations together, that lie past
+        the largest code of their block.
+      flushed: The share of the quantized values that are not zero and round to zero.
       weight_bytes: The size of the experts' matrices and scales after `MoE.quantize`.
+
+    Example:
+      >>> config = jmoe.MoEConfig(
+      ...     hidden_size=16, intermediate_size=8, num_experts=4, routing=jmoe.routing.TopK(k=2)
+      ... )
+      >>> layer, x = jmoe.MoE(config, rngs=nnx.Rngs(0)), jnp.ones((3, 16))
+      >>> row = jmoe.quantization_report(layer, x, recipes=["w4a16"])["w4a16"]
+      >>> row.weight_bytes, row.relative_l2 < 0.5
+      (1280, True)
     """
 
     relative_l2: float
@@ -68,34 +79,45 @@ def quantization_report(
     mask: jax.Array | None = None,
     token_ids: jax.Array | None = None,
 ) -> Mapping[str, RecipeReport]:
-    """Compares each recipe's output with the unquantized one. The result prints as a table.
+    """Compares a layer's output under each of some recipes with its unquantized output.
 
     The layer is not changed. It runs in evaluation mode, in float32 and on the `xla` backend, so
-    that the error is the recipe's alone. A layer that holds codes is compared with their values.
+    that the error is the recipe's alone. If the layer is already quantized, its dequantized weights
+    count as the exact ones.
 
     Args:
       layer: The layer.
-      x, mask, token_ids: As in a call of the layer.
-      recipes: Recipes or their names, by default all named ones. The result's keys are their `str`.
-    """
-    batch, config, own = (
-        moe.Batch(x, mask, token_ids=token_ids),
-        layer.config,
-        layer._parameters(),
-    )
-    options = dataclasses.replace(layer._options(batch), backend="xla", dtype=np.dtype(np.float32))
-    floats = [dequantize_weights(weights, jnp.float32) for weights in expert_sets(own)]
+      x: Tokens `[..., H]`. The error depends on them, so use the layer's input from real data.
+      recipes: Recipes or their names. The default is all named recipes.
+      mask, token_ids: As in a call of the layer.
 
-    def under(recipe: Recipe) -> moe.Parameters:
+    Returns:
+      A mapping from `str(recipe)` to a `RecipeReport`, which prints as a table.
+
+    Example:
+      >>> config = jmoe.MoEConfig(
+      ...     hidden_size=16, intermediate_size=8, num_experts=4, routing=jmoe.routing.TopK(k=2)
+      ... )
+      >>> layer, x = jmoe.MoE(config, rngs=nnx.Rngs(0)), jnp.ones((3, 16))
+      >>> print(jmoe.quantization_report(layer, x, recipes=["w4a16"]))
+      recipe  relative L2  median token  clipped  flushed  weight bytes
+      w4a16   ...
+    """
+    config, parameters = layer.config, layer._parameters()
+    batch = moe.Batch(x, mask, token_ids=token_ids)
+    options = dataclasses.replace(layer._options(batch), backend="xla", dtype=np.dtype(np.float32))
+    floats = [dequantize_weights(weights, jnp.float32) for weights in expert_sets(parameters)]
+
+    def parameters_for(recipe: Recipe) -> moe.Parameters:
         experts, *shared = (change_recipe(w, options.recipe, recipe) for w in floats)
-        return own._replace(experts=experts, shared=shared[0] if shared else None)
+        return parameters._replace(experts=experts, shared=shared[0] if shared else None)
 
     def output(recipe: Recipe) -> np.ndarray:
         chosen = dataclasses.replace(options, recipe=recipe)
-        y, _ = moe.run_layer(config, chosen, False, under(recipe), batch)
+        y, _ = moe.run_layer(config, chosen, False, parameters_for(recipe), batch)
         return np.asarray(y, np.float64).reshape(-1, config.hidden_size)
 
-    seen = jax.device_get(observe(config, options, under(Recipe()), batch))
+    activations = jax.device_get(observe(config, options, parameters_for(Recipe()), batch))
     exact = output(Recipe())
     counted = np.linalg.norm(exact, axis=1) > 0
     if not counted.any():
@@ -105,10 +127,11 @@ def quantization_report(
     report = _Report()
     for recipe in map(as_recipe, [recipes] if isinstance(recipes, str | Recipe) else recipes):
         errors = np.linalg.norm((output(recipe) - exact)[counted], axis=1)
-        sets = jax.device_get(expert_sets(under(recipe)))
+        sets = jax.device_get(expert_sets(parameters_for(recipe)))
         with jax.set_mesh(None):
-            clipped, flushed, total = sum(map(functools.partial(_count, recipe), sets, seen))  # type: ignore[misc]
-            weight_bytes = sum(_bytes(recipe, weights) for weights in sets)
+            counts = [_count_losses(recipe, *each) for each in zip(sets, activations, strict=True)]
+            clipped, flushed, total = np.sum(counts, axis=0)
+            weight_bytes = sum(_quantized_bytes(recipe, weights) for weights in sets)
         report[str(recipe)] = RecipeReport(
             relative_l2=float(np.linalg.norm(errors) / np.linalg.norm(sizes)),
             median_token_error=float(np.median(errors / sizes)),
@@ -119,53 +142,71 @@ def quantization_report(
     return report
 
 
-def _bytes(recipe: Recipe, weights: ExpertWeights) -> int:
+def _quantized_bytes(recipe: Recipe, weights: ExpertWeights) -> int:
+    """Returns the size that the matrices would have in the recipe's format, scales included."""
     shapes = [
         jax.eval_shape(stored, deferred(w, recipe.weights)) for w in matrices(weights).values()
     ]
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
 
 
-def _count(recipe: Recipe, weights: ExpertWeights, seen: Activations) -> np.ndarray:
-    """How many values clip, how many are flushed, and how many are rounded at all."""
+def _count_losses(recipe: Recipe, weights: ExpertWeights, activations: Activations) -> np.ndarray:
+    """Counts the clipped, the flushed and all quantized values of one set of experts, as `[3]`."""
     counts = np.zeros(3, np.int64)
     if recipe.weights is not None:
         for expert in (matrix for w in matrices(weights).values() for matrix in np.asarray(w)):
-            counts += (*map(int, _losses(expert, recipe.weights, None, None)), expert.size)
+            clipped, flushed = _clipped_and_flushed(expert, recipe.weights, None, None)
+            counts += (int(clipped), int(flushed), expert.size)
     if recipe.activations is not None:
-        first = np.where(np.any(seen.x != 0, axis=1), 0, 1)
+        # The tokens form one group, 0. Those without an expert are zeros, and are left out as 1.
+        groups = np.where(np.any(activations.x != 0, axis=1), 0, 1)
         static = None if weights.input_scale is None else weights.input_scale.max(keepdims=True)
-        counts += _count_rows(seen.x, first, 1, recipe.activations, static)
+        counts += _count_row_losses(activations.x, groups, 1, recipe.activations, static)
         num_experts = weights.up.shape[0]
-        counts += _count_rows(
-            seen.hidden, seen.experts, num_experts, recipe.activations, weights.hidden_scale
+        counts += _count_row_losses(
+            activations.hidden,
+            activations.experts,
+            num_experts,
+            recipe.activations,
+            weights.hidden_scale,
         )
     return counts
 
 
-def _count_rows(
+def _count_row_losses(
     x: jax.Array,
     groups: jax.Array | np.ndarray,
-    count: int,
+    num_groups: int,
     format: Format,
     static: jax.Array | None,
-) -> tuple[int, ...]:
-    """The same for rows in groups that share a per-tensor scale. Group `count` is left out."""
-    rows, groups = np.asarray(x)[groups < count], np.asarray(groups[groups < count])
+) -> tuple[int, int, int]:
+    """Counts the clipped, the flushed and all quantized values of activations.
+
+    Args:
+      x: The activations, `[M, K]`.
+      groups: `[M]`, the group of each row. The rows of a group share a per-tensor scale, and rows
+        with the group `num_groups` are left out.
+      num_groups: The number of groups.
+      format: The format of the activations.
+      static: `[num_groups]`, each group's static scale, if the layer is calibrated.
+    """
+    rows, groups = np.asarray(x)[groups < num_groups], np.asarray(groups[groups < num_groups])
     amax = None
     if is_per_tensor(format) and not has_global_scale(format):
-        maxima = np.zeros(count, np.float32)
+        maxima = np.zeros(num_groups, np.float32)
         np.maximum.at(maxima, groups, np.abs(rows).max(axis=1))
         amax = maxima[groups, None, None]
     scales = None if static is None else np.asarray(static)[groups]
-    return (*map(int, _losses(rows[:, None], format, scales, amax)), rows.size)
+    clipped, flushed = _clipped_and_flushed(rows[:, None], format, scales, amax)
+    return int(clipped), int(flushed), rows.size
 
 
 @functools.partial(jax.jit, static_argnums=1)
 @standard_promotion()
-def _losses(
+def _clipped_and_flushed(
     x: jax.Array, format: Format, static: jax.Array | None, amax: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
+    """Counts the values that clip and that round to zero. It takes what `divide_by_scales` does."""
     element, ratios = ELEMENTS[format.element], divide_by_scales(x, format, static, amax).ratios
     clipped = (ratios > element.highest * _SLACK) | (ratios < element.lowest * _SLACK)
     return clipped.sum(), ((ratios != 0) & (element.round(ratios) == 0)).sum()

@@ -1,4 +1,4 @@
-"""Checks of a layer against `jmoe.reference`. Needs chex: install the `testing` extra."""
+"""Checks of a layer against `jmoe.reference`. They need chex: install the `testing` extra."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -30,15 +30,28 @@ __all__ = [
     "tolerance",
 ]
 
+_Keywords = dict[str, jax.Array | None]  # The optional arguments of a layer's call.
+
 
 @contextlib.contextmanager
 def interpret_kernels(*, detect_races: bool = False) -> Iterator[None]:
     """Lets `backend="hopper"` and `backend="tpu"` run on the CPU, in the Pallas interpreters.
 
-    `backend="auto"` is not affected. Memory that a kernel has not written reads as NaN.
+    It is a context manager, and does not affect `backend="auto"`. Memory that a kernel has not
+    written reads as NaN.
 
     Args:
-      detect_races: Whether a data race in a kernel raises. It is several times slower.
+      detect_races: Whether a data race in a kernel raises an error. This is several times slower.
+
+    Example:
+      >>> config = jmoe.MoEConfig(
+      ...     hidden_size=16, intermediate_size=8, num_experts=4, routing=jmoe.routing.TopK(k=2)
+      ... )
+      >>> layer = jmoe.MoE(config, backend="tpu", rngs=nnx.Rngs(0))
+      >>> with jmoe.testing.interpret_kernels():
+      ...     y, stats = layer(jnp.ones((3, 16)))
+      >>> y.shape
+      (3, 16)
     """
     with registry.interpreter(Interpreter(detect_races)):
         yield
@@ -52,13 +65,25 @@ def assert_matches_reference(
     expert_ids: jax.Array | None = None,
     token_ids: jax.Array | None = None,
 ) -> None:
-    """Asserts that the output and every gradient are finite and within `tolerance`.
+    """Asserts that a layer's output and all its gradients agree with `jmoe.reference`.
 
-    It runs a copy of the layer in evaluation mode, and pulls back a fixed random cotangent.
+    It runs a copy of the layer in evaluation mode, and takes the gradients of the input and of
+    every parameter for a fixed random cotangent.
 
     Args:
       layer: The layer, with any recipe, backend and parallelism.
-      x, mask, expert_ids, token_ids: As in a call of the layer.
+      x: The tokens, `[..., H]`.
+      mask, expert_ids, token_ids: As in a call of the layer.
+
+    Raises:
+      AssertionError: If a result is not finite, or its error is above what `tolerance` gives.
+
+    Example:
+      >>> config = jmoe.MoEConfig(
+      ...     hidden_size=16, intermediate_size=8, num_experts=4, routing=jmoe.routing.TopK(k=2)
+      ... )
+      >>> x = jax.random.normal(jax.random.key(0), (3, 16))
+      >>> jmoe.testing.assert_matches_reference(jmoe.MoE(config, rngs=nnx.Rngs(0)), x)
     """
     layer = nnx.clone(layer)
     layer.eval()
@@ -66,25 +91,30 @@ def assert_matches_reference(
     parameters, rest = nnx.split_state(state, nnx.Param, ...)
     keywords = {"mask": mask, "expert_ids": expert_ids, "token_ids": token_ids}
 
-    def ours(parameters: Any, x: jax.Array, rest: Any, keywords: Any) -> jax.Array:
+    def run_layer(
+        parameters: nnx.State, x: jax.Array, rest: nnx.State, keywords: _Keywords
+    ) -> jax.Array:
         return nnx.merge(graph, parameters, rest)(x, **keywords)[0]
 
-    def plain(parameters: Any, x: jax.Array, rest: Any, keywords: Any) -> jax.Array:
+    def run_reference(
+        parameters: nnx.State, x: jax.Array, rest: nnx.State, keywords: _Keywords
+    ) -> jax.Array:
         return reference.moe(nnx.merge(graph, parameters, rest), x, **keywords)
 
     arguments = parameters, x, rest, keywords
-    dtype = jax.eval_shape(ours, *arguments).dtype
+    dtype = jax.eval_shape(run_layer, *arguments).dtype
     cotangent = np.random.default_rng(0).standard_normal(x.shape).astype(dtype)
     with jax.set_mesh(layer.parallel.mesh) if layer.parallel else contextlib.nullcontext():
-        actual = jax.device_get(jax.jit(_with_gradients(ours))(cotangent, *arguments))
+        actual = jax.device_get(jax.jit(_with_gradients(run_layer))(cotangent, *arguments))
     with jax.set_mesh(None):
-        expected = jax.jit(_with_gradients(plain))(cotangent, *_on_default_device(arguments))
+        arguments = _on_default_device(arguments)
+        expected = jax.jit(_with_gradients(run_reference))(cotangent, *arguments)
 
     chex.assert_trees_all_equal_shapes(actual, expected)
     chex.assert_tree_all_finite(actual)
     bounds = tolerance(dtype, layer.recipe)
     for name, value in actual.items():
-        # A gradient that is stored in a narrower dtype than it is computed in is rounded to that.
+        # A parameter's dtype may be less precise than the computation's, and its gradient too.
         bound = max(bounds[name != "output"], tolerance(value.dtype).gradient)
         error = relative_error(value, expected[name])
         chex.assert_scalar_in(
@@ -96,12 +126,19 @@ def assert_matches_reference(
 
 
 def _with_gradients(function: Callable[..., jax.Array]) -> Callable[..., dict[str, jax.Array]]:
-    def run(cotangent: Any, parameters: Any, x: jax.Array, *rest: Any) -> dict[str, jax.Array]:
-        y, pull_back = jax.vjp(lambda p, x: function(p, x, *rest), parameters, x)
+    """Makes a function of `(parameters, x, ...)` return its output and gradients, by name.
+
+    The new function takes the output's cotangent as an extra first argument.
+    """
+
+    def run(
+        cotangent: jax.Array, parameters: nnx.State, x: jax.Array, *rest: object
+    ) -> dict[str, jax.Array]:
+        y, vjp = jax.vjp(lambda p, x: function(p, x, *rest), parameters, x)
         cotangent = jnp.asarray(cotangent, y.dtype)
         if (spec := meshes.spec_of(y)) != PartitionSpec(*[None] * y.ndim):
             cotangent = jax.sharding.reshard(cotangent, jax.typeof(y).sharding.update(spec=spec))
-        gradients, dx = pull_back(cotangent)
+        gradients, dx = vjp(cotangent)
         return {"output": y, "gradient of x": dx} | {
             f"gradient of {'.'.join(map(str, path))}": variable.get_value()
             for path, variable in nnx.to_flat_state(gradients)

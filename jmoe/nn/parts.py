@@ -6,7 +6,7 @@ neither may change.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -124,7 +124,7 @@ class ParamFactory:
         return self._create_on_mesh(_zeros, None, shape, dtype or self.dtype)
 
     def _create_on_mesh(
-        self, function: Callable[..., jax.Array], key: jax.Array | None, *static: Hashable
+        self, function: Callable[..., jax.Array], key: jax.Array | None, *static: object
     ) -> jax.Array:
         """Returns `function(key, *static)`, computed directly into its sharding."""
         if self.mesh is None:
@@ -141,7 +141,7 @@ class ParamFactory:
 def _create(
     key: jax.Array | None,
     function: Callable[..., jax.Array],
-    static: tuple[Hashable, ...],
+    static: tuple[object, ...],
     sharding: NamedSharding | None,
 ) -> jax.Array:
     """Returns `function(key, *static)`, constrained to `sharding` on Explicit or Auto mesh axes."""

@@ -1,9 +1,8 @@
-"""The experts, one after another."""
+"""The reference for the experts, which runs them one after another."""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +18,8 @@ from jmoe.routing.protocol import Routing
 from jmoe.utils.checks import known_values
 from jmoe.weights import MATRICES, ExpertWeights, compute_dtype, matrices
 
+_Expert = dict[str, jax.Array]  # Float arrays by the names of the fields of `ExpertWeights`.
+
 
 def fused_moe(
     x: jax.Array,
@@ -29,19 +30,37 @@ def fused_moe(
     recipe: RecipeLike = None,
     dtype: DTypeLike | None = None,
 ) -> jax.Array:
-    """What `jmoe.fused_moe` computes for the same arguments, as float32.
+    """Computes what `jmoe.fused_moe` computes, plainly and in float32.
 
-    With traced ids, it makes room for every slot in every expert.
+    If the ids are traced, every expert is run on `T * k` rows, since any expert might get them all.
+
+    Args:
+      x: The tokens, `[..., H]`.
+      routing: Each token's expert ids and weights, `[..., k]`.
+      weights: The experts' weights.
+      activation, recipe: As in `jmoe.fused_moe`.
+      dtype: The dtype that intermediate values are rounded to. `None` promotes the dtypes of `x`
+        and the float matrices.
+
+    Returns:
+      Each token's weighted sum of its experts' outputs, float32 `[..., H]`.
+
+    Example:
+      >>> up, down = np.float32([[[1]], [[1]]]), np.float32([[[10]], [[100]]])
+      >>> weights = jmoe.ExpertWeights(up=up, down=down)  # Two experts, with H = I = 1.
+      >>> routing = jmoe.Routing(np.array([[0, 1]]), np.float32([[0.5, 0.25]]))
+      >>> jmoe.reference.fused_moe(np.float32([[2]]), routing, weights, activation="relu").tolist()
+      [[60.0]]
     """
     dtype = compute_dtype(dtype, x, *matrices(weights).values())
     if routing.expert_ids.size == 0:
         return jnp.zeros(x.shape, jnp.float32)
-    room = _room(routing.expert_ids, weights.up.shape[0])
-    return _fused_moe(activation, as_recipe(recipe), dtype, room, x, routing, weights)
+    num_rows = _rows_needed(routing.expert_ids, weights.up.shape[0])
+    return _fused_moe(activation, as_recipe(recipe), dtype, num_rows, x, routing, weights)
 
 
-def _room(expert_ids: jax.Array, num_experts: int) -> int:
-    """The rows that the busiest expert needs, rounded up so that few sizes are compiled."""
+def _rows_needed(expert_ids: jax.Array, num_experts: int) -> int:
+    """Returns the number of rows of the busiest expert, rounded up so that few sizes compile."""
     ids = known_values(expert_ids)
     if ids is None:
         return expert_ids.size
@@ -49,6 +68,7 @@ def _room(expert_ids: jax.Array, num_experts: int) -> int:
 
 
 def _rows_of(x: jax.Array, indices: jax.Array) -> jax.Array:
+    """Returns `x[indices]`, with a row of zeros for each index past the end."""
     return jnp.take(x, indices, axis=0, mode="fill", fill_value=0)
 
 
@@ -57,47 +77,52 @@ def _fused_moe(
     activation: Activation,
     recipe: Recipe,
     dtype: np.dtype,
-    room: int,
+    num_rows: int,
     x: jax.Array,
     routing: Routing,
     weights: ExpertWeights,
 ) -> jax.Array:
+    """Scans over the experts, each with its rows padded with zeros to `num_rows`."""
     num_experts, k = weights.up.shape[0], routing.expert_ids.shape[-1]
-    ids, slot_weights = routing.expert_ids.reshape(-1), routing.weights.reshape(-1, 1)
+    ids, routing_weights = routing.expert_ids.reshape(-1), routing.weights.reshape(-1, 1)
     routed = ((ids >= 0) & (ids < num_experts)).reshape(-1, k).any(axis=1, keepdims=True)
     tokens = round_to(jnp.where(routed, x.reshape(-1, x.shape[-1]), 0).astype(jnp.float32), dtype)
     static = None if weights.input_scale is None else weights.input_scale.max()
+    # A token is quantized once for all of its experts, and so is the cotangent of its output.
     tokens = round_both_ways(recipe.activations, None, tokens, static)
 
-    def product(name: str, expert: Any, rows: jax.Array, factor: jax.Array) -> jax.Array:
+    def gemm(name: str, expert: _Expert, rows: jax.Array, factor: jax.Array) -> jax.Array:
+        """Returns `factor * (rows @ expert[name].T)`, rounded as the recipe prescribes."""
         is_frozen, is_down = isinstance(getattr(weights, name), QuantizedArray), name == "down"
         linear = Linear(
             recipe, dtype, is_frozen, rounds_input=is_down, rounds_cotangent=not is_down
         )
-        return linear(rows, expert[name], factor, expert["hidden_scale"] if is_down else None)
+        return linear(rows, expert[name], factor, expert.get("hidden_scale") if is_down else None)
 
-    def add_expert(y: jax.Array, step: Any) -> tuple[jax.Array, None]:
+    def add_expert(y: jax.Array, step: tuple[jax.Array, _Expert]) -> tuple[jax.Array, None]:
+        """Adds one expert's weighted outputs to the rows of its tokens in `y [T, H]`."""
         index, expert = step
-        (slots,) = jnp.nonzero(ids == index, size=room, fill_value=len(ids))
-        rows, weight = _rows_of(tokens, slots // k), _rows_of(slot_weights, slots).astype("float32")
+        (assignments,) = jnp.nonzero(ids == index, size=num_rows, fill_value=len(ids))
+        rows = _rows_of(tokens, assignments // k)
+        weight = _rows_of(routing_weights, assignments).astype(jnp.float32)
         ones = jnp.ones_like(weight)
-        before, after = (weight, ones) if routing.weigh_inputs else (ones, weight)
-        arguments = [
-            before * round_to(product(name, expert, rows, ones), dtype) + expert[f"{name}_bias"]
+        input_weight, output_weight = (weight, ones) if routing.weigh_inputs else (ones, weight)
+        gate_up = [
+            input_weight * round_to(gemm(name, expert, rows, ones), dtype) + expert[f"{name}_bias"]
             for name in ("gate", "up")
             if name in expert
         ]
-        hidden = jnp.where((slots < len(ids))[:, None], _activate(activation, *arguments), 0)
-        output = (
-            product("down", expert, round_to(hidden, dtype), after) + after * expert["down_bias"]
-        )
-        return y.at[slots // k].add(output, mode="drop"), None
+        hidden = jnp.where((assignments < len(ids))[:, None], _activate(activation, *gate_up), 0)
+        output = gemm("down", expert, round_to(hidden, dtype), output_weight)
+        output += output_weight * expert["down_bias"]
+        return y.at[assignments // k].add(output, mode="drop"), None
 
-    experts: dict[str, Any] = {name: as_floats(w) for name, w in matrices(weights).items()}
+    experts: _Expert = {name: as_floats(w) for name, w in matrices(weights).items()}
     for name in MATRICES:
         bias = getattr(weights, f"{name}_bias")
         experts[f"{name}_bias"] = jnp.zeros(num_experts) if bias is None else as_floats(bias)
-    experts["hidden_scale"] = weights.hidden_scale
+    if weights.hidden_scale is not None:
+        experts["hidden_scale"] = weights.hidden_scale
     y, _ = lax.scan(add_expert, jnp.zeros_like(tokens), (jnp.arange(num_experts), experts))
     return jnp.where(routed, round_both_ways(None, recipe.gradients, y, None), 0).reshape(x.shape)
 
@@ -118,6 +143,7 @@ _GATED = {
 
 
 def _activate(activation: Activation, *arguments: jax.Array) -> jax.Array:
+    """Applies an activation to `(gate, up)` or `(up)`, by formulas of its own if it is built in."""
     if isinstance(activation, str):
         activation = _GATED.get(activation) or _FUNCTIONS[activation]
     if type(activation) is not GLU:  # A subclass of GLU is a custom activation too.
@@ -139,7 +165,22 @@ def grouped_matmul(
     recipe: RecipeLike = None,
     dtype: DTypeLike | None = None,
 ) -> jax.Array:
-    """What `jmoe.grouped_matmul` computes for the same arguments, as float32."""
+    """Computes what `jmoe.grouped_matmul` computes, plainly and in float32.
+
+    Args:
+      x: The rows, `[M, K]`. Rows past the last group give zeros.
+      w: One matrix for each group, `[E, N, K]`.
+      group_sizes: Integers `[E]`, the number of consecutive rows in each group.
+      recipe, dtype: As in `jmoe.reference.fused_moe`.
+
+    Returns:
+      float32 `[M, N]`, in which the rows of group e are `rows @ w[e].T`.
+
+    Example:
+      >>> x, w = np.float32([[1], [2], [3]]), np.float32([[[10]], [[100]]])
+      >>> jmoe.reference.grouped_matmul(x, w, np.array([2, 1])).tolist()
+      [[10.0], [20.0], [300.0]]
+    """
     recipe, dtype = as_recipe(recipe), compute_dtype(dtype, x, w)
     if len(x) == 0:
         return jnp.zeros((0, w.shape[1]), jnp.float32)
@@ -150,7 +191,7 @@ def grouped_matmul(
     rows = round_to(jnp.where(positions[:, None] < sizes.sum(), x, 0).astype(jnp.float32), dtype)
     rows = round_both_ways(recipe.activations, None, rows, None)
 
-    def add_group(y: jax.Array, group: Any) -> tuple[jax.Array, None]:
+    def add_group(y: jax.Array, group: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         matrix, start, size = group
         indices = jnp.where(positions < size, start + positions, len(x))
         output = linear(_rows_of(rows, indices), matrix, jnp.ones((len(x), 1), jnp.float32))

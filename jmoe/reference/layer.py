@@ -1,8 +1,7 @@
-"""The block around the experts."""
+"""The reference for what surrounds the experts: the router, capacity, zero and shared experts."""
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,10 +24,26 @@ def moe(
     expert_ids: jax.Array | None = None,
     token_ids: jax.Array | None = None,
 ) -> jax.Array:
-    """The output of `layer(x, ...)` in evaluation mode, as float32.
+    """Computes a layer's output in evaluation mode, plainly and in float32.
 
-    It reads the layer's config, recipe, dtype and parameters, which must be on one device. The
-    config's routing method is part of the block's definition, and is called as it is.
+    The layer's routing method is part of the layer's definition, so the reference calls that same
+    method. Everything else is computed independently.
+
+    Args:
+      layer: Supplies the config, recipe, dtype and parameters, which must be on one device.
+      x: The tokens, `[..., H]`.
+      mask, expert_ids, token_ids: As in a call of the layer.
+
+    Returns:
+      The output, float32 `[..., H]`, without the statistics.
+
+    Example:
+      >>> config = jmoe.MoEConfig(
+      ...     hidden_size=16, intermediate_size=8, num_experts=4, routing=jmoe.routing.TopK(k=2)
+      ... )
+      >>> layer, x = jmoe.MoE(config, rngs=nnx.Rngs(0)), jnp.ones((3, 16))
+      >>> np.allclose(layer(x)[0], jmoe.reference.moe(layer, x), atol=1e-5)
+      True
     """
     config, parameters = layer.config, layer._parameters()
     if parameters.slot_experts is not None:
@@ -49,15 +64,15 @@ def moe(
 
 
 def _each_once(config: MoEConfig, parameters: Parameters) -> ExpertWeights:
-    """Each expert from its first slot, with a gradient that reaches all of its slots."""
-    table = jnp.asarray(parameters.slot_experts)
-    first = jnp.argmax(jnp.arange(config.num_experts)[:, None] == table, axis=1)
+    """Returns each expert's weights from its first slot, with a gradient to all of its slots."""
+    slot_experts = jnp.asarray(parameters.slot_experts)
+    first = jnp.argmax(jnp.arange(config.num_experts)[:, None] == slot_experts, axis=1)
 
     def take(w: jax.Array) -> jax.Array:
         fixed = jax.lax.stop_gradient(jnp.asarray(w))
-        if w.dtype.itemsize == 1:
+        if w.dtype.itemsize == 1:  # Codes and one-byte scales have no gradient.
             return fixed[first]
-        return fixed[first] + jax.ops.segment_sum(w - fixed, table, config.num_experts)
+        return fixed[first] + jax.ops.segment_sum(w - fixed, slot_experts, config.num_experts)
 
     return jax.tree.map(take, parameters.experts)
 
@@ -68,10 +83,10 @@ def _route(
     parameters: Parameters,
     x: jax.Array,
     real: jax.Array,
-    expert_ids: Any,
-    token_ids: Any,
+    expert_ids: jax.Array | None,
+    token_ids: jax.Array | None,
 ) -> tuple[jax.Array, Routing, Routing]:
-    """The tokens, their routing, and that of the shared expert."""
+    """Returns the tokens as float32 `[T, H]`, their routing, and the shared expert's routing."""
     real = real.reshape(-1, 1)
     tokens = jnp.where(real, x.reshape(-1, config.hidden_size), 0).astype(jnp.float32)
     logits = matmul(tokens, parameters.router.T)
@@ -99,8 +114,9 @@ def _route(
 
 
 def _within_capacity(ids: jax.Array, config: MoEConfig, factor: float) -> jax.Array:
+    """Returns `ids [T, k]` with -1 for each assignment that arrives at a full expert."""
     choices = config.num_experts + config.num_zero_experts
     capacities = [math.ceil(round(factor * n / choices, 9)) for n in range(ids.size + 1)]
     arrivals = jax.nn.one_hot(ids.reshape(-1), config.num_experts, dtype=jnp.int32)
-    place = (jnp.cumsum(arrivals, axis=0) * arrivals).sum(axis=1).reshape(ids.shape)
-    return jnp.where(place <= jnp.array(capacities)[(ids >= 0).sum()], ids, -1)
+    position = (jnp.cumsum(arrivals, axis=0) * arrivals).sum(axis=1).reshape(ids.shape)
+    return jnp.where(position <= jnp.array(capacities)[(ids >= 0).sum()], ids, -1)

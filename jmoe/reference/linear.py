@@ -1,13 +1,14 @@
-"""One expert's matrix product under a recipe, forward and backward."""
+"""The reference for one expert's GEMM under a recipe, forward and backward."""
 
 import dataclasses
 import functools
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jmoe.quant import Format, QuantizedArray, Recipe
 from jmoe.quant.recipes import formats_of
@@ -15,25 +16,25 @@ from jmoe.reference.rounding import decode, fake_quantize
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a @ b` in full float32 precision."""
+    """Returns `a @ b` in full float32 precision."""
     return jnp.matmul(a.astype(jnp.float32), b.astype(jnp.float32), precision="highest")
 
 
 def as_floats(w: jax.Array | QuantizedArray) -> jax.Array:
-    """Weights in float32."""
+    """Returns weights as float32, decoding them in NumPy if they are codes."""
     if isinstance(w, QuantizedArray):
         return jax.pure_callback(decode, jax.ShapeDtypeStruct(w.shape, jnp.float32), w)
     return w.astype(jnp.float32)
 
 
-def round_to(x: jax.Array, dtype: Any) -> jax.Array:
+def round_to(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Rounds float32 values to a dtype, and leaves their gradient alone."""
     exact = lax.stop_gradient(x)
     return x + (exact.astype(dtype).astype(jnp.float32) - exact)
 
 
 def rounded(x: jax.Array, format: Format | None, scale: jax.Array | None = None) -> jax.Array:
-    """A matrix rounded to a format, if there is one."""
+    """Rounds a matrix to a format, if there is one. `scale` is an optional static scale."""
     if format is None:
         return x
     function = functools.partial(_on_host, format)
@@ -45,7 +46,10 @@ def _on_host(format: Format, x: np.ndarray, scale: np.ndarray | None) -> np.ndar
 
 
 def rounded_rows(x: jax.Array, format: Format | None, scale: jax.Array | None = None) -> jax.Array:
-    """Rounds activations or gradients. Without a static scale, NVFP4's global one is per row."""
+    """Rounds activations or gradients `[M, K]` to a format, if there is one.
+
+    Unless `scale` fixes it, NVFP4's global scale is computed for each row.
+    """
     if format is not None and format.scale == "e4m3" and scale is None:
         return rounded(x[:, None], format)[:, 0]
     return rounded(x, format, scale)
@@ -55,7 +59,7 @@ def rounded_rows(x: jax.Array, format: Format | None, scale: jax.Array | None = 
 def round_both_ways(
     forward: Format | None, backward: Format | None, x: jax.Array, scale: jax.Array | None
 ) -> jax.Array:
-    """Rounds rows to one format, and their cotangent to another."""
+    """Rounds the rows of `x` to the format `forward`, and those of its cotangent to `backward`."""
     return rounded_rows(x, forward, scale)
 
 
@@ -67,14 +71,14 @@ round_both_ways.defvjp(
 
 @dataclasses.dataclass(frozen=True)
 class Linear:
-    """`factor * (x @ w.T)` for one expert's rows, where rows past its last are zeros.
+    """One GEMM of one expert, with the rounding that a recipe prescribes for both passes.
 
     Attributes:
-      recipe: The recipe.
-      dtype: The dtype of the computation.
+      recipe: The formats.
+      dtype: The dtype that unquantized weights are rounded to.
       is_frozen: Whether `w` was decoded from codes, and so is not rounded again.
-      rounds_input: Whether `x` is rounded here. If not, it arrives rounded.
-      rounds_cotangent: The same for the cotangent.
+      rounds_input: Whether this GEMM rounds `x`. If not, the caller has rounded it.
+      rounds_cotangent: Whether this GEMM rounds its output's cotangent. If not, the caller does.
     """
 
     recipe: Recipe
@@ -86,35 +90,55 @@ class Linear:
     def __call__(
         self, x: jax.Array, w: jax.Array, factor: jax.Array, scale: jax.Array | None = None
     ) -> jax.Array:
+        """Returns `factor * (x @ w.T)` as `[M, N]`.
+
+        Args:
+          x: The expert's rows `[M, K]`, padded with rows of zeros.
+          w: The expert's matrix, `[N, K]`.
+          factor: `[M, 1]`, the routing weights or ones.
+          scale: The static scale of `x`, if it has one.
+        """
         if not formats_of(self.recipe):
             return factor * matmul(x, round_to(w, self.dtype).T)
         return _quantized(self, x, w, factor, scale)
 
 
-def _turned(format: Format | None) -> Format | None:
+class _Residuals(NamedTuple):
+    """The operands of the forward GEMM, before and after rounding."""
+
+    x: jax.Array
+    w: jax.Array
+    x_rounded: jax.Array
+    w_rounded: jax.Array
+    factor: jax.Array
+
+
+def _transposed(format: Format | None) -> Format | None:
     return format and Format(format.element, (format.block[1], format.block[0]), format.scale)
 
 
 def _forward(
     linear: Linear, x: jax.Array, w: jax.Array, factor: jax.Array, scale: jax.Array | None
-) -> tuple[jax.Array, Any]:
-    x_seen = rounded_rows(x, linear.recipe.activations if linear.rounds_input else None, scale)
-    w_seen = rounded(w, None if linear.is_frozen else linear.recipe.weights)
-    return factor * matmul(x_seen, w_seen.T), (x, w, x_seen, w_seen, factor)
+) -> tuple[jax.Array, _Residuals]:
+    x_rounded = rounded_rows(x, linear.recipe.activations if linear.rounds_input else None, scale)
+    w_rounded = rounded(w, None if linear.is_frozen else linear.recipe.weights)
+    return factor * matmul(x_rounded, w_rounded.T), _Residuals(x, w, x_rounded, w_rounded, factor)
 
 
-def _backward(linear: Linear, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
-    (x, w, x_seen, w_seen, factor), recipe = saved, linear.recipe
-    if recipe.gradients is None:
-        pulled_back, x = matmul(dy, w_seen), x_seen
+def _backward(
+    linear: Linear, residuals: _Residuals, dy: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array, None]:
+    """Returns the gradients of `x`, `w`, `factor` and `scale`, which has none."""
+    (x, w, x_rounded, w_rounded, factor), recipe = residuals, linear.recipe
+    if recipe.gradients is None:  # The straight-through estimator.
+        unweighted_dx, x = matmul(dy, w_rounded), x_rounded
         dw = matmul(dy.T, factor * x)
-    else:
-        dy_seen = rounded_rows(dy, recipe.gradients if linear.rounds_cotangent else None)
-        pulled_back = matmul(
-            dy_seen, w if linear.is_frozen else rounded(w, _turned(recipe.weights))
-        )
+    else:  # Each operand is rounded with its blocks along the contraction axis of its GEMM.
+        dy_rounded = rounded_rows(dy, recipe.gradients if linear.rounds_cotangent else None)
+        w_by_column = w if linear.is_frozen else rounded(w, _transposed(recipe.weights))
+        unweighted_dx = matmul(dy_rounded, w_by_column)
         dw = matmul(rounded(dy.T, recipe.gradients), rounded((factor * x).T, recipe.activations).T)
-    return factor * pulled_back, dw, jnp.sum(x * pulled_back, axis=1, keepdims=True), None
+    return factor * unweighted_dx, dw, jnp.sum(x * unweighted_dx, axis=1, keepdims=True), None
 
 
 _quantized = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(0,))

@@ -1,4 +1,4 @@
-"""The formats in NumPy, with the casts of ml_dtypes."""
+"""The reference for the formats, in NumPy and with the casts of ml_dtypes."""
 
 import ml_dtypes
 import numpy as np
@@ -11,12 +11,28 @@ _FLOATS = {
     "e5m2": ml_dtypes.float8_e5m2,
     "e2m1": ml_dtypes.float4_e2m1fn,
 }
+# The value that a block's largest magnitude is scaled to.
 _TARGETS = {"e4m3": 448.0, "e5m2": 57344.0, "e2m1": 6.0, "int4": 7.5}
 _ONE = np.float32(1)
 
 
 def fake_quantize(x: ArrayLike, format: Format, *, scale: ArrayLike | None = None) -> np.ndarray:
-    """`jmoe.quant.quantize(x, format, scale=scale).dequantize()`, as a float32 NumPy array."""
+    """Rounds `x` to a format and converts it back to floats, in NumPy.
+
+    The result equals `jmoe.quant.quantize(x, format, scale=scale).dequantize()`.
+
+    Args:
+      x: Floats `[..., N, K]`.
+      format: The format.
+      scale: An optional static scale, as in `jmoe.quant.quantize`.
+
+    Returns:
+      A float32 NumPy array in the shape of `x`.
+
+    Example:
+      >>> jmoe.reference.fake_quantize([[6.0, 2.9, -0.4, 0.1]], jmoe.quant.MXFP4).tolist()
+      [[6.0, 3.0, -0.5, 0.0]]
+    """
     values = np.asarray(x).astype(np.float32)
     static = None if scale is None else np.asarray(scale, np.float32)[..., None, None]
     if values.size == 0:
@@ -34,7 +50,7 @@ def fake_quantize(x: ArrayLike, format: Format, *, scale: ArrayLike | None = Non
 
 
 def decode(q: QuantizedArray) -> np.ndarray:
-    """`q.dequantize()`."""
+    """Returns `code * scale` as a float32 NumPy array, as `q.dequantize()` does."""
     codes, scales = np.asarray(q.values), np.asarray(q.scales).astype(np.float64)
     if codes.dtype == np.uint8:
         nibbles = np.stack([codes & 15, codes >> 4], axis=-1).reshape(*codes.shape[:-1], -1)
@@ -49,17 +65,19 @@ def decode(q: QuantizedArray) -> np.ndarray:
 
 
 def _block_index(shape: tuple[int, ...], format: Format, axis: int) -> np.ndarray:
+    """Returns the index of the block that each position along `axis` lies in."""
     return np.arange(shape[axis]) // (format.block[axis] or shape[axis])
 
 
 def _expand(grid: np.ndarray, shape: tuple[int, ...], format: Format) -> np.ndarray:
+    """Repeats one entry for each block into an array of `shape`, with one for each element."""
     for axis in (-2, -1):
         grid = grid.take(_block_index(shape, format, axis), axis)
     return grid
 
 
 def _block_maxima(x: np.ndarray, format: Format) -> np.ndarray:
-    """For each element, the largest magnitude in its block."""
+    """Returns, for each element, the largest magnitude in its block."""
     amax = np.abs(x)
     for axis in (-1, -2):
         starts = np.arange(0, x.shape[axis], format.block[axis] or x.shape[axis])
@@ -68,13 +86,14 @@ def _block_maxima(x: np.ndarray, format: Format) -> np.ndarray:
 
 
 def _nearest(x: np.ndarray, element: str) -> np.ndarray:
+    """Rounds to the nearest code of an element type, saturating, and returns float32."""
     if element == "int4":
         return np.clip(np.rint(x), -8, 7)
     return np.clip(x, -_TARGETS[element], _TARGETS[element]).astype(_FLOATS[element]).astype("f4")
 
 
 def _scales(amax: np.ndarray, format: Format, static: np.ndarray | None) -> list[np.ndarray]:
-    """Normal float32 numbers whose product is each element's scale."""
+    """Returns float32 arrays whose product is each element's scale. No factor is subnormal."""
     target = _TARGETS[format.element]
     if format.scale == "float32":
         scale = amax * np.float32(1 / target) if static is None else static
@@ -85,10 +104,10 @@ def _scales(amax: np.ndarray, format: Format, static: np.ndarray | None) -> list
         outer = np.maximum(outer, np.float32(2.0**-120))
         inner = np.maximum(amax * (_ONE / outer) * np.float32(1 / target), 2.0**-6)
         return [_nearest(inner, "e4m3"), outer]
-    wide = amax.astype(np.float64)
+    amax64 = amax.astype(np.float64)
     if format.scale == "ue8m0":
-        exponent = np.ceil(np.log2(wide / target))
+        exponent = np.ceil(np.log2(amax64 / target))
     else:
-        exponent = np.floor(np.log2(wide)) - np.floor(np.log2(target))
+        exponent = np.floor(np.log2(amax64)) - np.floor(np.log2(target))
     normal = np.maximum(exponent, -126)
     return [np.where(exponent < normal, 0.5, 1).astype("f4"), (2**normal).astype("f4")]
