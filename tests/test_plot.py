@@ -89,7 +89,7 @@ def test_a_load_of_zeros_has_no_busiest(ax):
     assert "even" in legend(plot.placement(PLACEMENT, np.zeros(6), ax=ax))
 
 
-def test_token_routing_shows_unused_experts_and_skips_empty_slots(ax):
+def test_token_routing_shows_unused_experts_and_skips_empty_assignments(ax):
     tokens = ["a", "$\\b$", "c", "d"]  # The second is not valid as a formula.
     plot.token_routing(IDS, num_experts=4, tokens=tokens, ax=ax)
     expected = [[1, 0, 0, 0], [0, 1, 0, 0], [1, 0, 0, 1], [0, 0, 0, 0]]

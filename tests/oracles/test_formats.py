@@ -17,7 +17,7 @@ ct = pytest.importorskip("compressed_tensors")
 
 
 def wide_data(dtype):
-    """A million values whose rows span thirty decades, with some blocks of zeros."""
+    """Returns a million values whose rows span thirty decades, with some blocks of zeros."""
     x = normal(1024, 1024) * np.logspace(-15, 15, 1024, dtype=np.float32)[:, None]
     x[::7, :64] = 0
     return x.astype(dtype)
@@ -41,11 +41,11 @@ def test_mx_is_bit_equal_to_torchao(format, element, scale, mode, dtype):
         eager = run(x)
     for q in (eager, jax.jit(run, compiler_options={"xla_backend_optimization_level": 3})(x)):
         np.testing.assert_array_equal(q.scales, raw_bytes(scales))
-        np.testing.assert_array_equal(q.values.view(np.uint8), raw_bytes(codes))
+        np.testing.assert_array_equal(np.asarray(q.values).view(np.uint8), raw_bytes(codes))
 
 
 def assert_nearly_all_equal(actual, expected):
-    """The oracles divide where jmoe multiplies, so a value on a tie can take the other code."""
+    """Allows a few other codes on ties, because the oracles divide where jmoe multiplies."""
     assert np.mean(np.asarray(actual) != expected) < 1e-5
 
 
@@ -91,7 +91,8 @@ def test_int4_agrees_with_compressed_tensors_and_torchao():
     )
     ao_codes = quantize_affine(x, (1, 128), ao_scales, ao_zeros, torch.int8, -8, 7)
 
-    # A block's largest value is 7.5 steps, a tie: if negative, the scale's last bit decides it.
+    # A block's largest magnitude is scaled to 7.5. For a negative value that is a tie between -7
+    # and -8, which the last bit of the scale decides, so those bytes are not compared.
     groups = x.reshape(1024, 8, 128).abs()
     off_the_tie = (groups < groups.amax(-1, keepdim=True)).reshape(1024, 512, 2).all(-1).numpy()
     for their_scales, their_codes in ((scales, codes), (ao_scales, ao_codes)):

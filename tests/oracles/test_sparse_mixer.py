@@ -24,6 +24,7 @@ def test_outcomes_and_their_frequencies_match():
     (weights * to_torch(cotangent)).sum().backward()
 
     def outcomes(ids, weights, gradient):
+        """Returns each distinct row of ids, weights and gradient, and its frequency."""
         rows = np.concatenate([ids, weights, gradient], axis=1)
         _, first, counts = np.unique(
             rows[:, :4].round(2), axis=0, return_index=True, return_counts=True
@@ -33,7 +34,6 @@ def test_outcomes_and_their_frequencies_match():
     actual = outcomes(routing.expert_ids, routing.weights, gradient)
     expected = outcomes(ids.numpy(), weights.detach().numpy(), scores.grad.numpy())
     assert len(actual[0]) > 10
-    np.testing.assert_allclose(
-        actual[0], expected[0], atol=5e-5
-    )  # transformers has 0.3333 for 1/3.
+    # The bound allows for transformers writing 1/3 as 0.3333.
+    np.testing.assert_allclose(actual[0], expected[0], atol=5e-5)
     np.testing.assert_allclose(actual[1], expected[1], atol=0.01)

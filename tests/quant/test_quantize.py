@@ -15,6 +15,8 @@ from jmoe import quant
 from jmoe.quant import Format, QuantizedArray, Recipe, quantize
 from jmoe.reference import fake_quantize
 
+pytestmark = pytest.mark.newest
+
 FORMATS = {
     **{name: f for name in quant.__all__ if isinstance(f := getattr(quant, name), Format)},
     "MXFP8_floor": dataclasses.replace(quant.MXFP8, scale="ue8m0_floor"),
@@ -26,6 +28,7 @@ SHAPE = (2, 130, 161)  # Partial blocks on both axes, and an odd number of 4-bit
 
 
 def block_maxima(x, format):
+    """Returns, for each element, the largest magnitude in its block."""
     rows, columns = (b or n for b, n in zip(format.block, x.shape[-2:], strict=True))
     amax = np.abs(x)
     for axis, size in ((-2, rows), (-1, columns)):
@@ -51,7 +54,7 @@ def test_block_fp8_is_bit_equal_to_the_documented_formula(dtype, rows):
     for q in (eager, jax.jit(run, compiler_options={"xla_backend_optimization_level": 3})(x)):
         np.testing.assert_array_equal(q.scales, scales[:, 0, :, 0])
         np.testing.assert_array_equal(
-            q.values.view(np.uint8), codes.view(np.uint8).reshape(x.shape)
+            np.asarray(q.values).view(np.uint8), codes.view(np.uint8).reshape(x.shape)
         )
 
 
@@ -64,7 +67,8 @@ def test_round_trip_error_is_bounded(format, seed, exponent, spread):
     result = np.asarray(quantize(x, format).dequantize())
     np.testing.assert_array_equal(result, fake_quantize(x, format))
 
-    # Half a step: relative among the normal codes, and a share of the block's largest below them.
+    # The error is at most half the spacing of the codes. Among the normal codes that is relative to
+    # the value, and among the subnormal ones it is a share of the block's largest magnitude.
     relative, absolute = {
         "e4m3": (2**-4, 2**-10 / 448),
         "e5m2": (2**-3, 2**-17 / 57344),
@@ -86,7 +90,7 @@ def test_zero_tiny_and_huge_values(format):
         x = np.full(SHAPE, value, np.float32)
         x[..., ::2] *= -1
         np.testing.assert_allclose(quantize(x, format).dequantize(), x, rtol=0.25, atol=1.2e-38)
-    assert not np.any(quantize(np.zeros(SHAPE, np.float32), format).dequantize())
+    assert not np.asarray(quantize(np.zeros(SHAPE, np.float32), format).dequantize()).any()
 
 
 @each_format
@@ -163,7 +167,7 @@ CODES, ONES = np.ones((200, 128), ml_dtypes.float8_e4m3fn), np.ones((2, 1), np.f
         (lambda: quantize(ONES, quant.MXFP8, scale=1), ValueError, "no single scale"),
         (lambda: quantize(ONES, quant.FP8_TENSOR, scale=0), ValueError, "above zero"),
         (lambda: quantize(ONES, quant.FP8_TENSOR, scale=ONES), ValueError, "one for each matrix"),
-        (lambda: Format("e3m4", (1, 32)), ValueError, "unknown element"),
+        (lambda: Format("fp8", (1, 32)), ValueError, "unknown element"),
         (lambda: Format("e4m3", 128), ValueError, "must be a pair"),
         (lambda: Format("e4m3", (0, 1)), ValueError, "positive integers"),
         (lambda: Recipe(activations=quant.FP8_BLOCK), ValueError, "span several tokens"),

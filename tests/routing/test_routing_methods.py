@@ -102,13 +102,23 @@ each_case = pytest.mark.parametrize(("method", "oracle", "keywords"), CASES.valu
 
 
 @jax.jit(static_argnums=0)
-def routing_and_gradient(method, logits, keywords):
+def _routing_and_gradient(method, logits, keywords):
     def total(logits):
         routing = method(logits, **keywords)
         return jnp.sum(routing.weights * normal(*routing.weights.shape)), routing
 
     gradient, routing = jax.grad(total, has_aux=True)(logits)
     return routing, gradient
+
+
+def routing_and_gradient(method, logits, keywords):
+    """Returns NumPy arrays, since indexing a JAX array compiles a program of its own."""
+    return jax.device_get(_routing_and_gradient(method, logits, keywords))
+
+
+def route(method, logits, **keywords):
+    """Calls a method as one compiled program, and returns NumPy arrays."""
+    return jax.device_get(jax.jit(lambda logits: method(logits, **keywords))(logits))
 
 
 @each_case
@@ -126,7 +136,8 @@ def test_ids_weights_and_gradients(method, oracle, keywords, seed):
     assert (routing.expert_ids.dtype, routing.weights.dtype) == (jnp.int32, jnp.float32)
     assert_close(routing.weights, weights)
 
-    # A token's weights depend on its own logits alone, so one difference gives a whole column.
+    # A token's weights depend on its own logits alone, so one finite difference for each expert
+    # gives that expert's column of the gradient for all tokens.
     columns = [expected(logits + step)[1] - expected(logits - step)[1] for step in 1e-7 * np.eye(E)]
     assert_close(gradient, np.einsum("etk,tk->te", columns, normal(*ids.shape)) / 2e-7)
 
@@ -178,7 +189,7 @@ def test_ties_go_to_the_lower_id():
 
 
 def test_saturated_scores_still_rank_and_normalize():
-    routing = TopK(2, score="sigmoid")(np.array([[30, 50, 40], [-200, -100, -101]], np.float32))
+    routing = route(TopK(2, score="sigmoid"), np.float32([[30, 50, 40], [-200, -100, -101]]))
     np.testing.assert_array_equal(routing.expert_ids, [[1, 2], [1, 2]])
     np.testing.assert_allclose(routing.weights, [[0.5, 0.5], [0.731059, 0.268941]], rtol=1e-5)
 
@@ -186,21 +197,23 @@ def test_saturated_scores_still_rank_and_normalize():
 def test_sinkhorn_evens_out_a_skewed_batch_in_training_only():
     logits = normal(512, E, scale=3) + 6 * (np.arange(E) == 0).astype(np.float32)
     busiest = [
-        np.bincount(Sinkhorn()(logits, training=t).expert_ids[:, 0]).max() for t in (True, False)
+        np.bincount(route(Sinkhorn(), logits, training=training).expert_ids[:, 0]).max()
+        for training in (True, False)
     ]
     assert busiest[0] < 1.25 * 64 < 250 < busiest[1]
 
 
 def test_fixed_routings():
-    dealt = LoadBalanced(3)(LOGITS)
+    dealt = route(LoadBalanced(3), LOGITS)
     np.testing.assert_array_equal(
         dealt.expert_ids, [[(t * 3 + j) % E for j in range(3)] for t in range(T)]
     )
     np.testing.assert_array_equal(dealt.weights, np.ones((T, 3)))
     static = Static([[1, -1], [0, 7]], [[0.5, 9], [1, 2]])
-    np.testing.assert_array_equal(static(LOGITS[:2]).expert_ids, [[1, -1], [0, 7]])
-    np.testing.assert_array_equal(static(LOGITS[:2]).weights, [[0.5, 0], [1, 2]])
-    assert not np.any(routing_and_gradient(static, LOGITS[:2], {})[1])
+    routing, gradient = routing_and_gradient(static, LOGITS[:2], {})
+    np.testing.assert_array_equal(routing.expert_ids, [[1, -1], [0, 7]])
+    np.testing.assert_array_equal(routing.weights, [[0.5, 0], [1, 2]])
+    assert not np.any(gradient)
     assert len({Hash(TABLE), Hash(TABLE.copy()), Hash(TABLE[::-1])}) == 2
 
 
@@ -218,7 +231,7 @@ def test_capacity_keeps_the_earliest(ids, tenths):
     capacity = -(-tenths * sum(e >= 0 for e in ids) // 30)
     expected = [e >= 0 and ids[:n].count(e) >= capacity for n, e in enumerate(ids)]
     actual = _over_capacity(np.reshape(ids, (15, 2)), tenths / 10, 3)
-    np.testing.assert_array_equal(actual.ravel(), expected)
+    np.testing.assert_array_equal(np.asarray(actual).ravel(), expected)
 
 
 @pytest.mark.parametrize(
