@@ -5,20 +5,23 @@ the notebooks are the same on the site as on GitHub. Those files hold no Sphinx 
 the end add what only the site needs.
 """
 
+import ast
 import functools
-import importlib
 import inspect
 import re
 import shutil
 import sys
+import textwrap
 from pathlib import Path
 from typing import Any
 
+import jax
 from docutils import nodes
+from flax import nnx
 from sphinx import addnodes
 from sphinx.application import Sphinx
 from sphinx.pycode import ModuleAnalyzer
-from sphinx.util.inspect import signature, stringify_signature
+from sphinx.util.typing import stringify_annotation
 
 import jmoe
 
@@ -58,7 +61,7 @@ extensions = [
 myst_heading_anchors = 4
 nb_execution_mode = "off"
 
-default_role = "literal"
+default_role = "literal"  # Single backticks mean code, as in Markdown.
 add_module_names = False
 autoclass_content = "both"
 autodoc_default_options = {
@@ -73,7 +76,8 @@ maximum_signature_line_length = 80
 python_use_unqualified_type_names = True
 toc_object_entries_show_parents = "hide"
 napoleon_numpy_docstring = False
-napoleon_use_ivar = True
+# A dataclass's attributes are its arguments, whose types the signature already shows.
+napoleon_custom_sections = [("Attributes", "params_style")]
 napoleon_use_param = False
 
 html_theme = "furo"
@@ -133,18 +137,28 @@ def edit_docstring(app: Sphinx, kind: str, path: str, value: Any, _: Any, lines:
 
 @functools.cache
 def _attribute_docstrings(package: str) -> dict[str, list[str]]:
-    importlib.import_module(package)
+    """Returns the strings that follow top-level assignments in the files of `package`."""
     files = [name for name in sys.modules if f"{name}.".startswith(f"{package}.")]
     found = (ModuleAnalyzer.for_module(name).find_attr_docs() for name in files)
     return {name: lines for docs in found for (owner, name), lines in docs.items() if not owner}
 
 
-def show_constructor(app: Sphinx, kind: str, path: str, value: Any, *_: Any) -> Any:
-    """Returns the signature of `MoE.__init__`, which Flax's metaclass hides."""
-    if value is jmoe.MoE:
-        parameters = signature(value.__init__, bound_method=True)
-        return stringify_signature(parameters, show_return_annotation=False), ""
-    return None
+def edit_signature(
+    app: Sphinx, kind: str, path: str, value: Any, options: Any, arguments: str, result: str
+) -> tuple[str, str] | None:
+    """Shows JAX's type aliases by name, and the constructors that Flax's metaclasses hide."""
+    if kind == "class" and issubclass(value, nnx.Variable):
+        return "(value)", ""
+    if kind == "class" and issubclass(value, nnx.Module):
+        (constructor,) = ast.parse(textwrap.dedent(inspect.getsource(value.__init__))).body
+        del constructor.args.args[0]
+        return f"({ast.unparse(constructor.args)})", ""
+    if not arguments:
+        return None
+    for name in ("ArrayLike", "DTypeLike"):
+        spelled_out = stringify_annotation(getattr(jax.typing, name), "smart")
+        arguments = arguments.replace(spelled_out, name)
+    return arguments, result
 
 
 def write_index(app: Sphinx, error: Exception | None) -> None:
@@ -158,5 +172,5 @@ def setup(app: Sphinx) -> None:
     app.connect("doctree-read", link_api_page)
     app.connect("autodoc-skip-member", skip_member)
     app.connect("autodoc-process-docstring", edit_docstring)
-    app.connect("autodoc-process-signature", show_constructor)
+    app.connect("autodoc-process-signature", edit_signature)
     app.connect("build-finished", write_index)
