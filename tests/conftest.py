@@ -1,12 +1,14 @@
+"""Sets up JAX for the whole suite, and defines the suite's command-line options."""
+
 import gc
 import os
 from importlib.metadata import version
 
-# The suite's time is nearly all compilation, which these flags more than halve. Any XLA_FLAGS, even
-# an empty one, replaces them. All must be set before JAX starts a backend.
+# These flags more than halve the time of compiling. Any XLA_FLAGS in the environment, even an empty
+# one, replaces them. All flags must be set before JAX starts a backend.
 quick = "--xla_backend_optimization_level=0"
 if version("jaxlib") == "0.10.2":
-    quick += " --xla_cpu_use_fusion_emitters=false"
+    quick += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["XLA_FLAGS"] = " ".join(
     [
@@ -77,6 +79,6 @@ def backend(request):
 
 @pytest.fixture(autouse=True, scope="module")
 def _release_executables():
-    """Each executable maps memory of its own, and Linux limits the mappings of a process."""
+    """Frees a file's executables, since each maps memory and Linux limits a process's mappings."""
     yield
     jax.clear_caches()
