@@ -3,21 +3,19 @@
 PYTHON ?= python3
 # Python 3.12 or later, for jax after 0.10.2.
 NEW_PYTHON ?= python3.12
-PYTEST = -m pytest -q -n 2
-# Packages are installed uncompiled. With this set, every process would compile jax anew.
+# The processes that share a target's tests. With 0, pytest runs them itself.
+WORKERS ?= 2
+# Neighbouring tests share compilations, and worksteal gives each worker one long run of them.
+PYTEST = -m pytest -q -n $(WORKERS) --dist worksteal
+# Packages are installed without bytecode. If none could be written, each process would compile jax.
 unexport PYTHONDONTWRITEBYTECODE
 # libtpu can query a cloud metadata server, so it is told not to and is given no network.
 TPU_PYTHON = TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu ALLOW_MULTIPLE_LIBTPU_LOAD=1 \
 	TPU_LOG_DIR=disabled TPU_ACCELERATOR_TYPE=v6e-4 TPU_WORKER_HOSTNAMES=localhost \
 	unshare -n --map-root-user .venv-tpu/bin/python
-HOPPER_COMPILES = -m hopper_compiler tests/compile/test_hopper_compiles.py
-TPU_LOWERS = -m tpu_lowering tests/compile/test_tpu_compiles.py
-TPU_COMPILES = -m tpu_compiler tests/compile/test_tpu_compiles.py
-# The whole suite takes too long to run twice. These are the parts that jax versions differ in.
-ON_NEWEST = hopper and test_backends or awkward or tall_tiles and None or test_self_check \
-	or test_selection or test_compatibility or test_xla_backend or TestExpertParallel \
-	or rounds_together or any_placement and None or test_quant.py \
-	or cpu and test_backends or test_cpu_backend
+HOPPER_COMPILES = -m hopper_compiler tests/compile
+TPU_LOWERS = -m tpu_lowering tests/compile
+TPU_COMPILES = -m tpu_compiler tests/compile
 # One library of CPU kernels serves every environment.
 LIBRARY = jmoe/backends/cpu/_kernels.abi3.so
 CPP_FILES := $(shell find cpu_kernels benchmarks tests -name '*.cc' -o -name '*.h')
@@ -43,19 +41,19 @@ lint: .venv/ready
 	.venv/bin/lint-imports
 	.venv/bin/clang-format --dry-run --Werror $(CPP_FILES)
 
-# From nothing each time, because Sphinx repeats no warning about a page that it has cached.
+# The site is built from nothing, because Sphinx does not repeat the warnings of a cached page.
 docs: .venv/ready
 	rm -rf build/docs
 	.venv/bin/sphinx-build -M html . build/docs --conf-dir docs --fail-on-warning --quiet
 
 # The Hopper interpreter needs a newer jax than the environment with PyTorch may have.
 test-model: .venv/ready .venv-hopper/ready
-	.venv/bin/python $(PYTEST) -m model tests/oracles tests/test_docs.py tests/test_notebooks.py
+	.venv/bin/python $(PYTEST) -m model tests/oracles tests/project
 	mkdir -p build && .venv/bin/python -m benchmarks.accuracy.granite_inputs build/granite.npz
 	.venv-hopper/bin/python $(PYTEST) -m model tests/test_granite_kernels.py
 
 test-newest: .venv-newest/ready
-	.venv-newest/bin/python $(PYTEST) --no-skips --dma eager -k '$(ON_NEWEST)' --ignore tests/oracles
+	.venv-newest/bin/python $(PYTEST) --no-skips --dma eager -m newest --ignore tests/oracles
 	.venv-newest/bin/python $(PYTEST) --no-skips $(TPU_LOWERS)
 
 test-kernels: .venv-hopper/ready
@@ -89,7 +87,7 @@ benchmark-tpu: .venv-tpu/ready
 	$(TPU_PYTHON) -m benchmarks.tpu.bundles
 	$(TPU_PYTHON) -m benchmarks.parallel.deepseek_v3 tpu
 
-# Without libtpu's, which not every package index can supply.
+# CI's environments, except the one with libtpu, which not every package index can supply.
 environments: .venv/ready .venv-newest/ready .venv-hopper/ready $(LIBRARY)
 
 clean:
@@ -119,11 +117,11 @@ define environment
 	@touch $@
 endef
 INPUTS = pyproject.toml constraints.txt constraints-common.txt
-# Without their spaces, so that the shell passes each as one argument.
+# Prints the build requirements without spaces, so that the shell passes each as one argument.
 BUILD_REQUIRES = $(PYTHON) -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb")); \
 	print(*(line.replace(" ", "") for line in project["build-system"]["requires"]))'
 
-# What pip would build the library with. Another environment's jaxlib may have too new headers.
+# The packages that pip would build the library with. Another environment's jaxlib may be too new.
 .venv-build/ready: pyproject.toml
 	$(call environment,$(PYTHON),11,--no-deps $$($(BUILD_REQUIRES)))
 
