@@ -205,9 +205,8 @@ def _layers():
 
 def _from_transformers():
     import torch
+    from jmoe.interop.settings import Settings  # Its name in the release, which still works.
     from tiny_models import SETTINGS, make_model
-
-    from jmoe.interop import family
 
     found, configs = {}, {}
     for name in SETTINGS:
@@ -220,7 +219,7 @@ def _from_transformers():
             layer = interop.load_moe(folder, index, dtype=jnp.float32, backend="xla")
         found[f"loaded_{name}"] = layer
     # A user's own `Family.config` is handed this dict, and may keep it.
-    found["hf_config"] = family.Settings({"model_type": "acme", "d_model": H})
+    found["hf_config"] = Settings({"model_type": "acme", "d_model": H})
 
     # Plain modules stand in for those of transformers, whose pickles change with its version.
     source, model = make_model("gpt_oss"), torch.nn.Module()

@@ -1,9 +1,14 @@
-"""The `jmoe` command."""
+"""The `jmoe` command.
+
+__init__.py  the arguments and the exit status; `jmoe quantize` calls `quantize_checkpoint`
+describe.py  `jmoe inspect`
+doctor.py    `jmoe doctor`
+parity.py    `jmoe parity`
+"""
 
 import argparse
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from jmoe.cli.describe import describe
 from jmoe.cli.doctor import doctor
@@ -15,7 +20,7 @@ __all__: list[str] = []
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs the command. The status is 0 for success, 1 for a failed check and 2 for bad input."""
+    """Runs the command, and returns 0 for success, 1 for a failed check or 2 for bad input."""
     options = vars(_parser().parse_args(arguments))
     command, run = options.pop("command"), options.pop("run")
     try:
@@ -31,7 +36,10 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jmoe", description="The MoE layer for JAX.")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def add(name: str, run: Callable[..., Any], summary: str, details: str) -> Any:
+    def add(
+        name: str, run: Callable[..., int | None], summary: str, details: str
+    ) -> argparse.ArgumentParser:
+        """Adds a subcommand, whose options become the keyword arguments of `run`."""
         command = commands.add_parser(name, help=summary, description=details)
         command.set_defaults(run=run)
         if run is not doctor:
@@ -50,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
         "inspect",
         describe,
         "describe and check a checkpoint's MoE layers",
-        "Prints what each MoE block computes, how it is stored, and what it can be exported as.",
+        "Prints what each MoE layer computes, how it is stored, and what it can be exported as.",
     )
     inspect.add_argument(
         "--layers", type=int, nargs="+", metavar="N", help="default: all; of a model id, the first"
@@ -68,21 +76,24 @@ def _parser() -> argparse.ArgumentParser:
             "parity",
             parity,
             "compare each MoE layer with transformers on real text",
-            "Reports the tokens that choose other experts apart from the error of the arithmetic, "
-            "and exits with 1 if either is past its bound. It needs torch and transformers.",
+            "Reports the share of tokens that choose other experts than in transformers, and the "
+            "error when both use the same experts. Exits with 1 if either is past its bound. It "
+            "needs torch and transformers.",
         )
     )
     return parser
 
 
 def _add_quantize_options(command: argparse.ArgumentParser) -> None:
-    formats = sorted({format for spellings in TARGETS.values() for format in spellings})
+    formats = sorted({format for schemes in TARGETS.values() for format in schemes})
     command.add_argument("out", help="the folder to write")
     command.add_argument("--format", required=True, choices=formats)
     command.add_argument(
         "--target", default="transformers", choices=TARGETS, help="default: %(default)s"
     )
-    command.add_argument("--dense", action="store_true", help="attention and dense MLPs too")
+    command.add_argument(
+        "--dense", action="store_true", help="quantize attention and dense MLPs too"
+    )
     command.add_argument(
         "--exclude",
         action="append",

@@ -1,6 +1,9 @@
-"""`jmoe parity`: each layer against transformers, with both reading the checkpoint themselves."""
+"""`jmoe parity`: compares each MoE layer with transformers, on real text.
 
-import dataclasses
+Each library reads the checkpoint itself. Hooks record the input, the chosen experts and the output
+of each MoE module in transformers, and jmoe's layer then runs on the same input.
+"""
+
 import functools
 from pathlib import Path
 from typing import Any
@@ -9,24 +12,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmoe.interop.files.checkpoint import Checkpoint
-from jmoe.interop.mapping.find import Block, block_places, decoder_moe_layers
+from jmoe.interop.mapping.find import StoredLayer, candidate_prefixes, decoder_moe_layers
 from jmoe.interop.mapping.read import read_layer
-from jmoe.interop.pytorch.arrays import is_torch, torch_to_numpy
+from jmoe.interop.pytorch.arrays import TorchTensor, is_torch, torch_to_numpy
 from jmoe.nn.layer import MoE
 from jmoe.reference.tolerances import relative_error, tolerance
 from jmoe.utils.checks import check_count
 
-# Close scores fall either way, and in bfloat16 transformers rounds them first.
-_MOST_REROUTED = {"float32": 0.01, "bfloat16": 0.15}
+# The share of tokens that may choose other experts. Rounding decides between nearly equal scores,
+# and a bfloat16 model in transformers computes its scores in bfloat16, where jmoe uses float32.
+_MAX_REROUTED = {"float32": 0.01, "bfloat16": 0.15}
 
 
-@dataclasses.dataclass
-class _Trace:
-    """What a block in transformers was given, chose and returned."""
+class _Recording:
+    """What one MoE module in transformers received, chose and returned. Hooks fill it in."""
 
-    x: Any = None
-    expert_ids: Any = None
-    y: Any = None
+    x: np.ndarray  # [T, H]
+    expert_ids: np.ndarray | None = None  # [T, k]
+    y: np.ndarray  # [T, H]
 
 
 def parity(
@@ -37,29 +40,39 @@ def parity(
     tokens: int,
     dtype: str,
 ) -> int:
-    """Prints a line for each layer, and returns 1 if any is past a bound."""
+    """Prints a line for each layer, and returns 1 if any layer is past a bound.
+
+    Args:
+      source, revision: The checkpoint, as in `load_moe`.
+      layers: The layers to compare, or `None` for all.
+      text: A UTF-8 file to run the model on, or `None` for a page of Python's manual.
+      tokens: How many tokens of the text to use, at most.
+      dtype: The dtype in which both libraries compute.
+    """
     check_count("tokens", tokens)
     checkpoint = Checkpoint(source, revision)
     known = decoder_moe_layers(checkpoint)
     if not known or not set(layers or ()) <= set(known):
         raise ValueError(f"transformers runs MoE in layers {known} of {source}; choose from those")
-    blocks = [Block(checkpoint, layer) for layer in layers or known]
-    token_ids, traces = _run_transformers(blocks, revision, _read_text(text), tokens, dtype)
+    stored_layers = [StoredLayer(checkpoint, layer) for layer in layers or known]
+    token_ids, recordings = _run_transformers(
+        stored_layers, revision, _read_text(text), tokens, dtype
+    )
 
-    # In 16 bits both sides round, so they may lie twice as far apart as either from the truth.
+    # In bfloat16 both libraries round, so they may differ by twice the error that each may have.
     bound = tolerance(dtype).output * (1 if dtype == "float32" else 2)
     print(f"{len(token_ids)} tokens in {dtype}. Errors are relative L2, with the same experts.")
     print("Layer  Tokens rerouted     Error  Median token")
     failures = []
-    for block, trace in zip(blocks, traces, strict=True):
-        rerouted, error, median = _compare(read_layer(block, dtype=dtype), trace, token_ids)
-        is_within = {"routing": rerouted <= _MOST_REROUTED[dtype], "arithmetic": error <= bound}
+    for stored, recording in zip(stored_layers, recordings, strict=True):
+        rerouted, error, median = _compare(read_layer(stored, dtype=dtype), recording, token_ids)
+        is_within = {"routing": rerouted <= _MAX_REROUTED[dtype], "arithmetic": error <= bound}
         faults = " and ".join(name for name, is_ok in is_within.items() if not is_ok)
         verdict = f"MISMATCH in {faults}" if faults else "ok"
-        print(f"{block.layer:>5}{rerouted:>17.2%}{error:>10.1e}{median:>14.1e}  {verdict}")
-        failures += [block.layer] if faults else []
-    print(f"Bound{_MOST_REROUTED[dtype]:>17.2%}{bound:>10.1e}")
-    print(f"{len(blocks) - len(failures)} of {len(blocks)} layers match.")
+        print(f"{stored.index:>5}{rerouted:>17.2%}{error:>10.1e}{median:>14.1e}  {verdict}")
+        failures += [stored.index] if faults else []
+    print(f"Bound{_MAX_REROUTED[dtype]:>17.2%}{bound:>10.1e}")
+    print(f"{len(stored_layers) - len(failures)} of {len(stored_layers)} layers match.")
     return int(bool(failures))
 
 
@@ -74,60 +87,78 @@ def _read_text(file: str | None) -> str:
         raise ValueError(f"{file} is not UTF-8 text; save it as UTF-8") from None
 
 
-def _compare(layer: MoE, trace: _Trace, token_ids: np.ndarray) -> tuple[float, float, float]:
-    """The share of tokens that choose other experts, and the errors when they are not let to."""
-    x, ids = jnp.asarray(trace.x), jnp.asarray(trace.expert_ids, jnp.int32)
+def _compare(
+    layer: MoE, recording: _Recording, token_ids: np.ndarray
+) -> tuple[float, float, float]:
+    """Runs `layer` on a recorded input.
+
+    Returns:
+      The share of tokens for which the layer chooses other experts. Then, with the recorded experts
+      forced, the relative L2 error of the whole output and that of the median token.
+    """
+    x, ids = jnp.asarray(recording.x), jnp.asarray(recording.expert_ids, jnp.int32)
+    # An id of -1 leaves the choice to the router, and lets both calls share one compilation.
     _, stats = layer(x, expert_ids=jnp.full_like(ids, -1), token_ids=jnp.asarray(token_ids))
     y, _ = layer(x, expert_ids=ids, token_ids=jnp.asarray(token_ids))
     rerouted = (np.sort(stats.expert_ids) != np.sort(ids)).any(axis=1).mean()
-    each = [relative_error(a, b) for a, b in zip(np.asarray(y), trace.y, strict=True)]
-    return float(rerouted), relative_error(y, trace.y), float(np.median(each))
+    each = [relative_error(a, b) for a, b in zip(np.asarray(y), recording.y, strict=True)]
+    return float(rerouted), relative_error(y, recording.y), float(np.median(each))
 
 
 def _run_transformers(
-    blocks: list[Block], revision: str | None, text: str, tokens: int, dtype: str
-) -> tuple[np.ndarray, list[_Trace]]:
+    stored_layers: list[StoredLayer], revision: str | None, text: str, tokens: int, dtype: str
+) -> tuple[np.ndarray, list[_Recording]]:
+    """Runs the whole model once, and returns the token ids `[T]` and each layer's recording."""
     try:
         import torch
         import transformers
     except ImportError as error:
         raise ImportError(f"{error}; install it with pip install 'jmoe[torch]'") from None
 
-    source, safely = blocks[0].tensors.source, {"revision": revision, "trust_remote_code": False}
+    source = stored_layers[0].tensors.source
+    safely = {"revision": revision, "trust_remote_code": False}
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, **safely)
     if not (token_ids := tokenizer(text, verbose=False).input_ids[:tokens]):
         raise ValueError(f"the text gives no tokens; check it, and that {source} has a tokenizer")
     model = transformers.AutoModelForCausalLM.from_pretrained(
         source, dtype=dtype, use_safetensors=True, experts_implementation="eager", **safely
     )
-    traces = [_trace(model, block) for block in blocks]
+    recordings = [_attach_hooks(model, stored) for stored in stored_layers]
     with torch.no_grad():
         model(torch.tensor([token_ids]), use_cache=False)
-    return np.array(token_ids, np.int32), traces
+    return np.array(token_ids, np.int32), recordings
 
 
-def _trace(model: Any, block: Block) -> _Trace:
-    """Hooks that fill a trace when the model runs."""
-    modules, trace = dict(model.named_modules()), _Trace()
-    places = block_places(block.tensors, block.layer)
-    module = next(modules[prefix[:-1]] for prefix, _ in places if prefix[:-1] in modules)
+def _attach_hooks(model: Any, stored: StoredLayer) -> _Recording:
+    """Hooks an MoE module of `model`, and returns the recording that the next run fills in."""
+    modules, recording = dict(model.named_modules()), _Recording()
+    candidates = candidate_prefixes(stored.tensors, stored.index)
+    module = next(modules[prefix[:-1]] for prefix, _ in candidates if prefix[:-1] in modules)
 
-    def on_block(_: Any, arguments: Any, output: Any) -> None:
-        trace.x, trace.y = _rows(arguments[0]), _rows(output if is_torch(output) else output[0])
+    def on_module(_: Any, arguments: Any, output: Any) -> None:
+        recording.x, recording.y = (
+            _as_rows(arguments[0]),
+            _as_rows(output if is_torch(output) else output[0]),
+        )
 
-    module.register_forward_hook(on_block)
+    module.register_forward_hook(on_module)
     for child in module.children():
-        child.register_forward_hook(functools.partial(_note_experts, trace))
-    return trace
+        child.register_forward_hook(functools.partial(_record_experts, recording))
+    return recording
 
 
-def _note_experts(trace: _Trace, module: Any, arguments: Any, output: Any) -> None:
-    """Experts are called with ids. Where they are not, the router masks the scores of the rest."""
+def _record_experts(recording: _Recording, module: Any, arguments: Any, output: Any) -> None:
+    """Records the chosen experts, as a forward hook on each child of an MoE module.
+
+    Most families call their experts with `(x, expert_ids, weights)`. Llama 4 does not, but its
+    router returns scores `[T, E]` in which those of the unchosen experts are masked.
+    """
     if len(arguments) == 3 and not arguments[1].is_floating_point():
-        trace.expert_ids = _rows(arguments[1])
-    elif trace.expert_ids is None and hasattr(module, "top_k") and not is_torch(output):
-        trace.expert_ids = _rows(output[0].topk(module.top_k).indices)
+        recording.expert_ids = _as_rows(arguments[1])
+    elif recording.expert_ids is None and hasattr(module, "top_k") and not is_torch(output):
+        recording.expert_ids = _as_rows(output[0].topk(module.top_k).indices)
 
 
-def _rows(tensor: Any) -> np.ndarray:
+def _as_rows(tensor: TorchTensor) -> np.ndarray:
+    """Copies a tensor `[..., N]` to a NumPy array `[T, N]`."""
     return torch_to_numpy(tensor.reshape(-1, tensor.shape[-1])).copy()

@@ -1,8 +1,22 @@
-"""PyTorch models in and out: checkpoints, read and written without torch, and models in memory."""
+"""Reads and writes the MoE layers of PyTorch models, in checkpoints or in memory.
+
+Checkpoints are read and written without PyTorch. Only this package knows the names of models.
+
+The folder holds::
+
+    load.py     moe_layers and load_moe: from a checkpoint to a layer
+    save.py     save_checkpoint: from layers back to a checkpoint
+    family.py   Family, Naming and register_family: how a kind of model is described
+    families/   the descriptions of the built-in families
+    files/      config.json and safetensors files, in a folder or on the Hugging Face Hub
+    mapping/    which stored tensor holds which array of a layer, in both directions
+    export/     quantize_checkpoint and quantize_stream: quantizing a model for another program
+    pytorch/    from_torch, to_torch and patch_model: transformers models in memory
+"""
 
 from jmoe.interop.export.quantize import quantize_checkpoint, quantize_stream
-from jmoe.interop.families import builtin as families  # noqa: F401  Registers the built-in families.
-from jmoe.interop.family import Family, Naming, register_family
+from jmoe.interop.families.builtin import BUILTIN_FAMILIES
+from jmoe.interop.family import FAMILIES, Family, Naming, register_family
 from jmoe.interop.load import load_moe, moe_layers
 from jmoe.interop.pytorch.model import from_torch, patch_model, to_torch
 from jmoe.interop.save import save_checkpoint
@@ -22,4 +36,5 @@ __all__ = [
     "to_torch",
 ]
 
+FAMILIES.update(BUILTIN_FAMILIES)
 register_old_names()  # For the pickles of earlier releases.

@@ -1,15 +1,16 @@
-"""What jmoe must know of a model family, and the register of families."""
+"""Describes a family of models to jmoe, and keeps the registry of families."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from jmoe.config import MoEConfig
-from jmoe.interop.files.hf_config import Settings
+from jmoe.interop.files.hf_config import HFConfig
 from jmoe.utils.checks import check_choice
 from jmoe.weights import BIASES, MATRICES
 
-# What may stand before a layer's prefix: a language model, a multimodal one, or a bare decoder.
+# A tensor's full name is a root, the family's layer prefix, `Naming.block` and one of
+# `Naming.tensors`, as in "model." + "layers.3." + "mlp." + "gate.weight". The root depends on
+# whether a language model, a multimodal model or a bare decoder was saved.
 ROOTS = ["model.", "backbone.", "transformer."]
 ROOTS += ["model.language_model.", "language_model.model.", "language_model.", ""]
 
@@ -19,16 +20,31 @@ _PATHS += [f"{part}.{name}" for part in ("experts", "shared") for name in MATRIC
 
 @dataclasses.dataclass(frozen=True)
 class Naming:
-    """One way in which a family's block is stored.
+    """The names and the layout of an MoE layer's tensors in a checkpoint.
 
     Attributes:
-      block: The name of the block within a decoder layer, such as `"mlp"`.
-      tensors: From a path in the layer's state, such as `"experts.up"`, to a tensor's name within
-        the block. A name with `{expert}` holds one expert, and any other holds all. If gate and up
-        have one name, that tensor holds the gate's rows and then those of up. `"router.table"` is
-        the table of hash routing. Entries that a layer's config does not call for are ignored.
-      transposed: The paths of the matrices that are stored `[in, out]`.
-      interleaved: Whether a tensor that holds gate and up alternates between their rows.
+      block: The name of the MoE module within a decoder layer, such as `"mlp"`.
+      tensors: Maps a path in the layer's state, such as `"experts.up"`, to a tensor's name within
+        that module. A name that contains `{expert}` stands for one tensor for each expert. Any
+        other name is one tensor that holds all experts. If gate and up have the same name, that
+        tensor holds the rows of gate and then those of up. The path `"router.table"` is the table
+        of hash routing. Entries that a layer's config does not call for are ignored.
+      transposed: The paths of the matrices that are stored as `[in, out]`. The others are
+        `[out, in]`, as in `torch.nn.Linear`.
+      interleaved: Whether a tensor that holds both gate and up alternates between their rows.
+
+    Example:
+      This is how Qwen3-MoE is held in memory, with gate and up in one tensor `[E, 2 * I, H]`.
+
+      >>> naming = jmoe.interop.Naming(
+      ...     "mlp",
+      ...     {
+      ...         "router.weight": "gate.weight",
+      ...         "experts.gate": "experts.gate_up_proj",
+      ...         "experts.up": "experts.gate_up_proj",
+      ...         "experts.down": "experts.down_proj",
+      ...     },
+      ... )
     """
 
     block: str
@@ -42,35 +58,50 @@ class Naming:
             check_choice("path", path, _PATHS)
         for path in ("router.weight", "experts.up", "experts.down"):
             if path not in self.tensors:
-                raise ValueError(f"tensors has no name for {path!r}, which every block has; add it")
+                raise ValueError(f"tensors has no name for {path!r}, which every layer has; add it")
 
 
-def _all_layers(settings: Settings) -> list[bool]:
-    return [True] * settings.count("num_hidden_layers")
+def _all_layers(hf_config: HFConfig) -> list[bool]:  # A pickled `Family` names this function.
+    return [True] * hf_config.integer("num_hidden_layers")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
-    """How to read the MoE blocks of one `model_type`.
+    """A description of the MoE layers of one `model_type`, for `register_family`.
 
-    Its functions are given config.json as a dict, with `text_config` merged in, in which the
-    aliases of a key, such as `num_experts` and `n_routed_experts`, all work.
+    `config` and `sparse_layers` receive the model's config.json as a dict. Its `text_config` is
+    merged in, and the common aliases of a key, such as `num_experts` and `n_routed_experts`, all
+    give the same value.
 
     Attributes:
-      config: From that dict and a layer's index to what the layer's block computes.
-      namings: The ways in which the block is stored. The first is that of published checkpoints,
-        and is the one that an export writes. One must be that of the module in transformers.
-      sparse_layers: From that dict to whether each decoder layer has an MoE block. By default,
-        all `num_hidden_layers` have.
-      layer_prefix: What the names of a decoder layer start with, after a root such as `"model."`.
-      mtp_prefix: The same for multi-token prediction layers, if the family has any. They follow
-        the decoder layers in `{layer}`, and count from 0 in `{mtp}`.
-      returns_pair: Whether the block in transformers returns its output as the first of two values.
+      config: A function from that dict and a layer's index to the layer's `MoEConfig`.
+      namings: The ways in which the layer's tensors may be stored. The first must be the naming of
+        published checkpoints, and is the one that an export writes. To work with a model in memory,
+        one of them must be the naming of the module in transformers.
+      sparse_layers: A function from that dict to one flag for each decoder layer, which says
+        whether the layer has experts. By default, all `num_hidden_layers` have.
+      layer_prefix: What the names in a decoder layer start with, after a root such as `"model."`.
+      mtp_prefix: The same for multi-token prediction layers, if the family has any. In it,
+        `{layer}` continues the numbering of the decoder layers, and `{mtp}` counts from 0.
+      returns_pair: Whether the MoE module in transformers returns a pair whose first item is the
+        output. Only `patch_model` needs to know.
+
+    Example:
+      >>> def config(hf_config, layer):
+      ...     return jmoe.MoEConfig(
+      ...         hidden_size=hf_config["hidden_size"],
+      ...         intermediate_size=hf_config["expert_width"],
+      ...         num_experts=hf_config["num_experts"],
+      ...         routing=jmoe.routing.TopK(hf_config["num_experts_per_tok"]),
+      ...     )
+      >>> names = {f"experts.{m}": f"experts.{{expert}}.{m}.weight" for m in ("gate", "up", "down")}
+      >>> naming = jmoe.interop.Naming("moe", {"router.weight": "router.weight", **names})
+      >>> family = jmoe.interop.Family(config=config, namings=[naming])
     """
 
-    config: Callable[[Any, int], MoEConfig]
+    config: Callable[[HFConfig, int], MoEConfig]
     namings: Sequence[Naming]
-    sparse_layers: Callable[[Any], Sequence[bool]] = _all_layers
+    sparse_layers: Callable[[HFConfig], Sequence[bool]] = _all_layers
     layer_prefix: str = "layers.{layer}."
     mtp_prefix: str | None = None
     returns_pair: bool = False
@@ -81,16 +112,20 @@ class Family:
             raise TypeError(f"namings={namings!r} must be a list of one Naming or more")
 
 
+# By `model_type`. Importing `jmoe.interop` adds the built-in families.
 FAMILIES: dict[str, Family] = {}
 
 
 def register_family(model_type: str, family: Family | str, *, overwrite: bool = False) -> None:
-    """Teaches all of `jmoe.interop` a further kind of model.
+    """Makes every function of `jmoe.interop` accept another kind of model, in this process.
 
     Args:
-      model_type: The `model_type` in its config.json.
-      family: Its description, or the `model_type` of a known family with the same blocks.
-      overwrite: Whether to replace a family that is already known.
+      model_type: The `model_type` in the model's config.json.
+      family: A `Family`, or the `model_type` of a known family that has the same MoE layers.
+      overwrite: Whether to replace a family that is already registered under `model_type`.
+
+    Example:
+      >>> jmoe.interop.register_family("my_tuned_qwen", "qwen3_moe")
     """
     if model_type in FAMILIES and not overwrite:
         raise ValueError(f"model_type {model_type!r} is known; pass overwrite=True to replace it")
@@ -100,18 +135,18 @@ def register_family(model_type: str, family: Family | str, *, overwrite: bool = 
     FAMILIES[model_type] = family
 
 
-def model_type_of(settings: Settings) -> str:
-    """The known `model_type` of a config or, failing that, of its text model."""
-    for name in map(str, settings.model_types):
-        for spelling in (name, name.removesuffix("_text")):
-            if spelling in FAMILIES:
-                return spelling
+def model_type_of(hf_config: HFConfig) -> str:
+    """Returns the registered `model_type` of a model or, failing that, of its text model."""
+    for name in map(str, hf_config.model_types):
+        for candidate in (name, name.removesuffix("_text")):
+            if candidate in FAMILIES:
+                return candidate
     raise ValueError(
-        f"unknown model_type {settings['model_type']!r} in config.json; describe it with "
+        f"unknown model_type {hf_config['model_type']!r} in config.json; describe it with "
         f"jmoe.interop.register_family, or use one of {', '.join(map(repr, sorted(FAMILIES)))}"
     )
 
 
-def family_of(settings: Settings) -> Family:
-    """The family that a config belongs to."""
-    return FAMILIES[model_type_of(settings)]
+def family_of(hf_config: HFConfig) -> Family:
+    """Returns the family that a model belongs to."""
+    return FAMILIES[model_type_of(hf_config)]

@@ -1,10 +1,10 @@
-"""From a checkpoint to a layer."""
+"""Loads an MoE layer from a checkpoint."""
 
 from flax import nnx
 from jax.typing import DTypeLike
 
 from jmoe.interop.files.checkpoint import Checkpoint, Source
-from jmoe.interop.mapping.find import Block, all_moe_layers
+from jmoe.interop.mapping.find import StoredLayer, all_moe_layers
 from jmoe.interop.mapping.read import read_layer
 from jmoe.nn.layer import MoE
 from jmoe.parallel import ExpertParallel
@@ -12,11 +12,22 @@ from jmoe.quant.recipes import RecipeLike
 
 
 def moe_layers(source: Source, *, revision: str | None = None) -> list[int]:
-    """The indices of a model's MoE layers. Multi-token prediction layers follow the decoder's.
+    """Lists the layers of a checkpoint that have experts.
 
     Args:
-      source: A folder, or a Hugging Face model id.
+      source: A folder that transformers' `save_pretrained` wrote, or a Hugging Face model id.
       revision: For a model id, the branch, tag or commit.
+
+    Returns:
+      The indices that `load_moe` accepts, in order. Multi-token prediction layers, if the model has
+      any, are numbered after the last decoder layer.
+
+    Example:
+      >>> from transformers import MixtralConfig, MixtralForCausalLM
+      >>> config = MixtralConfig(hidden_size=64, intermediate_size=32, num_hidden_layers=2)
+      >>> MixtralForCausalLM(config).save_pretrained("tiny-mixtral")
+      >>> jmoe.interop.moe_layers("tiny-mixtral")
+      [0, 1]
     """
     return all_moe_layers(Checkpoint(source, revision))
 
@@ -34,23 +45,41 @@ def load_moe(
     dequantize: bool = False,
     rngs: nnx.Rngs | None = None,
 ) -> MoE:
-    """Loads one layer's MoE block, in evaluation mode. It computes what transformers' block does.
+    """Loads one MoE layer of a checkpoint, without PyTorch.
 
-    Quantized matrices load as the stored codes and scales.
+    Quantized matrices load as the codes and scales that the checkpoint stores.
 
     Args:
-      source: A folder, or a Hugging Face model id, of which only the shards needed are downloaded.
-      layer: One of `moe_layers(source)`.
+      source: A folder that transformers' `save_pretrained` wrote, or a Hugging Face model id. Only
+        the shards that hold the layer are downloaded.
+      layer: The layer's index, one of `moe_layers(source)`.
       revision: For a model id, the branch, tag or commit.
-      recipe: As in `MoE`. Without one, activations are not quantized even if the weights are.
-        Stored static scales of activations are loaded if the recipe can use them.
-      backend, parallel, dtype: As in `MoE`. Each device reads only its own part of the experts.
-      param_dtype: The dtype to cast float parameters to. `None` keeps the stored ones.
-      dequantize: Whether to turn codes into trainable parameters, of `param_dtype` or float32.
-      rngs: For a model that trains with noise, its source. By default `nnx.Rngs(0)`.
+      recipe: The quantization recipe, as in `MoE`. Without one, activations are not quantized even
+        if the weights are. Static activation scales in the checkpoint are loaded if the recipe can
+        use them.
+      backend: The backend that runs the experts, as in `MoE`.
+      parallel: How to shard the layer, as in `MoE`. Each device reads only its own part of the
+        experts.
+      dtype: The dtype of the computation, as in `MoE`.
+      param_dtype: The dtype to cast float parameters to. `None` keeps the stored dtypes.
+      dequantize: Whether to turn quantized matrices into trainable floats, of `param_dtype` or else
+        float32.
+      rngs: The source of randomness for a model that trains with noise. The default is
+        `nnx.Rngs(0)`.
+
+    Returns:
+      A layer in evaluation mode, which computes what the model's MoE module in transformers does.
+
+    Example:
+      >>> from transformers import MixtralConfig, MixtralForCausalLM
+      >>> config = MixtralConfig(hidden_size=64, intermediate_size=32, num_hidden_layers=2)
+      >>> MixtralForCausalLM(config).save_pretrained("tiny-mixtral")
+      >>> layer = jmoe.interop.load_moe("tiny-mixtral", layer=1)
+      >>> layer.experts.up.shape
+      (8, 32, 64)
     """
     return read_layer(
-        Block(Checkpoint(source, revision), layer),
+        StoredLayer(Checkpoint(source, revision), layer),
         recipe=recipe,
         backend=backend,
         parallel=parallel,

@@ -1,13 +1,13 @@
-"""From layers back to a checkpoint."""
+"""Saves MoE layers into a copy of the checkpoint that they came from."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
 from jmoe.interop.files.checkpoint import Checkpoint, Source
-from jmoe.interop.files.writer import check_destination, writing
-from jmoe.interop.mapping.find import Block
-from jmoe.interop.mapping.write import check_layer, edited_tensors
+from jmoe.interop.files.writer import check_destination, write_atomically
+from jmoe.interop.mapping.find import StoredLayer
+from jmoe.interop.mapping.write import changed_tensors, check_layer
 from jmoe.nn.layer import MoE
 
 
@@ -19,17 +19,27 @@ def save_checkpoint(
     revision: str | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Writes a copy of a checkpoint in which some MoE blocks hold the weights of jmoe layers.
+    """Writes a copy of a checkpoint in which some MoE layers have new weights.
 
     The tensors keep the source's names, layout, dtype and format, so float weights are rounded to
-    its dtype or quantized to its format. `out` appears whole or not at all.
+    the source's dtype or quantized to its format. `out` appears whole or not at all.
 
     Args:
-      source: A folder, or a Hugging Face model id. It is never written to.
+      source: The checkpoint to copy: a folder, or a Hugging Face model id. It is never written to.
       out: The folder to write.
-      layers: The layers, by their index in the model.
+      layers: The layers to save, by their index in the model. Each must have the config that
+        `load_moe` gives for that index, apart from `capacity_factor` and `input_jitter`.
       revision: For a model id, the branch, tag or commit.
       overwrite: Whether to replace a checkpoint that is already at `out`.
+
+    Example:
+      >>> from transformers import MixtralConfig, MixtralForCausalLM
+      >>> config = MixtralConfig(hidden_size=64, intermediate_size=32, num_hidden_layers=2)
+      >>> MixtralForCausalLM(config).save_pretrained("tiny-mixtral")
+      >>> layer = jmoe.interop.load_moe("tiny-mixtral", layer=1)
+      >>> layer.experts.down[...] *= 0.5
+      >>> jmoe.interop.save_checkpoint("tiny-mixtral", "tuned", layers={1: layer})
+      >>> model = MixtralForCausalLM.from_pretrained("tuned")
     """
     if not isinstance(layers, Mapping):
         raise TypeError(
@@ -37,20 +47,22 @@ def save_checkpoint(
         )
     checkpoint = Checkpoint(source, revision)
     destination = check_destination(checkpoint, out, overwrite)
-    waiting = {index: Block(checkpoint, index) for index in layers}
-    for index, block in waiting.items():
-        check_layer(block, layers[index])
+    pending = {index: StoredLayer(checkpoint, index) for index in layers}
+    for index, stored in pending.items():
+        check_layer(stored, layers[index])
 
     shards = checkpoint.shards()
-    edited: dict[str, np.ndarray] = {}
-    with writing(checkpoint, destination, overwrite) as output:
+    changed: dict[str, np.ndarray] = {}
+    with write_atomically(checkpoint, destination, overwrite) as writer:
         for file, shard in shards.items():
-            # A layer comes to the host when its first shard is due, and leaves with its last.
-            for index in [i for i, block in waiting.items() if block.names & set(shard.names)]:
-                edited |= edited_tensors(waiting.pop(index), layers[index])
-            if edited.keys().isdisjoint(shard.names):
-                output.copy_shard(file)
+            # To bound host memory, a layer is fetched from its devices only when the first shard
+            # that holds part of it is written, and each tensor is dropped once it is written.
+            for index in [i for i, stored in pending.items() if stored.names & set(shard.names)]:
+                changed |= changed_tensors(pending.pop(index), layers[index])
+            if changed.keys().isdisjoint(shard.names):
+                writer.copy_shard(file)
             else:
-                output.write_shard(
-                    file, {n: edited.pop(n) if n in edited else shard.read(n) for n in shard.names}
+                writer.write_shard(
+                    file,
+                    {n: changed.pop(n) if n in changed else shard.read(n) for n in shard.names},
                 )

@@ -23,9 +23,10 @@ MOVED: dict[str, dict[str, str]] = {
     "jmoe.interop.configs": _all_in("jmoe.interop.families.configs", "Rescaled"),
     "jmoe.interop.export": _all_in("jmoe.interop", "quantize_checkpoint", "quantize_stream"),
     "jmoe.interop.in_memory": _all_in("jmoe.interop", "from_torch", "patch_model", "to_torch"),
-    "jmoe.interop.layout": {"Slot": "jmoe.interop.mapping.slices:Slot"},
-    "jmoe.interop.patch": _all_in("jmoe.interop.pytorch.patch", "_Program", "_forward", "_logits"),
-    "jmoe.interop.settings": {"Settings": "jmoe.interop.files.hf_config:Settings"},
+    "jmoe.interop.layout": {"Slot": "jmoe.interop.mapping.slices:TensorSlice"},
+    "jmoe.interop.patch": _all_in("jmoe.interop.pytorch.patch", "_Program", "_forward")
+    | {"_logits": "jmoe.interop.pytorch.patch:_router_logits"},
+    "jmoe.interop.settings": {"Settings": "jmoe.interop.files.hf_config:HFConfig"},
     "jmoe.nn.model": _all_in("jmoe", "apply_recipe"),
     "jmoe.nn.placing": _all_in("jmoe", "by_expert", "by_slot"),
     "jmoe.parallel.bounded": _all_in("jmoe.parallel.dispatch.all_to_all", "AllToAll", "Ragged"),

@@ -14,7 +14,7 @@ from torch_helpers import to_torch, torch, transformers
 
 from jmoe import interop
 from jmoe.interop.family import FAMILIES, family_of
-from jmoe.interop.files.hf_config import Settings
+from jmoe.interop.files.hf_config import HFConfig
 from jmoe.testing import relative_error
 
 X, COTANGENT, TOKEN_IDS = normal(2, 9, H), normal(2, 9, H, seed=7), np.arange(18).reshape(2, 9)
@@ -106,7 +106,7 @@ def test_absent_keys_have_the_defaults_of_transformers(family):
     full = json.loads(transformers.AutoConfig.for_model(family, **sizes).to_json_string(False))
 
     def read(content):
-        settings = Settings(content | {"model_type": family})
+        settings = HFConfig(content | {"model_type": family})
         flags = family_of(settings).sparse_layers(settings)
         return [flag and family_of(settings).config(settings, i) for i, flag in enumerate(flags)]
 

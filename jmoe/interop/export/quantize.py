@@ -1,39 +1,54 @@
-"""Quantizing a whole model, from disk to disk or from a trainer to a rollout engine."""
+"""Quantizes a whole model, from disk to disk or from a trainer to an inference engine."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 from jmoe.interop.export.converter import Converter
 from jmoe.interop.family import model_type_of
 from jmoe.interop.files.checkpoint import CONFIG, Checkpoint, Source
-from jmoe.interop.files.hf_config import Settings
-from jmoe.interop.files.writer import Output, check_destination, writing
-from jmoe.interop.mapping.find import Block, all_moe_layers
+from jmoe.interop.files.hf_config import HFConfig
+from jmoe.interop.files.writer import CheckpointWriter, check_destination, write_atomically
+from jmoe.interop.mapping.find import StoredLayer, all_moe_layers
+from jmoe.interop.pytorch.arrays import AnyArray
 
 
 def quantize_stream(
-    named_tensors: Iterable[tuple[str, Any]] | Mapping[str, Any],
+    named_tensors: Iterable[tuple[str, AnyArray]] | Mapping[str, AnyArray],
     *,
     format: str,
     target: str,
     model_type: str | None = None,
     dense: bool = False,
     exclude: str | Iterable[str] = (),
-) -> Iterator[tuple[str, Any]]:
-    """Quantizes weights as they come, and yields what `quantize_checkpoint` would write.
+) -> Iterator[tuple[str, AnyArray]]:
+    """Quantizes weights as they arrive, and yields what `quantize_checkpoint` would write.
+
+    Use it to push a trainer's weights to an inference engine without writing a checkpoint.
 
     Args:
-      named_tensors: Pairs of a name and a NumPy, JAX or torch array, or a dict of them. Names are
-        those of a checkpoint or of a `state_dict`. Each result is the same kind of array.
+      named_tensors: Pairs of a name and a NumPy, JAX or torch array, or a dict of them. The names
+        are those of a checkpoint or of a `state_dict`.
       format, target, dense, exclude: As in `quantize_checkpoint`.
-      model_type: The family. It is needed if a tensor holds all experts, as in a `state_dict`.
+      model_type: The model's family. It is required if a tensor is fused or transposed, as the
+        experts in a `state_dict` are. Such a tensor is yielded as the published checkpoint has it.
+
+    Returns:
+      An iterator over pairs of a name and an array, of the same library as the input. A quantized
+      matrix gives its codes and then its scales. Other tensors pass through.
+
+    Example:
+      >>> weights = {"model.layers.0.mlp.experts.0.up_proj.weight": jnp.ones((32, 64))}
+      >>> for name, array in jmoe.interop.quantize_stream(weights, format="mxfp8", target="vllm"):
+      ...     print(name, array.dtype, array.shape)
+      model.layers.0.mlp.experts.0.up_proj.weight float8_e4m3fn (32, 64)
+      model.layers.0.mlp.experts.0.up_proj.weight_scale uint8 (32, 2)
     """
     if model_type is not None:
-        model_type = model_type_of(Settings({"model_type": model_type}))
+        model_type = model_type_of(HFConfig({"model_type": model_type}))
     converter = Converter(format, target, model_type, dense, exclude)
     pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
 
-    def stream() -> Iterator[tuple[str, Any]]:  # Apart, so that a wrong argument raises at once.
+    # The generator is an inner function so that a bad argument raises before the first `next`.
+    def stream() -> Iterator[tuple[str, AnyArray]]:
         for name, tensor in pairs:
             yield from converter.convert(name, tensor)
         converter.finish()
@@ -53,29 +68,38 @@ def quantize_checkpoint(
     overwrite: bool = False,
     progress: bool = True,
 ) -> None:
-    """Writes a copy of a checkpoint whose experts are quantized, one shard at a time.
+    """Writes a copy of a checkpoint in which the routed and shared experts are quantized.
 
-    Routers, gates, norms and embeddings stay as they are. `out` appears whole or not at all.
+    It works on one shard at a time. Routers, the shared expert's gate, norms and embeddings stay as
+    they are. `out` appears whole or not at all.
 
     Args:
-      source: A folder, or a Hugging Face model id. It is never written to.
+      source: A folder or a Hugging Face model id, with float weights. It is never written to.
       out: The folder to write.
-      format: The name of a recipe, such as `"fp8_block"`.
-      target: What will load the result, which decides the names of scales and the config's keys:
-        `"transformers"`, `"vllm"`, `"sglang"`, `"vllm-ascend"` or `"compressed-tensors"`. If no
-        spelling is known to load there, the error lists those that are.
+      format: The name of a recipe, such as `"fp8_block"`, whose format the weights take.
+      target: The program that will load the result: `"transformers"`, `"vllm"`, `"sglang"`,
+        `"vllm-ascend"` or `"compressed-tensors"`. It decides the names of the scales and the keys
+        in the config. If it is not known to load `format`, the error lists what it does load.
       dense: Whether to quantize the projections of attention and of dense MLPs too.
-      exclude: Modules to leave as floats: names, globs, or regexes after `"re:"`. Each must match
-        the whole name of a layer's routed experts, shared expert, attention or dense MLP, or of a
-        module around them.
+      exclude: The modules to leave as floats, as names, globs, or regexes that start with `"re:"`.
+        Each must match the whole name of a layer's routed experts, shared expert, attention or
+        dense MLP, or of a module that contains one, such as `"model.layers.0"`.
       revision: For a model id, the branch, tag or commit.
       overwrite: Whether to replace a checkpoint that is already at `out`.
       progress: Whether to show a progress bar on standard error.
+
+    Example:
+      >>> from transformers import MixtralConfig, MixtralForCausalLM
+      >>> config = MixtralConfig(hidden_size=64, intermediate_size=32, num_hidden_layers=2)
+      >>> MixtralForCausalLM(config).save_pretrained("tiny-mixtral")
+      >>> jmoe.interop.quantize_checkpoint("tiny-mixtral", "tiny-mxfp8", format="mxfp8")
+      >>> print(jmoe.interop.load_moe("tiny-mxfp8", layer=0).experts.up.format)
+      e4m3 1x32 ue8m0
     """
     from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
     checkpoint = Checkpoint(source, revision)
-    converter = Converter(format, target, model_type_of(checkpoint.settings), dense, exclude)
+    converter = Converter(format, target, model_type_of(checkpoint.hf_config), dense, exclude)
     destination = check_destination(checkpoint, out, overwrite)
     if checkpoint.quantization:
         raise ValueError(
@@ -84,38 +108,41 @@ def quantize_checkpoint(
         )
     shards = checkpoint.shards()
     for layer in all_moe_layers(checkpoint):
-        Block(checkpoint, layer)  # Finds a damaged block now, and not after an hour's work.
+        StoredLayer(checkpoint, layer)  # Finds a damaged layer before any work is done.
 
     total = sum(shard.nbytes(name) for shard in shards.values() for name in shard.names)
     names: list[str] = []
     with (
-        writing(checkpoint, destination, overwrite) as output,
+        write_atomically(checkpoint, destination, overwrite) as writer,
         tqdm(desc=format, total=total, unit="B", unit_scale=True, disable=not progress) as bar,
     ):
         for file, shard in shards.items():
-            tensors: dict[str, Any] = {}
+            tensors: dict[str, AnyArray] = {}
             for name in shard.names:
                 tensors.update(converter.convert(name, shard.read(name)))
                 bar.update(shard.nbytes(name))
             names += tensors
             if tensors:
-                output.write_shard(file, tensors)
+                writer.write_shard(file, tensors)
         converter.finish()
-        _describe(output, checkpoint, converter, names)
+        _write_quantization_config(writer, checkpoint, converter, names)
 
 
-def _describe(
-    output: Output, checkpoint: Checkpoint, converter: Converter, names: list[str]
+def _write_quantization_config(
+    writer: CheckpointWriter, checkpoint: Checkpoint, converter: Converter, names: list[str]
 ) -> None:
-    """Tells the target what was quantized. A head that is tied has no tensor, and is a float."""
-    spelling = converter.spelling
-    if spelling.label is None:
+    """Writes the file that tells the target which of the tensors in `names` are quantized.
+
+    `lm_head` is always listed as floats, since a head that is tied to the embedding has no tensor.
+    """
+    scheme = converter.scheme
+    if scheme.label is None:
         kept = sorted(converter.kept | {"lm_head"})
-        quantization = spelling.config | dict.fromkeys(spelling.exclusion_keys, kept)
-        output.write_json(CONFIG, checkpoint.config | {"quantization_config": quantization})
+        quantization = scheme.config | dict.fromkeys(scheme.exclusion_keys, kept)
+        writer.write_json(CONFIG, checkpoint.raw_config | {"quantization_config": quantization})
         return
     labels = {
-        name: spelling.label if name in converter.quantized else "FLOAT"
+        name: scheme.label if name in converter.quantized else "FLOAT"
         for name in sorted({*names, "lm_head.weight"})
     }
-    output.write_json("quant_model_description.json", {"group_size": 32} | labels)
+    writer.write_json("quant_model_description.json", {"group_size": 32} | labels)

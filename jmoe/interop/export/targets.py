@@ -1,9 +1,14 @@
-"""How each program that loads a quantized checkpoint wants each format spelled."""
+"""The tensors and the config that each target expects for each quantized format.
+
+A target is the program that will load an export. A pair of a target and a format is listed only if
+it is known to load.
+"""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,24 +19,26 @@ from jmoe.quant.formats import Format
 from jmoe.quant.recipes import RECIPES
 from jmoe.utils.checks import check_choice
 
-Suffixed = dict[str, Any]  # Tensors, by what each adds to the float tensor's name.
+# The tensors of one quantized matrix, by what each adds to the float matrix's name.
+TensorsBySuffix = dict[str, jax.Array | np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
-class Spelling:
-    """One format for one target.
+class ExportScheme:
+    """How one target expects one format to be stored.
 
     Attributes:
-      tensors: From a quantized matrix to its tensors.
-      config: The `quantization_config`, without its exclusions.
-      exclusion_keys: The keys under which that lists the modules that stay floats.
-      label: If set, the target reads no config, but a file that labels each quantized tensor so.
-      column_multiple: What the number of columns must be a multiple of, if more than the block.
+      tensors: Turns a quantized matrix into the tensors to store.
+      config: The `quantization_config` for config.json, without its list of exclusions.
+      exclusion_keys: The keys of that config under which to list the modules that stay floats.
+      label: If set, the target reads no such config. It reads `quant_model_description.json`,
+        which gives this label to each quantized tensor.
+      column_multiple: A number that must divide a matrix's columns, if the block is not enough.
       partial_rows: Whether a matrix outside the experts may end in a partial block of rows.
-      only_for: If set, the one family that is spelled so, with its experts in one tensor.
+      only_for: If set, the scheme is for this one family, and keeps all experts in one tensor.
     """
 
-    tensors: Callable[[QuantizedArray], Suffixed]
+    tensors: Callable[[QuantizedArray], TensorsBySuffix]
     config: dict[str, Any]
     exclusion_keys: tuple[str, ...] = ("modules_to_not_convert", "ignored_layers")
     label: str | None = None
@@ -40,44 +47,52 @@ class Spelling:
     only_for: str | None = None
 
 
-def _scale_inv(q: QuantizedArray) -> Suffixed:
+def _scale_inv(q: QuantizedArray) -> TensorsBySuffix:
     return {"": q.values, "_scale_inv": q.scales}
 
 
-def _float_scale_inv(q: QuantizedArray) -> Suffixed:
+def _float_scale_inv(q: QuantizedArray) -> TensorsBySuffix:
     return {"": q.values, "_scale_inv": powers_of_two(np.asarray(q.scales))}
 
 
-def _scale(q: QuantizedArray) -> Suffixed:
+def _scale(q: QuantizedArray) -> TensorsBySuffix:
     return {"": q.values, "_scale": q.scales}
 
 
-def _scalar_scale(q: QuantizedArray) -> Suffixed:
+def _scalar_scale(q: QuantizedArray) -> TensorsBySuffix:
     return {"": q.values, "_scale": q.scales.reshape(1)}
 
 
-def _packed(q: QuantizedArray) -> Suffixed:
-    tensors = {"_packed": q.values, "_scale": q.scales}
+def _packed(q: QuantizedArray) -> TensorsBySuffix:
+    tensors: TensorsBySuffix = {"_packed": q.values, "_scale": q.scales}
     if q.global_scale is not None:
         tensors["_global_scale"] = 1 / q.global_scale.reshape(1)
     return tensors
 
 
-def _packed_words(q: QuantizedArray) -> Suffixed:
+def _packed_int32(q: QuantizedArray) -> TensorsBySuffix:
     shape = np.array(q.shape, np.int64)
     return {"_packed": q.values.view(jnp.int32), "_scale": q.scales, "_shape": shape}
 
 
-def _blocks(q: QuantizedArray) -> Suffixed:
+def _gpt_oss_blocks(q: QuantizedArray) -> TensorsBySuffix:
     return {"_blocks": q.values.reshape(*q.scales.shape, -1), "_scales": q.scales}
 
 
-def _compressed(
-    tensors: Callable[[QuantizedArray], Suffixed],
+def _compressed_tensors(
+    tensors: Callable[[QuantizedArray], TensorsBySuffix],
     format: str,
     weights: dict[str, Any],
     activations: dict[str, Any] | None = None,
-) -> Spelling:
+) -> ExportScheme:
+    """Returns a scheme of the compressed-tensors library.
+
+    Args:
+      tensors: As in `ExportScheme`.
+      format: The library's name for the way the codes are stored.
+      weights, activations: The library's quantization arguments, where they differ from symmetric
+        FP8. Without `activations`, only the weights are quantized.
+    """
     common = {"num_bits": 8, "type": "float", "symmetric": True}
     group = {
         "targets": ["Linear"],
@@ -86,7 +101,7 @@ def _compressed(
         "input_activations": activations and common | {"dynamic": True} | activations,
     }
     config = {"quant_method": "compressed-tensors", "quantization_status": "compressed"}
-    return Spelling(
+    return ExportScheme(
         tensors, config | {"format": format, "config_groups": {"group_0": group}}, ("ignore",)
     )
 
@@ -95,11 +110,11 @@ _FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
 _BLOCK = _FP8 | {"weight_block_size": [128, 128]}
 _MXFP8 = _FP8 | {"quant_method": "mxfp8", "weight_block_size": [1, 32], "scale_fmt": "ue8m0"}
 _TRANSFORMERS = {
-    "fp8_block": Spelling(_scale_inv, _BLOCK),
-    "fp8_block_ue8m0": Spelling(_float_scale_inv, _BLOCK | {"scale_fmt": "ue8m0"}),
-    "mxfp8": Spelling(_scale_inv, _MXFP8),
-    "mxfp4": Spelling(
-        _blocks, {"quant_method": "mxfp4"}, ("modules_to_not_convert",), only_for="gpt_oss"
+    "fp8_block": ExportScheme(_scale_inv, _BLOCK),
+    "fp8_block_ue8m0": ExportScheme(_float_scale_inv, _BLOCK | {"scale_fmt": "ue8m0"}),
+    "mxfp8": ExportScheme(_scale_inv, _MXFP8),
+    "mxfp4": ExportScheme(
+        _gpt_oss_blocks, {"quant_method": "mxfp4"}, ("modules_to_not_convert",), only_for="gpt_oss"
     ),
 }
 _SGLANG = _TRANSFORMERS | {
@@ -111,33 +126,34 @@ _MX = _GROUP | {"group_size": 32, "scale_dtype": "torch.uint8", "zp_dtype": "tor
 _NV = {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
 _INT4, _TOKEN = _GROUP | {"num_bits": 4, "type": "int"}, {"strategy": "token"}
 
-TARGETS: dict[str, dict[str, Spelling]] = {
+# By target, and then by the name of the recipe.
+TARGETS: dict[str, dict[str, ExportScheme]] = {
     "transformers": _TRANSFORMERS,
     "vllm": _SGLANG
-    | {"mxfp8": Spelling(_scale, _MXFP8), "fp8_tensor": Spelling(_scalar_scale, _FP8)},
+    | {"mxfp8": ExportScheme(_scale, _MXFP8), "fp8_tensor": ExportScheme(_scalar_scale, _FP8)},
     "sglang": _SGLANG,
-    "vllm-ascend": {"mxfp8": Spelling(_scale, {}, label="W8A8_MXFP8", column_multiple=64)},
+    "vllm-ascend": {"mxfp8": ExportScheme(_scale, {}, label="W8A8_MXFP8", column_multiple=64)},
     "compressed-tensors": {
-        "fp8_block": _compressed(
+        "fp8_block": _compressed_tensors(
             _scale, _FLOAT, {"strategy": "block", "block_structure": [128, 128]}, _GROUP
         ),
-        "fp8_channel": _compressed(_scale, _FLOAT, {"strategy": "channel"}, _TOKEN),
-        "fp8_tensor": _compressed(
+        "fp8_channel": _compressed_tensors(_scale, _FLOAT, {"strategy": "channel"}, _TOKEN),
+        "fp8_tensor": _compressed_tensors(
             _scalar_scale, _FLOAT, {"strategy": "tensor"}, {"strategy": "tensor"}
         ),
-        "mxfp8": _compressed(_scale, "mxfp8-quantized", _MX, _MX),
-        "mxfp4": _compressed(_packed, "mxfp4-pack-quantized", _MX | {"num_bits": 4}),
-        "nvfp4": _compressed(_packed, "nvfp4-pack-quantized", _NV | {"num_bits": 4}),
-        "w4a16": _compressed(_packed_words, "pack-quantized", _INT4),
+        "mxfp8": _compressed_tensors(_scale, "mxfp8-quantized", _MX, _MX),
+        "mxfp4": _compressed_tensors(_packed, "mxfp4-pack-quantized", _MX | {"num_bits": 4}),
+        "nvfp4": _compressed_tensors(_packed, "nvfp4-pack-quantized", _NV | {"num_bits": 4}),
+        "w4a16": _compressed_tensors(_packed_int32, "pack-quantized", _INT4),
     },
 }
 
-# Engines load these families through code of their own, with other names for scales.
+# Inference engines load these families through code of their own, with other names for scales.
 _ONLY_TRANSFORMERS = ("deepseek_v4",)
 
 
-def choose_spelling(format: str, target: str, model_type: str | None) -> tuple[Format, Spelling]:
-    """The weights' format and its spelling, or an error that lists what is known to load."""
+def choose_scheme(format: str, target: str, model_type: str | None) -> tuple[Format, ExportScheme]:
+    """Returns the weights' `Format` and its scheme, or raises an error that lists the choices."""
     check_choice("format", format, RECIPES)
     check_choice("target", target, TARGETS)
     known = known_exports(model_type)
@@ -157,18 +173,22 @@ def choose_spelling(format: str, target: str, model_type: str | None) -> tuple[F
 
 
 def known_exports(model_type: str | None) -> dict[str, list[str]]:
-    """The formats that each target loads for a family. `None` stands for one tensor an expert."""
-    wanted = model_type if model_type and not _is_plain(FAMILIES[model_type].namings[0]) else None
+    """Returns, for each target, the formats in which it is known to load a family.
+
+    A `model_type` of `None` stands for any family that stores a tensor for each expert's matrix.
+    """
+    is_plain = not model_type or _is_plain(FAMILIES[model_type].namings[0])
+    only_for = None if is_plain else model_type
     known = {
-        target: [format for format, spelling in spellings.items() if spelling.only_for == wanted]
-        for target, spellings in TARGETS.items()
+        target: [format for format, scheme in schemes.items() if scheme.only_for == only_for]
+        for target, schemes in TARGETS.items()
         if target == "transformers" or model_type not in _ONLY_TRANSFORMERS
     }
     return {target: formats for target, formats in known.items() if formats}
 
 
 def _is_plain(naming: Naming) -> bool:
-    """Whether each matrix is a tensor of its own, `[out, in]`."""
+    """Returns whether each matrix of each expert is a tensor of its own, stored as `[out, in]`."""
     names = list(naming.tensors.values())
     is_fused = len(set(names)) < len(names) or "{expert}" not in naming.tensors["experts.up"]
     return not (is_fused or naming.transposed)

@@ -1,0 +1,7 @@
+"""The model families that jmoe knows. A family is one `model_type` of transformers.
+
+builtin.py        the table of families, which joins the three files below
+configs.py        from a family's config.json to an MoEConfig
+namings.py        what each family calls its tensors
+sparse_layers.py  which decoder layers have an MoE layer
+"""

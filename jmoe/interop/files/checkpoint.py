@@ -1,4 +1,4 @@
-"""A model's files, in a folder or on the Hugging Face Hub."""
+"""Reads a model's files from a folder or from the Hugging Face Hub."""
 
 import fnmatch
 import functools
@@ -11,24 +11,32 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from jmoe.interop.files.hf_config import Settings
+from jmoe.interop.files.hf_config import HFConfig
 from jmoe.interop.files.safetensors import Shard
 
-Source = str | os.PathLike[str]
+Source = str | os.PathLike[str]  # A folder, or a Hugging Face model id.
 
 CONFIG, INDEX = "config.json", "model.safetensors.index.json"
-_SINGLE, _MODELOPT = "model.safetensors", "hf_quant_config.json"
+_SINGLE_SHARD, _MODELOPT_CONFIG = "model.safetensors", "hf_quant_config.json"
 _MODEL_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-# A copy leaves these out: bookkeeping, and the same weights in other formats, which would be stale.
+# A copy of a checkpoint leaves out bookkeeping, and the same weights in other formats, which would
+# be stale after a change.
 _NOT_COPIED = [".git/*", ".cache/*", "original/*", "metal/*", "onnx/*", "*.gguf"]
 _NOT_COPIED += ["pytorch_model*", "tf_model*", "flax_model*", "consolidated*"]
 
 
-class Tensors(Protocol):
-    """A model's config and named tensors, on disk or in memory."""
+class TensorSource(Protocol):
+    """A model's config and its named tensors: a `Checkpoint` on disk, or a `TorchModel` in memory.
+
+    Attributes:
+      source: What error messages call the model.
+      hf_config: Its config.json.
+      names: The names of all its tensors.
+      quantization: Its `quantization_config`, which is empty for a float model.
+    """
 
     source: str
-    settings: Settings
+    hf_config: HFConfig
 
     @property
     def names(self) -> Collection[str]: ...
@@ -40,34 +48,42 @@ class Tensors(Protocol):
 
 
 class Checkpoint:
-    """A config and named tensors. From the Hub, a file is downloaded when it is first needed."""
+    """A model's files, as a `TensorSource`. A file on the Hub is downloaded when first needed.
+
+    A *shard* is one safetensors file. The *index* is the JSON file that says which shard holds each
+    tensor.
+
+    Attributes:
+      folder: Where the files are. For a model id, this is a folder in the Hub's cache.
+      raw_config: The content of config.json, exactly as stored.
+    """
 
     def __init__(self, source: Source, revision: str | None = None) -> None:
         self.source, self._revision = os.fspath(source), revision
-        self._folder: Path | None = Path(source).expanduser()
+        self._local_folder: Path | None = Path(source).expanduser()
         self._shards: dict[str, Shard] = {}
-        if self._folder.is_file():
+        if self._local_folder.is_file():
             raise NotADirectoryError(f"{self.source} is a file; pass the folder with config.json")
-        if not self._folder.is_dir():
+        if not self._local_folder.is_dir():
             if not (isinstance(source, str) and _MODEL_ID.fullmatch(source)):
                 raise FileNotFoundError(
                     f"there is no folder {self.source!r}; pass one with config.json, or a model id"
                 )
-            self._folder = None
+            self._local_folder = None
         config = self.path(CONFIG)
-        self.folder, self.config = config.parent, _read_json(config)
-        self.settings = Settings(self.config)
+        self.folder, self.raw_config = config.parent, _read_json(config)
+        self.hf_config = HFConfig(self.raw_config)
 
     @property
     def is_local(self) -> bool:
         """Whether the source is a folder, so that reading it downloads nothing."""
-        return self._folder is not None
+        return self._local_folder is not None
 
     @functools.cached_property
     def index(self) -> dict[str, Any] | None:
         """The content of the index, or `None` if all tensors are in one file."""
-        if self._folder is not None and self._find(_SINGLE):
-            return None  # transformers also prefers it to an index that was left behind.
+        if self._local_folder is not None and self._find(_SINGLE_SHARD):
+            return None  # Like transformers, prefer the single shard to a leftover index.
         if (path := self._find(INDEX)) is None:
             return None
         index = _read_json(path)
@@ -80,9 +96,9 @@ class Checkpoint:
 
     @functools.cached_property
     def files(self) -> dict[str, str]:
-        """The file that holds each tensor."""
+        """The name of the shard that holds each tensor."""
         if self.index is None:
-            return dict.fromkeys(self.shard(_SINGLE).names, _SINGLE)
+            return dict.fromkeys(self.shard(_SINGLE_SHARD).names, _SINGLE_SHARD)
         return self.index["weight_map"]
 
     @property
@@ -91,26 +107,26 @@ class Checkpoint:
 
     @functools.cached_property
     def quantization(self) -> dict[str, Any]:
-        """What the config, or else ModelOpt's own file, says of the formats."""
-        found = self.settings.get("quantization_config")
-        if found is None and (path := self._find(_MODELOPT)):
+        """The `quantization_config` in config.json, or else the content of ModelOpt's own file."""
+        found = self.hf_config.get("quantization_config")
+        if found is None and (path := self._find(_MODELOPT_CONFIG)):
             found = _read_json(path)
         if not isinstance(found, dict | None):
             raise ValueError(f"{self.source} has quantization_config={found!r}; make it an object")
         return found or {}
 
     def read(self, name: str) -> np.ndarray:
-        """A read-only, memory-mapped tensor."""
+        """Returns a tensor as a read-only, memory-mapped array."""
         return self.shard(self.files[name]).read(name)
 
     def shard(self, file: str) -> Shard:
-        """One of the files that hold tensors."""
+        """Opens one shard, or returns it if it is already open."""
         if file not in self._shards:
             self._shards[file] = Shard(self.path(file))
         return self._shards[file]
 
     def shards(self) -> dict[str, Shard]:
-        """All of them, checked against the index."""
+        """Opens every shard, and checks that each holds exactly what the index says."""
         shards = {file: self.shard(file) for file in sorted(set(self.files.values()))}
         held = {(name, file) for file, shard in shards.items() for name in shard.names}
         if disputed := held ^ self.files.items():
@@ -122,8 +138,11 @@ class Checkpoint:
         return shards
 
     def side_files(self) -> list[str]:
-        """The files that belong in a copy and hold none of the tensors, such as the tokenizer's."""
-        if self._folder is None:
+        """Lists the files besides the shards that belong in a copy, such as the tokenizer's.
+
+        For a model id, this downloads every file that belongs in a copy.
+        """
+        if self._local_folder is None:
             import huggingface_hub  # Slow to import.
 
             huggingface_hub.snapshot_download(
@@ -138,7 +157,7 @@ class Checkpoint:
         return sorted(f for f in found if not any(fnmatch.fnmatch(f, p) for p in _NOT_COPIED))
 
     def path(self, file: str) -> Path:
-        """Where a file is, after downloading it if need be."""
+        """Returns the local path of a required file, after downloading it if need be."""
         if (path := self._find(file)) is None:
             raise FileNotFoundError(
                 f"{self.source} has no {file}; jmoe reads what transformers' save_pretrained "
@@ -147,15 +166,16 @@ class Checkpoint:
         return path
 
     def _find(self, file: str) -> Path | None:
-        if self._folder is not None:
-            return self._folder / file if (self._folder / file).is_file() else None
+        """Returns the local path of a file, or `None` if the model has no such file."""
+        if self._local_folder is not None:
+            return self._local_folder / file if (self._local_folder / file).is_file() else None
         from huggingface_hub import errors, hf_hub_download  # Slow to import.
 
         try:
             return Path(hf_hub_download(self.source, file, revision=self._revision))
         except errors.LocalEntryNotFoundError as error:
             # Offline, an optional file that was never cached looks like one that cannot be reached.
-            if file in (INDEX, _MODELOPT):
+            if file in (INDEX, _MODELOPT_CONFIG):
                 return None
             raise self._unavailable(file) from error
         except errors.EntryNotFoundError:
@@ -172,7 +192,8 @@ class Checkpoint:
 
 @functools.lru_cache(maxsize=1024)  # An index repeats a few names a hundred thousand times.
 def _stays_inside(file: str) -> bool:
-    path = PureWindowsPath(file)  # It knows both kinds of slash, and drives.
+    """Returns whether a path from the index stays within the checkpoint's folder."""
+    path = PureWindowsPath(file)  # This class parses both kinds of slash, and drives.
     return bool(path.parts) and not path.anchor and ".." not in path.parts
 
 

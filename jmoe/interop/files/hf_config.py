@@ -1,10 +1,11 @@
-"""A model's config.json, read the same however it is spelled."""
+"""A model's config.json, read the same way whichever aliases its keys use."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from jmoe.utils.checks import check_count
 
+# Each row holds the keys that different families use for the same value.
 _ALIASES = (
     ("hidden_size", "d_model"),
     ("num_hidden_layers", "n_layers"),
@@ -14,8 +15,15 @@ _ALIASES = (
 )
 
 
-class Settings(dict[str, Any]):
-    """A config with its `text_config` merged in, and each value under all of its key's aliases."""
+class HFConfig(dict[str, Any]):
+    """The content of a Hugging Face config.json, as a dict.
+
+    The `text_config` of a multimodal model is merged in and takes precedence. A value is found
+    under every alias of its key, and indexing raises a `ValueError` for an absent or null key.
+
+    Attributes:
+      model_types: The `model_type` of the model, and then that of its text model.
+    """
 
     def __init__(self, content: Mapping[str, Any]) -> None:
         text = content.get("text_config")
@@ -36,18 +44,19 @@ class Settings(dict[str, Any]):
             raise ValueError(f"config.json has no {key!r}; add it")
         return self.get(key)
 
-    def count(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
-        """An integer, which is required unless there is a default."""
+    def integer(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
+        """Returns an integer of at least `minimum`. Without a `default`, it must be there."""
         value = default if default is not None and self.get(key) is None else self[key]
         check_count(f"config.json's {key}", value, minimum)
         return value
 
-    def items_of(self, key: str) -> list[Any] | None:
-        """A list that may be absent."""
+    def optional_list(self, key: str) -> list[Any] | None:
+        """Returns a list, or `None` if the key is absent or null."""
         if not isinstance(value := self.get(key), list | tuple | None):
             raise ValueError(f"config.json's {key}={value!r} must be a list")
         return None if value is None else list(value)
 
 
 def _given(content: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    """Returns the entries of `content` for those `keys` whose value is not null."""
     return {key: content[key] for key in keys if content.get(key) is not None}

@@ -1,4 +1,8 @@
-"""One safetensors file, memory-mapped. The safetensors package cannot give FP8 to NumPy."""
+"""Reads one safetensors file through a memory map.
+
+The safetensors package cannot return FP8 tensors as NumPy arrays, so jmoe parses the format itself.
+A file is 8 bytes that give the length of the header, a JSON header, and then the tensors' bytes.
+"""
 
 import json
 import math
@@ -10,8 +14,9 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
-_DTYPES: dict[str, Any] = {
+_DTYPES: dict[str, DTypeLike] = {
     "BOOL": np.bool_,
     "C64": np.complex64,
     "BF16": ml_dtypes.bfloat16,
@@ -27,14 +32,21 @@ _LONGEST_HEADER = 100_000_000  # The format's own limit.
 
 
 class _Entry(NamedTuple):
+    """One tensor in the header. `begin` and `end` count bytes from the end of the header."""
+
     begin: int
     end: int
-    code: str
+    dtype_name: str
     shape: tuple[int, ...]
 
 
 class Shard:
-    """The tensors of a file. Opening it reads and checks the header alone."""
+    """One safetensors file. Opening it reads and checks only the header.
+
+    Attributes:
+      path: Where the file is.
+      metadata: The header's `__metadata__`, or `None`.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path, size = path, path.stat().st_size
@@ -64,30 +76,36 @@ class Shard:
         return list(self._entries)
 
     def nbytes(self, name: str) -> int:
-        """The size of a tensor."""
+        """Returns the size of a tensor in bytes."""
         return self._entries[name].end - self._entries[name].begin
 
     def read(self, name: str) -> np.ndarray:
-        """A read-only view of a tensor."""
+        """Returns a tensor as a read-only view of the file."""
         if (entry := self._entries.get(name)) is None:
             raise self._damaged(f"it lacks {name!r}, which the index places in it")
-        if entry.code not in _DTYPES:
+        if entry.dtype_name not in _DTYPES:
             raise ValueError(
-                f"{name!r} in {self.path} has dtype {entry.code}, which jmoe cannot read; "
+                f"{name!r} in {self.path} has dtype {entry.dtype_name}, which jmoe cannot read; "
                 "save it as bytes, with dtype U8"
             )
-        # Only the views keep the mapping alive, so pages that were read stop counting as memory.
+        # The mapping is held by a weak reference, so it closes with the last view. Its pages then
+        # stop counting towards the memory of the process.
         if (mapping := self._mapping()) is None:
             with self.path.open("rb") as file:
                 mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             self._mapping = weakref.ref(mapping)
         data = np.frombuffer(mapping, np.uint8, entry.end - entry.begin, self._start + entry.begin)
-        return data.view(_DTYPES[entry.code]).reshape(entry.shape)
+        return data.view(_DTYPES[entry.dtype_name]).reshape(entry.shape)
 
     def _parse(self, name: str, entry: Any) -> _Entry:
+        """Checks the header's JSON `entry` for one tensor."""
         try:
-            code, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-            dtype = _DTYPES.get(code)
+            dtype_name, shape, (begin, end) = (
+                entry["dtype"],
+                tuple(entry["shape"]),
+                entry["data_offsets"],
+            )
+            dtype = _DTYPES.get(dtype_name)
         except (KeyError, TypeError, ValueError):
             raise self._damaged(f"it has no usable entry for {name!r}") from None
         is_sound = all(type(n) is int and n >= 0 for n in (*shape, begin, end))
@@ -95,10 +113,10 @@ class Shard:
             raise self._damaged(
                 f"{name!r} of shape {list(shape)} cannot span bytes {begin} to {end}"
             )
-        return _Entry(begin, end, code, shape)
+        return _Entry(begin, end, dtype_name, shape)
 
     def _check_spans(self, size: int) -> None:
-        """The format requires that each tensor starts where the one before it ends."""
+        """Checks that the tensors follow each other without a gap, within `size` bytes."""
         position = 0
         for name, entry in sorted(self._entries.items(), key=lambda item: item[1][:2]):
             if entry.begin != position:

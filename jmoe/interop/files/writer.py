@@ -1,4 +1,4 @@
-"""Writing a checkpoint's folder: whole or not at all, and never over its source."""
+"""Writes a copy of a checkpoint whole or not at all, and never over its source."""
 
 import contextlib
 import json
@@ -14,8 +14,8 @@ import numpy as np
 from jmoe.interop.files.checkpoint import CONFIG, INDEX, Checkpoint, Source
 
 
-class Output:
-    """A copy of a checkpoint in the making."""
+class CheckpointWriter:
+    """A writer that fills `folder` with a copy of `checkpoint`, file by file."""
 
     def __init__(self, checkpoint: Checkpoint, folder: Path) -> None:
         self._checkpoint, self._folder = checkpoint, folder
@@ -23,39 +23,40 @@ class Output:
         self._size = 0
 
     def copy_shard(self, file: str) -> None:
-        """Takes a shard over byte for byte."""
+        """Copies a shard byte for byte."""
         shard = self._checkpoint.shard(file)
-        self._count(file, {name: shard.nbytes(name) for name in shard.names})
+        self._record(file, {name: shard.nbytes(name) for name in shard.names})
         self.copy(file)
 
     def write_shard(self, file: str, tensors: dict[str, np.ndarray]) -> None:
-        """Writes tensors in place of a shard, with its metadata."""
+        """Writes `tensors` in place of the source's shard `file`, with that shard's metadata."""
         from safetensors import SafetensorError
         from safetensors.numpy import save_file
 
         path = self._path(file)
+        # safetensors leaves a file that only its owner can read, so note the usual mode first.
         path.touch()
         mode = path.stat().st_mode
-        # safetensors writes the memory of a strided view as it lies, without an error.
+        # safetensors ignores strides, and would silently write a view's values in the wrong order.
         tensors = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
         try:
             save_file(tensors, path, self._checkpoint.shard(file).metadata)
         except SafetensorError as error:
             raise OSError(f"could not write {file}: {error}; check the disk's space") from None
-        path.chmod(mode)  # safetensors leaves a file that only its owner can read.
-        self._count(file, {name: tensor.nbytes for name, tensor in tensors.items()})
+        path.chmod(mode)
+        self._record(file, {name: tensor.nbytes for name, tensor in tensors.items()})
 
     def write_json(self, file: str, content: dict[str, Any]) -> None:
-        """Writes a side file, in place of any of the same name in the source."""
+        """Writes a JSON file, which replaces any file of that name in the source."""
         text = json.dumps(content, indent=2, ensure_ascii=False)
         self._path(file).write_text(text + "\n", encoding="utf-8")
 
     def copy(self, file: str) -> None:
-        """Copies a file's content, since in the Hub's cache a file is a link."""
+        """Copies a file's content. A file in the Hub's cache is a link, which must be followed."""
         shutil.copyfile(self._checkpoint.folder / file, self._path(file))
 
     def finish(self, side_files: list[str]) -> None:
-        """Writes the index if it has changed, and copies every file that was not written."""
+        """Writes the index if it has changed, and copies the `side_files` not yet written."""
         if (index := self._checkpoint.index) is not None:
             shards = self._checkpoint.shards().values()
             before = sum(shard.nbytes(name) for shard in shards for name in shard.names)
@@ -67,7 +68,8 @@ class Output:
             if not (self._folder / file).exists():
                 self.copy(file)
 
-    def _count(self, file: str, sizes: dict[str, int]) -> None:
+    def _record(self, file: str, sizes: dict[str, int]) -> None:
+        """Notes for the index that `file` holds tensors of these `sizes`, in bytes."""
         self._files |= dict.fromkeys(sizes, file)
         self._size += sum(sizes.values())
 
@@ -78,7 +80,11 @@ class Output:
 
 
 def check_destination(checkpoint: Checkpoint, out: Source, overwrite: bool) -> Path:
-    """The folder to write, if writing it would destroy nothing unasked."""
+    """Returns `out` as an absolute path, after checking that writing there is safe.
+
+    `out` may not overlap the source or any file that the source links to. If it is not empty,
+    `overwrite` must be set and `out` must hold a checkpoint.
+    """
     out, source = Path(out).expanduser().resolve(), checkpoint.folder.resolve()
     linked = (path.resolve() for path in source.rglob("*") if path.is_symlink())
     if out.is_relative_to(source) or any(p.is_relative_to(out) for p in (source, *linked)):
@@ -102,21 +108,27 @@ def check_destination(checkpoint: Checkpoint, out: Source, overwrite: bool) -> P
 
 
 @contextlib.contextmanager
-def writing(checkpoint: Checkpoint, out: Path, overwrite: bool) -> Iterator[Output]:
-    """Builds the copy in a hidden folder beside `out`, and renames it once it is whole."""
+def write_atomically(
+    checkpoint: Checkpoint, out: Path, overwrite: bool
+) -> Iterator[CheckpointWriter]:
+    """Yields a writer for a hidden folder beside `out`, and renames that folder once it is whole.
+
+    After an error or an interrupt, whatever was at `out` is still there.
+    """
     side_files = checkpoint.side_files()
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=out.parent) as staging:
         new, old = Path(staging, "new"), Path(staging, "old")
         new.mkdir()
-        output = Output(checkpoint, new)
-        yield output
-        output.finish(side_files)
+        writer = CheckpointWriter(checkpoint, new)
+        yield writer
+        writer.finish(side_files)
+        # Flush before the rename, or a power cut could leave truncated files under the final name.
         for path in new.rglob("*"):
-            if path.is_file():  # Or a crash could leave the new name on files that are not whole.
+            if path.is_file():
                 with path.open("r+b") as file:
                     os.fsync(file.fileno())
-        check_destination(checkpoint, out, overwrite)  # It may have appeared meanwhile.
+        check_destination(checkpoint, out, overwrite)  # `out` may have appeared meanwhile.
         try:
             if out.exists():
                 out.rename(old)

@@ -1,0 +1,13 @@
+"""Maps a model's stored tensors to the arrays of a `jmoe.MoE`, and back.
+
+A *tensor* is what a checkpoint stores under a name. An *array* is what a layer holds under a *path*
+in its state, such as "experts.up". One array may be spread over a tensor for each expert, and one
+tensor may hold both gate and up.
+
+find.py          StoredLayer: finds and checks the tensors of one MoE layer
+slices.py        where an array lies in its tensors, and reading it lazily
+quantized.py     recognizes the codes and scales of a quantized matrix
+scale_blocks.py  the block shapes that a quantization config allows
+read.py          from stored tensors to a layer
+write.py         from a layer to the tensors that must change
+"""

@@ -1,136 +1,155 @@
-"""Finding a layer's MoE block among a model's tensors, and accounting for every one of them."""
+"""Finds the tensors of one MoE layer in a model, and checks that every one of them has a use."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
 from jmoe.config import num_choices
 from jmoe.interop.family import ROOTS, Naming, family_of
-from jmoe.interop.files.checkpoint import Tensors
-from jmoe.interop.mapping.quantized import common_dtype, find_codes, missing
-from jmoe.interop.mapping.slices import Piece, Slot, array_shapes, make_slot
+from jmoe.interop.files.checkpoint import TensorSource
+from jmoe.interop.mapping.quantized import common_dtype, find_quantization, missing_tensor_error
+from jmoe.interop.mapping.slices import LazyArray, TensorSlice, array_shapes, make_slice
 from jmoe.quant.array import QuantizedArray
+from jmoe.quant.formats import Format
 from jmoe.routing import Hash
 from jmoe.utils.checks import FLOAT_DTYPES, check_count, check_expert_ids, check_integers
 from jmoe.weights import MATRICES
 
-_MOST_MTP_LAYERS = 32
+_MAX_MTP_LAYERS = 32  # How many multi-token prediction layers to look for.
 
 
-def decoder_moe_layers(tensors: Tensors) -> list[int]:
-    """The decoder layers that have an MoE block."""
-    flags = family_of(tensors.settings).sparse_layers(tensors.settings)
-    return [layer for layer, is_sparse in enumerate(flags) if is_sparse]
+def decoder_moe_layers(tensors: TensorSource) -> list[int]:
+    """Returns the indices of the decoder layers that have experts, according to config.json."""
+    flags = family_of(tensors.hf_config).sparse_layers(tensors.hf_config)
+    return [index for index, is_sparse in enumerate(flags) if is_sparse]
 
 
-def all_moe_layers(tensors: Tensors) -> list[int]:
-    """Those, and the multi-token prediction layers, which a config may declare and not have."""
-    family, layers = family_of(tensors.settings), decoder_moe_layers(tensors)
+def all_moe_layers(tensors: TensorSource) -> list[int]:
+    """Returns `decoder_moe_layers`, followed by the indices of multi-token prediction layers.
+
+    The latter are found by their routers, since a config may declare layers that were not saved.
+    """
+    family, indices = family_of(tensors.hf_config), decoder_moe_layers(tensors)
     if family.mtp_prefix is not None:
-        first = len(family.sparse_layers(tensors.settings))
-        for layer in range(first, first + _MOST_MTP_LAYERS):
-            routers = (p + n.tensors["router.weight"] for p, n in block_places(tensors, layer))
+        first = len(family.sparse_layers(tensors.hf_config))
+        for index in range(first, first + _MAX_MTP_LAYERS):
+            candidates = candidate_prefixes(tensors, index)
+            routers = (prefix + naming.tensors["router.weight"] for prefix, naming in candidates)
             if any(name in tensors.names for name in routers):
-                layers.append(layer)
-    return layers
+                indices.append(index)
+    return indices
 
 
-def block_places(tensors: Tensors, layer: int) -> list[tuple[str, Naming]]:
-    """Each prefix that the block's tensors could have, with the naming that goes with it."""
-    family = family_of(tensors.settings)
-    mtp = layer - len(family.sparse_layers(tensors.settings))
+def candidate_prefixes(tensors: TensorSource, index: int) -> list[tuple[str, Naming]]:
+    """Returns each prefix that the tensors of MoE layer `index` could have, with its naming."""
+    family = family_of(tensors.hf_config)
+    mtp = index - len(family.sparse_layers(tensors.hf_config))
     pattern = family.mtp_prefix if mtp >= 0 and family.mtp_prefix else family.layer_prefix
-    prefix = pattern.format(layer=layer, mtp=mtp)
+    prefix = pattern.format(layer=index, mtp=mtp)
     return [(f"{root}{prefix}{n.block}.", n) for root in ROOTS for n in family.namings]
 
 
-class Block:
-    """One layer's tensors, checked against the config without reading their values.
+class StoredLayer:
+    """One MoE layer as a model stores it.
+
+    Building one checks the tensors' names, shapes and dtypes against the config, and reads none of
+    the experts' matrices. The dicts are keyed by path in the layer's state, such as "experts.up".
 
     Attributes:
-      config: What the block computes.
-      prefix, naming: How its tensors are named.
-      slots: The place of each array as floats, by its path in the layer's state.
-      pieces: The arrays, by the same paths: a `Piece`, or a `QuantizedArray` of them.
-      input_scales: For a quantized matrix's path, the static scale of its input, if there is one.
-      names: All of its tensors.
+      tensors: The model.
+      index: The layer's index in the model.
+      config: What the layer computes.
+      prefix: What the names of its tensors start with, such as "model.layers.3.mlp.".
+      naming: The naming that its tensors follow.
+      slices: Where each array lies, or would lie if it were not quantized.
+      arrays: Each array, as a `LazyArray` or as a `QuantizedArray` whose leaves are `LazyArray`s.
+      input_scales: For a quantized matrix, the static scale `[E]` of its input, if one is stored.
+      names: The names of all its tensors.
     """
 
-    def __init__(self, tensors: Tensors, layer: int) -> None:
-        check_count("layer", layer, minimum=0)
-        if layer not in decoder_moe_layers(tensors) and layer not in all_moe_layers(tensors):
+    def __init__(self, tensors: TensorSource, index: int) -> None:
+        check_count("layer", index, minimum=0)
+        if index not in decoder_moe_layers(tensors) and index not in all_moe_layers(tensors):
             raise ValueError(
-                f"layer {layer} of {tensors.source} is not an MoE layer; "
+                f"layer {index} of {tensors.source} is not an MoE layer; "
                 f"choose from {all_moe_layers(tensors)}"
             )
-        family = family_of(tensors.settings)
-        self.tensors, self.layer = tensors, layer
-        self.config = family.config(tensors.settings, layer)
-        places = block_places(tensors, layer)
-        prefixes = tuple({prefix for prefix, _ in places})
+        family = family_of(tensors.hf_config)
+        self.tensors, self.index = tensors, index
+        self.config = family.config(tensors.hf_config, index)
+        candidates = candidate_prefixes(tensors, index)
+        prefixes = tuple({prefix for prefix, _ in candidates})
         present = {name for name in tensors.names if name.startswith(prefixes)}
-        self.prefix, self.naming = max(places, key=lambda place: _num_found(present, *place))
-        self.slots = {
-            path: make_slot(self.naming, path, shape, self.prefix)
+        self.prefix, self.naming = max(candidates, key=lambda pair: _num_matches(present, *pair))
+        self.slices = {
+            path: make_slice(self.naming, path, shape, self.prefix)
             for path, shape in array_shapes(self.config).items()
         }
-        self.pieces: dict[str, Any] = {}
-        self.input_scales: dict[str, Piece] = {}
+        self.arrays: dict[str, LazyArray | QuantizedArray] = {}
+        self.input_scales: dict[str, LazyArray] = {}
         self.names: set[str] = set()
-        self._check_for_further_experts(present)
-        for path, slot in self.slots.items():
-            self._add(path, slot)
+        self._check_no_extra_experts(present)
+        for path, where in self.slices.items():
+            self._add_array(path, where)
         if isinstance(self.config.routing, Hash):
-            self._add_table(self.config.routing)
-        if unknown := present - self.names:
-            raise self._unknown(min(unknown))
+            self._add_hash_table(self.config.routing)
+        if unused := present - self.names:
+            raise self._unused_tensor_error(min(unused))
 
     @property
-    def has_codes(self) -> bool:
-        """Whether any of its matrices is quantized."""
-        return any(isinstance(piece, QuantizedArray) for piece in self.pieces.values())
+    def is_quantized(self) -> bool:
+        """Whether any of the layer's matrices is quantized."""
+        return any(isinstance(array, QuantizedArray) for array in self.arrays.values())
 
-    def _add(self, path: str, slot: Slot) -> None:
+    def format_of(self, path: str) -> Format | None:
+        """Returns the format of the array at `path`, or `None` if it is stored as floats."""
+        array = self.arrays[path]
+        return array.format if isinstance(array, QuantizedArray) else None
+
+    def _add_array(self, path: str, where: TensorSlice) -> None:
+        """Checks the tensors of one array, quantized or not, and records them."""
         is_matrix = path.rpartition(".")[2] in MATRICES
-        if is_matrix and (found := find_codes(self.tensors, slot)):
-            self.pieces[path] = found.matrix
-            self.names |= found.names
-            if found.input_scale is not None:
-                self.input_scales[path] = found.input_scale
+        if is_matrix and (quantization := find_quantization(self.tensors, where)):
+            self.arrays[path] = quantization.matrix
+            self.names |= quantization.names
+            if quantization.input_scale is not None:
+                self.input_scales[path] = quantization.input_scale
             return
-        self._check_no_bare_codes(slot)
-        dtype = common_dtype(self.tensors, slot)
+        self._check_no_codes_without_scales(where)
+        dtype = common_dtype(self.tensors, where)
         if dtype.name not in FLOAT_DTYPES:
             raise ValueError(
-                f"{slot.names[0]!r} has dtype {dtype.name}"
-                + (f" and no scale, such as '{slot.names[0]}_scale_inv'" if is_matrix else "")
+                f"{where.names[0]!r} has dtype {dtype.name}"
+                + (f" and no scale, such as '{where.names[0]}_scale_inv'" if is_matrix else "")
                 + f"; without a scale, jmoe reads {', '.join(FLOAT_DTYPES)}"
             )
-        for name in slot.names:
-            if not slot.fits(shape := self.tensors.read(name).shape):
-                raise slot.mismatch(name, shape)
-        is_bias = path == "router.selection_bias"  # Rounded to 16 bits, it picks other experts.
-        dtype = np.dtype(np.float32) if is_bias else dtype
-        self.pieces[path] = Piece(self.tensors, slot, dtype, exact=is_bias)
-        self.names.update(slot.names)
+        for name in where.names:
+            if not where.fits(shape := self.tensors.read(name).shape):
+                raise where.shape_error(name, shape)
+        # A selection bias that was rounded to 16 bits would choose other experts.
+        is_selection_bias = path == "router.selection_bias"
+        dtype = np.dtype(np.float32) if is_selection_bias else dtype
+        self.arrays[path] = LazyArray(self.tensors, where, dtype, exact=is_selection_bias)
+        self.names.update(where.names)
 
-    def _check_no_bare_codes(self, slot: Slot) -> None:
+    def _check_no_codes_without_scales(self, where: TensorSlice) -> None:
+        """Names the missing scales of packed codes, where the floats would be reported missing."""
         for codes, scales in (("_packed", "_scale"), ("_blocks", "_scales")):
-            if (name := slot.names[0]) + codes in self.tensors.names:
-                raise missing(self.tensors, name + scales, repr(name + codes))
+            if (name := where.names[0]) + codes in self.tensors.names:
+                raise missing_tensor_error(self.tensors, name + scales, repr(name + codes))
 
-    def _check_for_further_experts(self, present: set[str]) -> None:
-        """Says more of a wrong number of experts than the router's shape would."""
-        slot = self.slots["experts.down"]
-        further = slot.name.replace("{expert}", str(self.config.num_experts))
-        if slot.is_per_expert and further in present:
-            raise self._unknown(further)
+    def _check_no_extra_experts(self, present: set[str]) -> None:
+        """Names an expert beyond the config's count, which is clearer than a router's shape."""
+        where = self.slices["experts.down"]
+        extra = where.name.replace("{expert}", str(self.config.num_experts))
+        if where.is_per_expert and extra in present:
+            raise self._unused_tensor_error(extra)
 
-    def _add_table(self, routing: Hash) -> None:
-        name = make_slot(self.naming, "router.table", (), self.prefix).name
+    def _add_hash_table(self, routing: Hash) -> None:
+        """Reads the table `[vocabulary, k]` of hash routing into the config."""
+        name = make_slice(self.naming, "router.table", (), self.prefix).name
         if name not in self.tensors.names:
-            raise missing(self.tensors, name)
+            raise missing_tensor_error(self.tensors, name)
         table = self.tensors.read(name)
         check_integers(repr(name), table, np.shape(routing.table))
         check_expert_ids(repr(name), table, num_choices(self.config))
@@ -138,14 +157,16 @@ class Block:
         self.config = dataclasses.replace(self.config, routing=routing)
         self.names.add(name)
 
-    def _unknown(self, name: str) -> ValueError:
+    def _unused_tensor_error(self, name: str) -> ValueError:
         return ValueError(
-            f"{self.tensors.source} has {name!r} in an MoE block, and nothing that its config "
+            f"{self.tensors.source} has {name!r} in an MoE layer, and nothing that its config "
             "calls for uses it; jmoe will not leave a tensor out, so remove it or mend the config"
         )
 
 
-def _num_found(present: set[str], prefix: str, naming: Naming) -> int:
+def _num_matches(present: set[str], prefix: str, naming: Naming) -> int:
+    """Counts the entries of `naming` that have a tensor in `present`, under `prefix`."""
     names = tuple(prefix + name.replace("{expert}", "0") for name in naming.tensors.values())
-    candidates = [name for name in present if name.startswith(names)]  # Codes add suffixes.
-    return sum(any(found.startswith(name) for found in candidates) for name in names)
+    # Only the start of a name must match, since quantized tensors add suffixes.
+    matches = [name for name in present if name.startswith(names)]
+    return sum(any(match.startswith(name) for match in matches) for name in names)

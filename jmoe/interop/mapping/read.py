@@ -1,4 +1,4 @@
-"""Building a layer from a block's arrays, and taking the arrays out of a layer again."""
+"""Builds a `jmoe.MoE` from a model's stored tensors."""
 
 import functools
 from typing import Any
@@ -10,12 +10,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jmoe.config import MoEConfig
-from jmoe.interop.mapping.find import Block
-from jmoe.interop.mapping.slices import Piece
+from jmoe.interop.mapping.find import StoredLayer
+from jmoe.interop.mapping.slices import LazyArray
 from jmoe.nn.layer import MoE
-from jmoe.nn.parts import fork_routing_stream, read_weights, write_weights
-from jmoe.nn.placement import by_expert
+from jmoe.nn.parts import fork_routing_stream, write_weights
 from jmoe.parallel.expert_parallel import ExpertParallel, initial_slots, size_of
+from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import takes_static_scale
 from jmoe.quant.recipes import Recipe, RecipeLike, as_recipe
 from jmoe.sharding.specs import check_blocks, spec_for
@@ -23,14 +23,17 @@ from jmoe.utils.checks import check_float_dtype
 from jmoe.utils.meshes import fitted
 from jmoe.weights import ExpertWeights, check_stored_format
 
-Arrays = dict[str, Any]  # By path in the layer's state, such as "experts.up".
+# A pytree of a layer's arrays, by path in its state, such as "experts.up". A quantized matrix is
+# one `QuantizedArray`.
+Arrays = dict[str, Any]
+# The attributes of a layer that hold the routed experts and the shared expert.
 PARTS = ("experts", "shared")
-# The matrices that multiply the activations that each static scale is for.
+# From each static activation scale in a layer to the matrices that multiply that activation.
 SCALED_INPUTS = {"input_scale": ("gate", "up"), "hidden_scale": ("down",)}
 
 
 def read_layer(
-    block: Block,
+    stored: StoredLayer,
     *,
     recipe: RecipeLike = None,
     backend: str = "auto",
@@ -40,22 +43,22 @@ def read_layer(
     dequantize: bool = False,
     rngs: nnx.Rngs | None = None,
 ) -> MoE:
-    """A layer with a copy of a block's arrays. The keywords are those of `load_moe`."""
+    """Returns a layer that holds a copy of the stored arrays. The keywords are `load_moe`'s."""
     if param_dtype is not None:
         check_float_dtype("param_dtype", param_dtype)
-    layer = empty_layer(
-        block.config, recipe=recipe, backend=backend, parallel=parallel, dtype=dtype
+    layer = abstract_layer(
+        stored.config, recipe=recipe, backend=backend, parallel=parallel, dtype=dtype
     )
-    sources = block.pieces | _static_scales(block, as_recipe(recipe))
+    sources: Arrays = stored.arrays | _static_scales(stored, as_recipe(recipe))
     if not dequantize:
-        _check_codes(block, as_recipe(recipe), parallel)
+        _check_formats(stored, as_recipe(recipe), parallel)
     if parallel is not None and layer.slot_experts is not None:
-        sources["slot_experts"] = initial_slots(parallel, block.config.num_experts)
+        sources["slot_experts"] = initial_slots(parallel, stored.config.num_experts)
     arrays = {}
     for path, source in sources.items():
-        is_parameter = isinstance(source, Piece) and not source.exact
-        place = functools.partial(_place, path, param_dtype if is_parameter else None, parallel)
-        arrays[path] = jax.tree.map(place, source)
+        is_parameter = isinstance(source, LazyArray) and not source.exact
+        put = functools.partial(_to_devices, path, param_dtype if is_parameter else None, parallel)
+        arrays[path] = jax.tree.map(put, source)
     fill_layer(layer, arrays, nnx.Rngs(0) if rngs is None else rngs)
     if dequantize:
         layer.dequantize(np.float32 if param_dtype is None else param_dtype)
@@ -63,72 +66,24 @@ def read_layer(
     return layer
 
 
-def _check_codes(block: Block, recipe: Recipe, parallel: ExpertParallel | None) -> None:
-    """Requires stored formats that the layer can run, before any of its weights is read."""
-    for path, piece in block.pieces.items():
-        check_stored_format(repr(block.slots[path].names[0]), piece, recipe)
-    if parallel is not None:
-        width = block.config.intermediate_size // size_of(parallel, parallel.tensor_axis)
-        check_blocks(parallel, weights_of(block.pieces, "experts"), recipe, width)
-
-
-def _static_scales(block: Block, recipe: Recipe) -> Arrays:
-    """The stored scales of activations, where the recipe rounds them as the producer did."""
-    scales, format = {}, recipe.activations
-    if format is None or not takes_static_scale(format):
-        return {}
-    for part in PARTS:
-        for name, matrices in SCALED_INPUTS.items():
-            found = [
-                block.input_scales[path].whole()
-                for path in (f"{part}.{matrix}" for matrix in matrices)
-                if path in block.input_scales
-                and block.pieces[path].format.element == format.element
-            ]
-            if found:
-                scales[f"{part}.{name}"] = np.max(found, axis=0)
-    return scales
-
-
-def _place(
-    path: str, dtype: DTypeLike | None, parallel: ExpertParallel | None, source: Any
-) -> jax.Array:
-    """Copies an array to its devices, each of which reads only its own part.
-
-    Args:
-      path: The path in the layer's state of the array, or of the matrix that it is a part of.
-      dtype: What to cast it to, if anything.
-      parallel: How the layer is spread, or `None` for the default device.
-      source: An array or a `Piece`. It is read one index of its first axis at a time.
-    """
-    part, _, name = path.partition(".")
-    rows, spec = np.arange(source.shape[0]), PartitionSpec()
-    if parallel is not None and part == "experts":
-        rows, spec = initial_slots(parallel, len(rows)), spec_for(parallel, name)
-    shape = (len(rows), *source.shape[1:])
-    dtype = jax.dtypes.canonicalize_dtype(source.dtype if dtype is None else dtype)
-
-    def read(index: tuple[slice, ...] | None) -> np.ndarray:
-        index = index or (slice(None),) * len(shape)
-        shard = np.empty([len(range(n)[i]) for n, i in zip(shape, index, strict=True)], dtype)
-        for position, row in enumerate(rows[index[0]]):
-            shard[position] = source[row][index[1:]]
-        return shard
-
-    if parallel is None:
-        # Waiting frees the host's copy before the next array is read.
-        return jax.device_put(read(None)).block_until_ready()
-    sharding = NamedSharding(parallel.mesh, fitted(spec, shape, parallel.mesh))
-    return jax.make_array_from_callback(shape, sharding, read).block_until_ready()
-
-
-def empty_layer(config: MoEConfig, **keywords: Any) -> MoE:
-    """A layer whose arrays are only shapes."""
-    return nnx.eval_shape(lambda: MoE(config, rngs=nnx.Rngs(0), **keywords))
+def abstract_layer(
+    config: MoEConfig,
+    *,
+    recipe: RecipeLike,
+    backend: str,
+    parallel: ExpertParallel | None = None,
+    dtype: DTypeLike | None = None,
+) -> MoE:
+    """Returns a layer whose arrays are only shapes, so that no weights are drawn or allocated."""
+    return nnx.eval_shape(
+        lambda: MoE(
+            config, recipe=recipe, backend=backend, parallel=parallel, dtype=dtype, rngs=nnx.Rngs(0)
+        )
+    )
 
 
 def fill_layer(layer: MoE, arrays: Arrays, rngs: nnx.Rngs) -> None:
-    """Gives an empty layer its arrays."""
+    """Gives an `abstract_layer` its arrays and, if it trains with noise, a stream from `rngs`."""
     for path, array in arrays.items():
         part, _, name = path.rpartition(".")
         if part not in PARTS:
@@ -136,30 +91,83 @@ def fill_layer(layer: MoE, arrays: Arrays, rngs: nnx.Rngs) -> None:
             setattr(owner, name, type(getattr(owner, name))(array))
     for part in PARTS:
         if (module := getattr(layer, part)) is not None:
-            write_weights(module, weights_of(arrays, part))
+            write_weights(module, _weights_of(arrays, part))
     if layer.rngs is not None:
         layer.rngs = fork_routing_stream(rngs)
 
 
-def weights_of(arrays: Arrays, part: str) -> ExpertWeights:
-    """The arrays of the routed or the shared experts."""
+def _weights_of(arrays: Arrays, part: str) -> ExpertWeights:
+    """Collects the arrays of one of the `PARTS`."""
     named = {path.partition(".")[2]: a for path, a in arrays.items() if path.startswith(f"{part}.")}
     return ExpertWeights(**named)
 
 
-def layer_arrays(layer: MoE) -> Arrays:
-    """A layer's weights, with each expert once and in order wherever its copies live."""
-    state = by_expert(layer, nnx.state(layer))
-    layer = nnx.clone(layer)
-    nnx.update(layer, state)
-    variables = {f"router.{name}": getattr(layer.router, name) for name in _ROUTER}
-    variables["shared_gate"] = layer.shared_gate
-    arrays = {path: v.get_value() for path, v in variables.items() if v is not None}
+def _check_formats(stored: StoredLayer, recipe: Recipe, parallel: ExpertParallel | None) -> None:
+    """Checks that the stored formats suit the recipe and the mesh, before any weight is read."""
+    for path, array in stored.arrays.items():
+        if isinstance(array, QuantizedArray):
+            check_stored_format(repr(stored.slices[path].names[0]), array, recipe)
+    if parallel is not None:
+        local_size = stored.config.intermediate_size // size_of(parallel, parallel.tensor_axis)
+        check_blocks(parallel, _weights_of(stored.arrays, "experts"), recipe, local_size)
+
+
+def _static_scales(stored: StoredLayer, recipe: Recipe) -> Arrays:
+    """Reads the static activation scales `[E]` that `recipe` can use.
+
+    A checkpoint's scale is for activations of the same element type as the matrix's codes. Gate and
+    up each store one for the same input, and the layer takes the larger.
+    """
+    scales, format = {}, recipe.activations
+    if format is None or not takes_static_scale(format):
+        return {}
     for part in PARTS:
-        if (module := getattr(layer, part)) is not None:
-            named = vars(read_weights(module)).items()
-            arrays |= {f"{part}.{name}": array for name, array in named if array is not None}
-    return arrays
+        for name, matrices in SCALED_INPUTS.items():
+            found = [
+                stored.input_scales[path].materialize()
+                for path in (f"{part}.{matrix}" for matrix in matrices)
+                if path in stored.input_scales
+                and (stored_format := stored.format_of(path))
+                and stored_format.element == format.element
+            ]
+            if found:
+                scales[f"{part}.{name}"] = np.max(found, axis=0)
+    return scales
 
 
-_ROUTER = ("weight", "bias", "selection_bias")
+def _to_devices(
+    path: str,
+    dtype: DTypeLike | None,
+    parallel: ExpertParallel | None,
+    source: LazyArray | np.ndarray,
+) -> jax.Array:
+    """Copies an array to its devices, reading for each device only that device's shard.
+
+    Args:
+      path: The array's path in the layer's state. For codes or scales, the path of their matrix.
+      dtype: The dtype to cast to, or `None` to keep the source's.
+      parallel: How the layer is sharded, or `None` for the default device.
+      source: The array. It is read one expert at a time, which bounds the host's memory.
+
+    Returns:
+      The array. Under `parallel`, an array of the routed experts has a row for each slot.
+    """
+    part, _, name = path.partition(".")
+    source_rows, spec = np.arange(source.shape[0]), PartitionSpec()
+    if parallel is not None and part == "experts":
+        source_rows, spec = initial_slots(parallel, len(source_rows)), spec_for(parallel, name)
+    shape = (len(source_rows), *source.shape[1:])
+    dtype = jax.dtypes.canonicalize_dtype(source.dtype if dtype is None else dtype)
+
+    def read_shard(index: tuple[slice, ...] | None) -> np.ndarray:
+        index = index or (slice(None),) * len(shape)
+        shard = np.empty([len(range(n)[i]) for n, i in zip(shape, index, strict=True)], dtype)
+        for position, row in enumerate(source_rows[index[0]]):
+            shard[position] = source[row][index[1:]]
+        return shard
+
+    # Waiting for the transfer frees the host's copy before the next array is read.
+    if parallel is None:
+        return jax.device_put(read_shard(None)).block_until_ready()
+    sharding = NamedSharding(parallel.mesh, fitted(spec, shape, parallel.mesh))
+    return jax.make_array_from_callback(shape, sharding, read_shard).block_until_ready()

@@ -1,28 +1,35 @@
-"""Where each of a layer's arrays lies within the stored tensors."""
+"""Says where each of a layer's arrays lies within the stored tensors, and reads it lazily."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal, TypeVar
 
+import jax
 import numpy as np
 
 from jmoe.activations import is_gated
 from jmoe.config import MoEConfig, num_choices
 from jmoe.interop.family import Naming
-from jmoe.interop.files.checkpoint import Tensors
+from jmoe.interop.files.checkpoint import TensorSource
 
 Shape = tuple[int, ...]
+Conversion = Callable[[np.ndarray], np.ndarray]
+Array = TypeVar("Array", np.ndarray, jax.Array)
 
 
 @dataclasses.dataclass(frozen=True)
-class Slot:
-    """The place of one array.
+class TensorSlice:
+    """The part of one or more stored tensors that holds one of a layer's arrays.
+
+    For example, `experts.up [E, I, H]` may be E tensors `[I, H]`, or the second half of the rows of
+    one tensor `[E, 2 * I, H]`. The pickle of a patched model names this class and its fields.
 
     Attributes:
-      name: The stored tensor's, with `{expert}` if there is one for each index of the first axis.
+      name: The tensor's name. It contains `{expert}` if each expert has a tensor of its own.
       shape: The array's shape in the layer.
-      half: If the tensor holds gate and up along the second axis, which of them this is.
-      interleaved, transposed: As in `Naming`.
+      half: If the tensor holds both gate and up, 0 for gate and 1 for up. Otherwise `None`.
+      interleaved: Whether such a tensor alternates between the rows of gate and up.
+      transposed: Whether the tensor's last two axes are swapped.
     """
 
     name: str
@@ -33,16 +40,18 @@ class Slot:
 
     @property
     def is_per_expert(self) -> bool:
+        """Whether each expert has a tensor of its own."""
         return "{expert}" in self.name
 
     @property
     def names(self) -> list[str]:
+        """The names of the tensors: one for each expert, or one in all."""
         count = self.shape[0] if self.is_per_expert else 1
         return [self.name.replace("{expert}", str(expert)) for expert in range(count)]
 
     @property
     def stored_shape(self) -> Shape:
-        """The shape of one tensor, with an axis for its experts even if it holds only one."""
+        """The shape of one whole tensor, with a leading axis of 1 if it holds a single expert."""
         shape = [1 if self.is_per_expert else self.shape[0], *self.shape[1:]]
         if self.half is not None:
             shape[1] *= 2
@@ -52,7 +61,7 @@ class Slot:
 
     @property
     def rows(self) -> range | None:
-        """The array's part of the second axis of a tensor that holds gate and up."""
+        """This array's rows in a tensor that holds both gate and up, or else `None`."""
         if self.half is None:
             return None
         if self.interleaved:
@@ -60,21 +69,28 @@ class Slot:
         return range(self.half * self.shape[1], (self.half + 1) * self.shape[1])
 
     def fits(self, found: Shape) -> bool:
-        """Whether a tensor has that shape, but for a leading 1 or experts stacked as rows."""
-        shape = self.stored_shape
-        stacked = (shape[0] * shape[1], *shape[2:]) if len(shape) == 3 else shape
-        return found in (shape, (1, *shape), stacked) or (1, *found) == shape
+        """Returns whether a tensor of shape `found` can be read as `stored_shape`.
 
-    def window(self, tensor: Any) -> Any:
-        """The array's part of a tensor, in the layer's order of axes. In NumPy it is a view."""
+        It may have a leading axis of 1 more or less, or merge the experts' axis with their rows.
+        """
+        shape = self.stored_shape
+        merged = (shape[0] * shape[1], *shape[2:]) if len(shape) == 3 else shape
+        return found in (shape, (1, *shape), merged) or (1, *found) == shape
+
+    def select(self, tensor: Array) -> Array:
+        """Returns this slice of one tensor, with the layer's order of axes.
+
+        The result has `shape`, with a leading axis of 1 if the tensor holds a single expert. For a
+        NumPy array it is a view, so assigning to it changes the tensor. torch tensors work too.
+        """
         tensor = tensor.reshape(self.stored_shape)
         if self.transposed:
             tensor = tensor.swapaxes(-1, -2)
         rows = self.rows
         return tensor if rows is None else tensor[:, rows.start : rows.stop : rows.step]
 
-    def mismatch(self, name: str, found: Shape) -> ValueError:
-        """The error for a tensor that does not fit."""
+    def shape_error(self, name: str, found: Shape) -> ValueError:
+        """Returns the error for the tensor `name`, whose shape `found` does not fit."""
         shape = self.stored_shape
         return ValueError(
             f"{name!r} has shape {list(found)}, but config.json calls for "
@@ -84,52 +100,58 @@ class Slot:
 
 
 def unchanged(array: np.ndarray) -> np.ndarray:
-    """The conversion of a tensor that needs none."""
+    """Returns its argument: the `Conversion` for values that are stored as the layer holds them."""
     return array
 
 
 @dataclasses.dataclass(frozen=True)
-class Piece:
-    """One of a layer's arrays, read from its tensors when it is indexed along the first axis.
+class LazyArray:
+    """One of a layer's arrays, still in its tensors. Indexing the first axis reads one expert.
 
     Attributes:
-      dtype: The dtype in the layer.
-      as_bytes: Whether the tensors are read as bytes, whatever their dtype.
-      decode, encode: Elementwise, from stored values to those in the layer, and back.
-      exact: Whether writing must widen the tensor's dtype sooner than round a value.
+      tensors: The model that holds the tensors.
+      where: Where the array lies in them.
+      dtype: The array's dtype in the layer.
+      as_bytes: Whether to read the tensors as uint8, whatever their dtype. Packed 4-bit codes and
+        UE8M0 scales are read so.
+      decode: Converts stored values, elementwise, to the values in the layer.
+      encode: The inverse of `decode`.
+      exact: Whether the values must never be rounded, as for scales and the selection bias.
+        Loading then ignores `param_dtype`, and saving stores float32 if the tensor's own dtype
+        cannot hold the values.
     """
 
-    tensors: Tensors
-    slot: Slot
+    tensors: TensorSource
+    where: TensorSlice
     dtype: np.dtype
     as_bytes: bool = False
-    decode: Callable[[np.ndarray], np.ndarray] = unchanged
-    encode: Callable[[np.ndarray], np.ndarray] = unchanged
+    decode: Conversion = unchanged
+    encode: Conversion = unchanged
     exact: bool = False
 
     @property
     def shape(self) -> Shape:
-        return self.slot.shape
+        return self.where.shape
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
-    def window(self, tensor: np.ndarray) -> np.ndarray:
-        """A view of this array's part of one of its tensors."""
-        return self.slot.window(tensor.view(np.uint8) if self.as_bytes else tensor)
+    def select(self, tensor: np.ndarray) -> np.ndarray:
+        """Returns a view of this array's part of one of its tensors, not yet decoded."""
+        return self.where.select(tensor.view(np.uint8) if self.as_bytes else tensor)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        window = self.window(self.tensors.read(self.slot.name.replace("{expert}", str(index))))
-        return self.decode(window[0 if self.slot.is_per_expert else index, ...])
+        part = self.select(self.tensors.read(self.where.name.replace("{expert}", str(index))))
+        return self.decode(part[0 if self.where.is_per_expert else index, ...])
 
-    def whole(self) -> np.ndarray:
-        """All of a small array."""
+    def materialize(self) -> np.ndarray:
+        """Reads the whole array into host memory. It is meant for small arrays, such as scales."""
         return np.array([self[index] for index in range(self.shape[0])], self.dtype)
 
 
 def array_shapes(config: MoEConfig) -> dict[str, Shape]:
-    """The shape of each array that a config calls for, by its path in the layer's state."""
+    """Returns the shape of each array that a config calls for, by its path in the layer's state."""
     hidden, choices = config.hidden_size, num_choices(config)
     shapes: dict[str, Shape] = {"router.weight": (choices, hidden)}
     shapes |= {"router.bias": (choices,)} if config.router_bias else {}
@@ -138,17 +160,21 @@ def array_shapes(config: MoEConfig) -> dict[str, Shape]:
     parts = {"experts": (config.num_experts, config.intermediate_size)}
     if config.shared_intermediate_size:
         parts["shared"] = (1, config.shared_intermediate_size)
-    for part, (count, width) in parts.items():
-        sizes = {"gate": (width, hidden)} if is_gated(config.activation) else {}
-        for matrix, size in (sizes | {"up": (width, hidden), "down": (hidden, width)}).items():
-            shapes[f"{part}.{matrix}"] = (count, *size)
+    for part, (num_experts, intermediate) in parts.items():
+        matrices = {"gate": (intermediate, hidden)} if is_gated(config.activation) else {}
+        matrices |= {"up": (intermediate, hidden), "down": (hidden, intermediate)}
+        for matrix, (out_size, in_size) in matrices.items():
+            shapes[f"{part}.{matrix}"] = (num_experts, out_size, in_size)
             if config.expert_bias:
-                shapes[f"{part}.{matrix}_bias"] = (count, size[0])
+                shapes[f"{part}.{matrix}_bias"] = (num_experts, out_size)
     return shapes
 
 
-def make_slot(naming: Naming, path: str, shape: Shape, prefix: str = "") -> Slot:
-    """The place that a naming gives to the array at `path`."""
+def make_slice(naming: Naming, path: str, shape: Shape, prefix: str = "") -> TensorSlice:
+    """Returns where `naming` puts the array at `path`, which has `shape` in the layer.
+
+    `prefix` goes before the tensor's name. Without it, the name is relative to the MoE module.
+    """
     if path not in naming.tensors:
         raise ValueError(
             f"the family's config calls for {path!r}, but its Naming has no tensor for it; add one"
@@ -157,4 +183,4 @@ def make_slot(naming: Naming, path: str, shape: Shape, prefix: str = "") -> Slot
     half: Literal[0, 1] | None = None
     if sum(other == name for other in naming.tensors.values()) > 1:
         half = 0 if ".gate" in path else 1
-    return Slot(prefix + name, shape, half, naming.interleaved, path in naming.transposed)
+    return TensorSlice(prefix + name, shape, half, naming.interleaved, path in naming.transposed)

@@ -1,66 +1,72 @@
-"""The changes to a block's tensors that make them hold a layer's arrays."""
+"""Works out how a model's tensors must change to hold the arrays of a `jmoe.MoE`."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from jmoe.activations import as_function
-from jmoe.interop.mapping.find import Block
-from jmoe.interop.mapping.read import PARTS, SCALED_INPUTS, Arrays, layer_arrays
-from jmoe.interop.mapping.slices import Piece
+from jmoe.interop.mapping.find import StoredLayer
+from jmoe.interop.mapping.read import PARTS, SCALED_INPUTS, Arrays
+from jmoe.interop.mapping.slices import LazyArray
 from jmoe.nn.layer import MoE
+from jmoe.nn.parts import read_weights
+from jmoe.nn.placement import by_expert
 from jmoe.quant import blocks
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import Format, takes_static_scale
 from jmoe.quant.rounding import quantize, static_scale
 
+# The fields of `MoEConfig` that may differ between a layer and the model that it is saved into.
 _TRAINING_ONLY = ("capacity_factor", "input_jitter")
+_ROUTER_ARRAYS = ("weight", "bias", "selection_bias")
+
+Update = tuple[LazyArray, np.ndarray]  # A stored array, and the values that it must come to hold.
 
 
-def check_layer(block: Block, layer: MoE) -> None:
-    """Requires a layer that the block's config and tensors can stand for."""
+def check_layer(stored: StoredLayer, layer: MoE) -> None:
+    """Checks that `layer` has the stored layer's config, so that it can be saved in its place."""
     if not isinstance(layer, MoE):
-        raise TypeError(f"layer {block.layer} must be a jmoe.MoE, not {type(layer).__name__}")
-    for name in (field.name for field in dataclasses.fields(block.config)):
-        ours, theirs = getattr(layer.config, name), getattr(block.config, name)
+        raise TypeError(f"layer {stored.index} must be a jmoe.MoE, not {type(layer).__name__}")
+    for name in (field.name for field in dataclasses.fields(stored.config)):
+        ours, theirs = getattr(layer.config, name), getattr(stored.config, name)
         if name == "activation":
             ours, theirs = as_function(ours), as_function(theirs)
         if ours != theirs and name not in _TRAINING_ONLY:
             raise ValueError(
-                f"the layer has {name}={ours!r}, but layer {block.layer} of "
-                f"{block.tensors.source} has {theirs!r}; pass a layer with that model's config"
+                f"the layer has {name}={ours!r}, but layer {stored.index} of "
+                f"{stored.tensors.source} has {theirs!r}; pass a layer with that model's config"
             )
 
 
-def edited_tensors(block: Block, layer: MoE) -> dict[str, np.ndarray]:
-    """Those of a block's tensors that must change, in their stored layout, dtype and format."""
-    check_layer(block, layer)
-    pairs = list(_pairs(block, jax.tree.map(_on_host, layer_arrays(layer))))
-    edited: dict[str, np.ndarray] = {}
-    for piece, array in pairs:
-        for name, values in _by_tensor(piece, array):
-            tensor = edited[name] if name in edited else block.tensors.read(name)
-            if not _holds(piece, tensor, values):
-                edited[name] = _with_values(piece, name, tensor, values)
-    # Where gate and up share one stored scale, the second has now overwritten the first.
-    for piece, array in pairs:
-        for name, values in _by_tensor(piece, array) if piece.exact else ():
-            stored = piece.decode(piece.window(edited[name])) if name in edited else values
-            found, wanted = stored.astype(np.float32), values.astype(np.float32)
-            if not np.allclose(found, wanted, rtol=1e-6, atol=0, equal_nan=True):
-                raise ValueError(
-                    f"{name!r} is one scale for gate and up, but the layer has two; "
-                    "call layer.dequantize() first"
-                )
-    return edited
+def changed_tensors(stored: StoredLayer, layer: MoE) -> dict[str, np.ndarray]:
+    """Returns, by name, the new content of each stored tensor that differs from `layer`.
+
+    The results have the stored layout, dtype and format. The model itself is not changed.
+    """
+    check_layer(stored, layer)
+    updates = list(_updates(stored, jax.tree.map(_to_host, _layer_arrays(layer))))
+    changed: dict[str, np.ndarray] = {}
+    for lazy, array in updates:
+        for name, values in _split_by_tensor(lazy, array):
+            tensor = changed[name] if name in changed else stored.tensors.read(name)
+            if not _already_holds(lazy, tensor, values):
+                changed[name] = _with_values(lazy, name, tensor, values)
+    for lazy, array in updates:
+        if lazy.exact:
+            _check_not_overwritten(lazy, array, changed)
+    return changed
 
 
-def quantize_together(matrices: list[Any], format: Format) -> list[QuantizedArray]:
-    """Quantizes gate and up. Engines fuse them, so a scale for a whole matrix must cover both."""
+def quantize_together(matrices: Sequence[jax.Array], format: Format) -> list[QuantizedArray]:
+    """Quantizes matrices `[..., N, K]` that must share any scale that covers a whole matrix.
+
+    Inference engines fuse an expert's gate and up into one matrix, with one per-tensor scale or one
+    NVFP4 global scale. In the other formats, the matrices are quantized independently.
+    """
     scale = None
     if takes_static_scale(format):
         largest = [blocks.largest_magnitude(jnp.asarray(w), (-2, -1)) for w in matrices]
@@ -68,35 +74,64 @@ def quantize_together(matrices: list[Any], format: Format) -> list[QuantizedArra
     return [quantize(w, format, scale=scale) for w in matrices]
 
 
-def check_finite(name: str, array: Any) -> None:
-    """Requires weights that quantizing would not turn into whole blocks of NaN."""
+def check_finite(name: str, array: jax.Array | np.ndarray) -> None:
+    """Refuses weights with NaN or inf, which quantizing would spread over a whole block."""
     if not jnp.isfinite(array).all():
         raise ValueError(f"{name!r} holds NaN or inf, which cannot be quantized; mend the weights")
 
 
-def _pairs(block: Block, arrays: Arrays) -> Iterator[tuple[Piece, Any]]:
-    """Each stored piece, with the array that it must come to hold."""
-    for path, stored in block.pieces.items():
-        if tuple(arrays[path].shape) != stored.shape:
+def _layer_arrays(layer: MoE) -> Arrays:
+    """Returns a layer's arrays with each expert once and in order, whatever its placement."""
+    state = by_expert(layer, nnx.state(layer))
+    layer = nnx.clone(layer)
+    nnx.update(layer, state)
+    variables = {f"router.{name}": getattr(layer.router, name) for name in _ROUTER_ARRAYS}
+    variables["shared_gate"] = layer.shared_gate
+    arrays = {path: v.get_value() for path, v in variables.items() if v is not None}
+    for part in PARTS:
+        if (module := getattr(layer, part)) is not None:
+            named = vars(read_weights(module)).items()
+            arrays |= {f"{part}.{name}": array for name, array in named if array is not None}
+    return arrays
+
+
+def _to_host(array: jax.Array | np.ndarray) -> np.ndarray:
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        raise ValueError(
+            "the layer lies partly on other hosts; replicate it with jax.device_put, "
+            "and write it from one process"
+        )
+    return np.asarray(array)
+
+
+def _updates(stored: StoredLayer, arrays: Arrays) -> Iterator[Update]:
+    """Pairs each stored array with the layer's, after quantizing floats whose place holds codes."""
+    for path, old in stored.arrays.items():
+        if tuple(arrays[path].shape) != old.shape:
             raise ValueError(
                 f"the layer's {path} has shape {list(arrays[path].shape)}, but "
-                f"{block.slots[path].names[0]!r} needs {list(stored.shape)}; pass a single layer"
+                f"{stored.slices[path].names[0]!r} needs {list(old.shape)}; pass a single layer"
             )
     for part in PARTS:
         for scale, matrices in SCALED_INPUTS.items():
-            paths = [path for m in matrices if (path := f"{part}.{m}") in block.pieces]
-            arrays |= _in_stored_format(block, {path: arrays[path] for path in paths})
+            paths = [path for m in matrices if (path := f"{part}.{m}") in stored.arrays]
+            arrays |= _to_stored_format(stored, {path: arrays[path] for path in paths})
             if f"{part}.{scale}" in arrays:
-                yield from _static_scale_pairs(block, paths, arrays[f"{part}.{scale}"])
-    for path, stored in block.pieces.items():
-        yield from zip(jax.tree.leaves(stored), jax.tree.leaves(arrays[path]), strict=True)
+                yield from _static_scale_updates(stored, paths, arrays[f"{part}.{scale}"])
+    for path, old in stored.arrays.items():
+        yield from zip(jax.tree.leaves(old), jax.tree.leaves(arrays[path]), strict=True)
 
 
-def _in_stored_format(block: Block, matrices: Arrays) -> Arrays:
-    """Quantizes the floats whose place holds codes."""
-    floats: dict[Format, Arrays] = {}
+def _to_stored_format(stored: StoredLayer, matrices: Arrays) -> Arrays:
+    """Quantizes those float `matrices` that the model stores quantized, and returns only those.
+
+    `matrices` holds gate and up, or down. A quantized one must already have the stored format.
+    """
+    floats_by_format: dict[Format, Arrays] = {}
     for path, w in matrices.items():
-        name, format = block.slots[path].names[0], getattr(block.pieces[path], "format", None)
+        name, format = stored.slices[path].names[0], stored.format_of(path)
         if isinstance(w, QuantizedArray):
             if w.format != format:
                 raise ValueError(
@@ -105,62 +140,57 @@ def _in_stored_format(block: Block, matrices: Arrays) -> Arrays:
                     "checkpoint's format use quantize_checkpoint"
                 )
         elif format is not None:
-            floats.setdefault(format, {})[path] = w
+            floats_by_format.setdefault(format, {})[path] = w
     quantized: Arrays = {}
-    for format, group in floats.items():
-        quantized |= _quantize_each_expert(group, format)
+    for format, floats in floats_by_format.items():
+        quantized |= _quantize_each_expert(floats, format)
     return quantized
 
 
 def _quantize_each_expert(matrices: Arrays, format: Format) -> Arrays:
-    """One at a time, since a layer that was spread over a mesh may not fit on one device."""
+    """Quantizes one expert at a time, since a sharded layer may not fit on one device."""
     experts = []
-    for together in zip(*matrices.values(), strict=True):
-        for path, w in zip(matrices, together, strict=True):
+    for of_one_expert in zip(*matrices.values(), strict=True):
+        for path, w in zip(matrices, of_one_expert, strict=True):
             check_finite(path, w)
-        experts.append(jax.device_get(quantize_together(list(together), format)))
+        experts.append(jax.device_get(quantize_together(of_one_expert, format)))
     stacked = jax.tree.map(lambda *parts: np.stack(parts), *experts)
     return dict(zip(matrices, stacked, strict=True))
 
 
-def _static_scale_pairs(block: Block, paths: list[str], scale: Any) -> list[tuple[Piece, Any]]:
-    if not all(path in block.input_scales for path in paths):
+def _static_scale_updates(stored: StoredLayer, paths: list[str], scale: np.ndarray) -> list[Update]:
+    """Stores the layer's static activation `scale [E]` with each of the matrices at `paths`."""
+    if not all(path in stored.input_scales for path in paths):
         raise ValueError(
-            f"the layer is calibrated, but {block.slots[paths[0]].names[0]!r} has no static scale "
-            "to hold the result; drop the scales with jmoe.apply_recipe(layer, None)"
+            f"the layer is calibrated, but {stored.slices[paths[0]].names[0]!r} has no static "
+            "scale to hold the result; drop the scales with jmoe.apply_recipe(layer, None)"
         )
-    pieces = [block.input_scales[path] for path in paths]
-    if np.array_equal(np.max([piece.whole() for piece in pieces], axis=0), scale):
+    old = [stored.input_scales[path] for path in paths]
+    # Loading took the larger of gate's and up's scales. If that is unchanged, both stay as stored.
+    if np.array_equal(np.max([lazy.materialize() for lazy in old], axis=0), scale):
         return []
-    return [(piece, scale) for piece in pieces]
+    return [(lazy, scale) for lazy in old]
 
 
-def _on_host(array: Any) -> np.ndarray:
-    if not getattr(array, "is_fully_addressable", True) and not array.is_fully_replicated:
-        raise ValueError(
-            "the layer lies partly on other hosts; replicate it with jax.device_put, "
-            "and write it from one process"
-        )
-    return np.asarray(array)
-
-
-def _by_tensor(piece: Piece, array: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    names = piece.slot.names
+def _split_by_tensor(lazy: LazyArray, array: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """Pairs the name of each of `lazy`'s tensors with the experts of `array` that go into it."""
+    names = lazy.where.names
     return zip(names, np.split(array, len(names)), strict=True)
 
 
-def _holds(piece: Piece, tensor: np.ndarray, values: np.ndarray) -> bool:
-    """Compares bits, so that NaN and the sign of zero count."""
-    stored = piece.decode(piece.window(tensor)).astype(values.dtype, copy=False)
+def _already_holds(lazy: LazyArray, tensor: np.ndarray, values: np.ndarray) -> bool:
+    """Returns whether `tensor` holds `values` bit for bit, so that NaN and -0.0 compare rightly."""
+    old = lazy.decode(lazy.select(tensor)).astype(values.dtype, copy=False)
     bits = f"u{values.itemsize}"
-    return np.array_equal(stored.view(bits), values.view(bits))
+    return np.array_equal(old.view(bits), values.view(bits))
 
 
-def _with_values(piece: Piece, name: str, tensor: np.ndarray, values: np.ndarray) -> np.ndarray:
-    values = piece.encode(values)
+def _with_values(lazy: LazyArray, name: str, tensor: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Returns a copy of the tensor `name` in which `lazy`'s part holds `values`."""
+    values = lazy.encode(values)
     with np.errstate(over="ignore"):
-        rounded = values.astype(piece.window(tensor).dtype)
-    if piece.exact and not np.array_equal(rounded, values) and values.dtype == np.float32:
+        rounded = values.astype(lazy.select(tensor).dtype)
+    if lazy.exact and not np.array_equal(rounded, values) and values.dtype == np.float32:
         tensor, rounded = tensor.astype(np.float32), values
     if rounded.dtype != values.dtype and (np.isinf(rounded) & ~np.isinf(values)).any():
         raise ValueError(
@@ -168,5 +198,19 @@ def _with_values(piece: Piece, name: str, tensor: np.ndarray, values: np.ndarray
             "use a source with a wider dtype"
         )
     tensor = tensor.copy()
-    piece.window(tensor)[...] = rounded
+    lazy.select(tensor)[...] = rounded
     return tensor
+
+
+def _check_not_overwritten(
+    lazy: LazyArray, array: np.ndarray, changed: dict[str, np.ndarray]
+) -> None:
+    """Checks that a scale survived. If gate and up share a stored scale, only one value can."""
+    for name, values in _split_by_tensor(lazy, array):
+        if name in changed:
+            found = lazy.decode(lazy.select(changed[name])).astype(np.float32)
+            if not np.allclose(found, values.astype(np.float32), rtol=1e-6, atol=0, equal_nan=True):
+                raise ValueError(
+                    f"{name!r} is one scale for gate and up, but the layer has two; "
+                    "call layer.dequantize() first"
+                )

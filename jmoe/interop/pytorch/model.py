@@ -1,4 +1,4 @@
-"""Layers to and from a transformers model in memory. torch is imported only by its user."""
+"""Copies MoE layers to and from a transformers model in memory, or runs that model's in jmoe."""
 
 import functools
 import sys
@@ -7,19 +7,23 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jmoe.interop.files.hf_config import Settings
-from jmoe.interop.mapping.find import Block, decoder_moe_layers
-from jmoe.interop.mapping.read import empty_layer, read_layer
-from jmoe.interop.mapping.write import edited_tensors
+from jmoe.interop.files.hf_config import HFConfig
+from jmoe.interop.mapping.find import StoredLayer, decoder_moe_layers
+from jmoe.interop.mapping.read import abstract_layer, read_layer
+from jmoe.interop.mapping.write import changed_tensors
 from jmoe.interop.pytorch.arrays import as_torch, torch_to_numpy
 from jmoe.nn.layer import MoE
 from jmoe.quant.recipes import RecipeLike, as_recipe
 
-Model = TypeVar("Model")
+Model = TypeVar("Model", bound=Any)  # A `transformers.PreTrainedModel`.
 
 
 class TorchModel:
-    """A model's parameters and buffers, in the guise of a checkpoint."""
+    """The parameters and buffers of a transformers model, as a `TensorSource`.
+
+    Attributes:
+      state: The model's `state_dict`, whose tensors share memory with the model.
+    """
 
     def __init__(self, model: Any) -> None:
         self.source = type(model).__name__
@@ -29,10 +33,11 @@ class TorchModel:
                 f"model must be a whole transformers model, not a {self.source}; "
                 "for a folder or a model id, use load_moe"
             )
-        self.settings = Settings(model.config.to_dict())
-        self.quantization = self.settings.get("quantization_config") or {}
+        self.hf_config = HFConfig(model.config.to_dict())
+        self.quantization = self.hf_config.get("quantization_config") or {}
         self.state = model.state_dict()
-        self._on_host = functools.lru_cache(maxsize=2)(torch_to_numpy)  # Read expert by expert.
+        # A tensor is read once for each expert, and should leave an accelerator only once.
+        self._to_host = functools.lru_cache(maxsize=2)(torch_to_numpy)
 
     @property
     def names(self) -> Collection[str]:
@@ -41,56 +46,90 @@ class TorchModel:
     def read(self, name: str) -> np.ndarray:
         if self.state[name].is_meta:
             raise ValueError(f"{name!r} is on the meta device; load the model without offloading")
-        return self._on_host(self.state[name])
+        return self._to_host(self.state[name])
 
 
 def from_torch(model: Any, layer: int, **keywords: Any) -> MoE:
-    """A copy of one of a transformers model's MoE blocks, in evaluation mode.
+    """Copies one MoE layer out of a transformers model.
 
     Args:
-      model: A transformers model.
+      model: A whole transformers model, such as a `MixtralForCausalLM`.
       layer: The index of the decoder layer.
       **keywords: `recipe`, `backend`, `parallel`, `dtype`, `param_dtype`, `dequantize` and `rngs`,
         as in `load_moe`.
+
+    Returns:
+      A layer in evaluation mode, which shares no memory with the model.
+
+    Example:
+      >>> from transformers import MixtralConfig, MixtralForCausalLM
+      >>> config = MixtralConfig(hidden_size=64, intermediate_size=32, num_hidden_layers=2)
+      >>> layer = jmoe.interop.from_torch(MixtralForCausalLM(config), layer=1)
+      >>> layer.config.num_experts
+      8
     """
-    return read_layer(Block(TorchModel(model), layer), **keywords)
+    return read_layer(StoredLayer(TorchModel(model), layer), **keywords)
 
 
 def to_torch(moe: MoE, model: Any, layer: int) -> None:
-    """Copies a layer's weights into one of a transformers model's MoE blocks, in place.
+    """Copies the weights of a jmoe layer into a transformers model, in place.
 
     Args:
-      moe: A layer with that block's config.
-      model: A transformers model. Its parameters keep their identity, dtype and device.
-      layer: The index of the decoder layer.
+      moe: The layer. It must have the config that `from_torch(model, layer)` gives, apart from
+        `capacity_factor` and `input_jitter`.
+      model: A whole transformers model. Its parameters keep their identity, dtype and device.
+      layer: The index of the decoder layer to write to.
+
+    Example:
+      >>> from transformers import MixtralConfig, MixtralForCausalLM
+      >>> config = MixtralConfig(hidden_size=64, intermediate_size=32, num_hidden_layers=2)
+      >>> model = MixtralForCausalLM(config)
+      >>> moe = jmoe.interop.from_torch(model, layer=1)
+      >>> moe.experts.down[...] *= 0
+      >>> jmoe.interop.to_torch(moe, model, layer=1)
+      >>> model.model.layers[1].mlp.experts.down_proj.any()
+      tensor(False)
     """
     tensors = TorchModel(model)
-    for name, array in edited_tensors(Block(tensors, layer), moe).items():
+    for name, array in changed_tensors(StoredLayer(tensors, layer), moe).items():
         tensors.state[name].copy_(as_torch(array, "cpu"))
 
 
 def patch_model(model: Model, *, recipe: RecipeLike = None, backend: str = "auto") -> Model:
-    """Makes a transformers model run its MoE blocks in jmoe, in place, and returns it.
+    """Makes a transformers model run all of its MoE layers in jmoe.
 
-    The parameters stay torch's, and reach JAX through DLPack on each call, so gradients,
-    optimizers and `save_pretrained` work as before. Calling it again changes the recipe.
+    The parameters stay in PyTorch and share their memory with JAX on each call, so gradients,
+    optimizers and `save_pretrained` work as before. Call it again to change the recipe or backend.
 
     Args:
-      model: A transformers model with float weights.
-      recipe, backend: As in `MoE`.
+      model: A whole transformers model with float weights. It is changed in place.
+      recipe: The quantization recipe, as in `MoE`.
+      backend: The backend that runs the experts, as in `MoE`.
+
+    Returns:
+      `model`.
+
+    Example:
+      >>> import torch
+      >>> from transformers import MixtralConfig, MixtralForCausalLM
+      >>> config = MixtralConfig(hidden_size=64, intermediate_size=32, num_hidden_layers=2)
+      >>> model = jmoe.interop.patch_model(MixtralForCausalLM(config))
+      >>> model(torch.tensor([[1, 2, 3]])).logits.shape
+      torch.Size([1, 3, 32000])
     """
     tensors = TorchModel(model)
-    from jmoe.interop.pytorch.patch import patch_block  # Imports torch.
+    from jmoe.interop.pytorch.patch import patch_layer  # Imports torch.
 
-    blocks = [Block(tensors, layer) for layer in decoder_moe_layers(tensors)]
-    if not blocks:
+    layers = [StoredLayer(tensors, index) for index in decoder_moe_layers(tensors)]
+    if not layers:
         raise ValueError(f"this {tensors.source} has no MoE layer; pass a model that has")
-    empty_layer(blocks[0].config, recipe=recipe, backend=backend)  # Checks the arguments.
-    for block in blocks:
-        if block.has_codes:
+    # Check everything first, so that an error leaves no layer patched.
+    abstract_layer(layers[0].config, recipe=recipe, backend=backend)
+    for stored in layers:
+        if stored.is_quantized:
             raise ValueError(
-                f"{block.prefix[:-1]!r} holds codes; load the model dequantized, and pass recipe="
+                f"{stored.prefix[:-1]!r} holds codes; load the model dequantized, and pass recipe="
             )
-    for block in blocks:
-        patch_block(model, block, as_recipe(recipe), backend)
+    for stored in layers:
+        patch_layer(model, stored, as_recipe(recipe), backend)
     return model

@@ -1,22 +1,28 @@
-"""Running a transformers block in jmoe. The parameters stay in torch, and so does the graph."""
+"""Runs the MoE module of a transformers model in jmoe, under PyTorch's autograd.
+
+The parameters stay in PyTorch. On each call they are handed to a jitted function, which builds a
+`jmoe.MoE` around them. A patched module pickles with `_Program`, `_forward` and `_router_logits`,
+so renaming one of them needs an entry in `jmoe/utils/moved.py`.
+"""
 
 import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from flax import nnx
 
 from jmoe.config import MoEConfig
 from jmoe.interop.family import family_of
-from jmoe.interop.mapping.find import Block
-from jmoe.interop.mapping.read import empty_layer, fill_layer
-from jmoe.interop.mapping.slices import Slot, make_slot
-from jmoe.interop.pytorch.arrays import as_argument, as_torch
+from jmoe.interop.mapping.find import StoredLayer
+from jmoe.interop.mapping.read import abstract_layer, fill_layer
+from jmoe.interop.mapping.slices import TensorSlice, make_slice
+from jmoe.interop.pytorch.arrays import as_jit_argument, as_torch
 from jmoe.quant.operands import View
 from jmoe.quant.recipes import Recipe
 from jmoe.routing import Hash
@@ -25,136 +31,178 @@ from jmoe.routing.protocol import takes
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Program:
-    """All that is static in a call. It is compared by identity, which is quick."""
+    """All that is static in a call of a patched module.
+
+    `jax.jit` compares a program by identity, which is much quicker than hashing its fields.
+
+    Attributes:
+      slices: Pairs of a path in the layer's state and the place of that array among the module's
+        parameters. The names are relative to the module.
+    """
 
     config: MoEConfig
-    slots: tuple[tuple[str, Slot], ...]
+    slices: tuple[tuple[str, TensorSlice], ...]
     recipe: Recipe
     backend: str
     training: bool
 
     @functools.cached_property
-    def names(self) -> list[str]:
-        return sorted({slot.name for _, slot in self.slots})
+    def parameter_names(self) -> list[str]:
+        """The module's parameters and buffers, in the order in which JAX receives them."""
+        return sorted({where.name for _, where in self.slices})
 
     @functools.cached_property
-    def by_mode(self) -> dict[bool, "_Program"]:
-        fields = self.config, self.slots, self.recipe, self.backend
+    def by_training(self) -> dict[bool, "_Program"]:
+        """The shared program with these fields, for evaluation (False) and for training (True)."""
+        fields = self.config, self.slices, self.recipe, self.backend
         return {training: _shared_program(*fields, training) for training in (False, True)}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:  # Leaves out the cached properties.
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        renamed = {"slots": "slices"}  # As release 0.1.0 pickled it.
+        vars(self).update({renamed.get(name, name): value for name, value in state.items()})
 
-# The names in slots are relative, so a model's blocks share their programs and compile only once.
+
+# Returns one object for equal fields, so that all MoE modules of a model share a compilation.
 _shared_program = functools.cache(_Program)
 
 
-def patch_block(model: Any, block: Block, recipe: Recipe, backend: str) -> None:
-    """Replaces the `forward` of a block and of its router."""
-    module = model.get_submodule(block.prefix[:-1])
-    slots = {path: make_slot(block.naming, path, s.shape) for path, s in block.slots.items()}
-    program = _Program(block.config, tuple(slots.items()), recipe, backend, training=False)
-    # transformers collects the logits for its balance loss with a hook on the router.
-    owner, _, _ = slots["router.weight"].name.partition(".")
-    router = getattr(module, owner)
-    names = [slots[path].name for path in ("router.weight", "router.bias") if path in slots]
-    router.forward = functools.partial(_logits, module, names)
-    returns_pair = family_of(block.tensors.settings).returns_pair
+class _Extras(TypedDict, total=False):
+    """The arguments of a call that get no gradient."""
+
+    count: int  # The number of tokens before padding.
+    token_ids: jax.Array | np.ndarray  # `[T]`, for hash routing.
+    seed: int  # For a layer that trains with noise.
+
+
+def patch_layer(model: torch.nn.Module, stored: StoredLayer, recipe: Recipe, backend: str) -> None:
+    """Replaces the `forward` of one MoE module of `model`, and that of the module's router."""
+    module = model.get_submodule(stored.prefix[:-1])
+    slices = {path: make_slice(stored.naming, path, s.shape) for path, s in stored.slices.items()}
+    program = _Program(stored.config, tuple(slices.items()), recipe, backend, training=False)
+    # transformers collects the logits for its balance loss with a hook on the router, so the
+    # router must still be called. Its new `forward` computes only the logits.
+    router_name, _, _ = slices["router.weight"].name.partition(".")
+    router = getattr(module, router_name)
+    names = [slices[path].name for path in ("router.weight", "router.bias") if path in slices]
+    router.forward = functools.partial(_router_logits, module, names)
+    returns_pair = family_of(stored.tensors.hf_config).returns_pair
     module.forward = functools.partial(_forward, module, router, program, returns_pair)
 
 
-def _logits(module: Any, names: list[str], x: Any) -> Any:
+def _router_logits(module: torch.nn.Module, names: list[str], x: torch.Tensor) -> torch.Tensor:
+    """Returns the logits `[T, E]`. `names` locates the router's weight and bias in `module`."""
     weight, *bias = (operator.attrgetter(name)(module) for name in names)
     return torch.nn.functional.linear(x.to(weight.dtype), weight, *bias)
 
 
 def _forward(
-    module: Any,
-    router: Any,
+    module: torch.nn.Module,
+    router: torch.nn.Module,
     program: _Program,
     returns_pair: bool,
-    hidden_states: Any,
-    input_ids: Any = None,
-) -> Any:
-    program = program.by_mode[module.training]
+    hidden_states: torch.Tensor,
+    input_ids: torch.Tensor | None = None,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    """Stands in for the module's `forward`, which maps `hidden_states [..., H]` to `[..., H]`."""
+    program = program.by_training[module.training]
     x = hidden_states.reshape(-1, hidden_states.shape[-1])
     logits, count = router(x), len(x)
-    # A power of two, so that prompts of every length share a few compilations.
+    # Pad the tokens to a power of two, so that prompts of every length share a few compilations.
     padding = (1 << max(count - 1, 0).bit_length()) - count
-    others: dict[str, Any] = {"count": count}
+    extras = _Extras(count=count)
     if isinstance(program.config.routing, Hash) and input_ids is not None:
         token_ids = torch.nn.functional.pad(input_ids.reshape(-1).int(), (0, padding))
-        others["token_ids"] = as_argument(token_ids)
+        extras["token_ids"] = as_jit_argument(token_ids)
     is_random = program.config.input_jitter or takes(program.config.routing, "key")
-    if module.training and is_random:  # From torch's generator, which recomputation rewinds.
-        others["seed"] = int(torch.randint(2**31, ()))
-    y = _InJax.apply(
+    if module.training and is_random:
+        # Activation checkpointing rewinds torch's generator, so a recomputation gets the same seed.
+        extras["seed"] = int(torch.randint(2**31, ()))
+    y = _RunInJax.apply(
         program,
-        others,
+        extras,
         torch.nn.functional.pad(x, (0, 0, 0, padding)),
-        *(operator.attrgetter(name)(module) for name in program.names),
+        *(operator.attrgetter(name)(module) for name in program.parameter_names),
     )
     y = y[:count].reshape(hidden_states.shape)
     return (y, logits) if returns_pair else y
 
 
-class _InJax(torch.autograd.Function):
-    """Keeps only its inputs for the backward pass, so torch notices if one changes before it."""
+class _RunInJax(torch.autograd.Function):
+    """The layer as one autograd function of `x [T, H]` and the module's parameters.
+
+    The backward pass recomputes the forward one. Only the inputs are saved, as torch tensors, so
+    torch raises if one of them is changed in place between the two passes.
+    """
 
     @staticmethod
-    def forward(ctx: Any, program: _Program, others: dict[str, Any], *tensors: Any) -> Any:
-        ctx.program, ctx.others = program, others
+    def forward(
+        ctx: Any, program: _Program, extras: _Extras, *tensors: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.program, ctx.extras = program, extras
         ctx.save_for_backward(*tensors)
-        y = _output(program, _in_place, others, list(map(as_argument, tensors)))
+        y = _output(program, _select_without_copy, extras, list(map(as_jit_argument, tensors)))
         return as_torch(y, tensors[0].device)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, cotangent: Any) -> tuple[Any, ...]:
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         tensors = ctx.saved_tensors
         wanted = tuple(i for i, is_needed in enumerate(ctx.needs_input_grad[2:]) if is_needed)
-        arrays = list(map(as_argument, tensors))
-        found = _gradients(ctx.program, wanted, ctx.others, arrays, as_argument(cotangent))
+        arrays = list(map(as_jit_argument, tensors))
+        found = _gradients(ctx.program, wanted, ctx.extras, arrays, as_jit_argument(dy))
         gradients = {i: as_torch(gradient, tensors[i].device) for i, gradient in found.items()}
         return None, None, *map(gradients.get, range(len(tensors)))
 
 
-def _in_place(slot: Slot, tensor: jax.Array) -> jax.Array | View:
-    """As `Slot.window`, which XLA would carry out by copying every expert on each call."""
-    if len(slot.shape) < 3 or (slot.half is None and not slot.transposed):
-        return slot.window(tensor)
-    return View(tensor.reshape(slot.stored_shape), slot.rows, slot.transposed)
+def _select_without_copy(where: TensorSlice, tensor: jax.Array) -> jax.Array | View:
+    """Returns `where.select(tensor)`, as a `View` if XLA would otherwise copy every expert."""
+    if len(where.shape) < 3 or (where.half is None and not where.transposed):
+        return where.select(tensor)
+    return View(tensor.reshape(where.stored_shape), where.rows, where.transposed)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _output(
     program: _Program,
-    part_of: Callable[[Slot, jax.Array], Any],
-    others: dict[str, Any],
+    select: Callable[[TensorSlice, jax.Array], jax.Array | View],
+    extras: _Extras,
     arrays: list[jax.Array],
 ) -> jax.Array:
-    x, tensors = arrays[0], dict(zip(program.names, arrays[1:], strict=True))
-    layer = empty_layer(
+    """Runs the layer, and returns its output `[T, H]`.
+
+    Args:
+      program: The static part of the call.
+      select: Takes one of the layer's arrays out of a parameter.
+      extras: The arguments that get no gradient.
+      arrays: The padded `x [T, H]`, and then the parameters in `program.parameter_names`.
+    """
+    x, tensors = arrays[0], dict(zip(program.parameter_names, arrays[1:], strict=True))
+    layer = abstract_layer(
         program.config, recipe=program.recipe, backend=program.backend, dtype=x.dtype
     )
-    weights = {path: part_of(slot, tensors[slot.name]) for path, slot in program.slots}
-    fill_layer(layer, weights, nnx.Rngs(jax.random.key(others.get("seed", 0))))
+    weights = {path: select(where, tensors[where.name]) for path, where in program.slices}
+    fill_layer(layer, weights, nnx.Rngs(jax.random.key(extras.get("seed", 0))))
     layer.set_view(deterministic=not program.training)
-    mask = jnp.arange(len(x)) < others["count"]
-    return layer(x, mask=mask, token_ids=others.get("token_ids"))[0]
+    mask = jnp.arange(len(x)) < extras["count"]
+    return layer(x, mask=mask, token_ids=extras.get("token_ids"))[0]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _gradients(
     program: _Program,
     wanted: tuple[int, ...],
-    others: dict[str, Any],
+    extras: _Extras,
     arrays: list[jax.Array],
-    cotangent: jax.Array,
+    dy: jax.Array,
 ) -> dict[int, jax.Array]:
-    def run(chosen: dict[int, jax.Array]) -> jax.Array:
-        merged = [chosen.get(i, array) for i, array in enumerate(arrays)]
-        return _output(program, Slot.window, others, merged)
+    """Returns the gradients of `_output` for `dy [T, H]`, by the `wanted` indices of `arrays`."""
 
-    return jax.vjp(run, {i: arrays[i] for i in wanted})[1](cotangent)[0]
+    def run(differentiated: dict[int, jax.Array]) -> jax.Array:
+        merged = [differentiated.get(i, array) for i, array in enumerate(arrays)]
+        # A `View` serves only a plain forward pass, so the matrices are copied out here.
+        return _output(program, TensorSlice.select, extras, merged)
+
+    return jax.vjp(run, {i: arrays[i] for i in wanted})[1](dy)[0]

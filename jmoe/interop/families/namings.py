@@ -1,0 +1,123 @@
+"""What each built-in family calls the tensors of an MoE layer.
+
+Most families have two namings. Their published checkpoints hold a tensor for each expert, and that
+naming comes first. In memory, and with `save_original_format=False`, transformers stacks the
+experts and fuses gate with up.
+"""
+
+from jmoe.interop.family import Naming
+from jmoe.weights import MATRICES
+
+Names = dict[str, str]  # From a path in the layer's state to a tensor's name, as in `Naming`.
+
+_PROJ, _NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+_EXPERT_MATRICES = ("experts.gate", "experts.up", "experts.down")
+
+
+def _mlp(part: str, module: str, linears: tuple[str, str, str] = _PROJ) -> Names:
+    """Names the matrices of `part`, "experts" or "shared", as three linear layers of `module`."""
+    pairs = zip(MATRICES, linears, strict=True)
+    return {f"{part}.{matrix}": f"{module}.{linear}.weight" for matrix, linear in pairs}
+
+
+def _fused(gate_up: str, down: str, suffix: str = "") -> Names:
+    """Names two tensors that hold all routed experts. A `suffix` of "_bias" names their biases."""
+    pairs = zip(MATRICES, (gate_up, gate_up, down), strict=True)
+    return {f"experts.{matrix}{suffix}": name + suffix for matrix, name in pairs}
+
+
+def _router(weight: str, selection_bias: str | None = None) -> Names:
+    bias = {"router.selection_bias": selection_bias} if selection_bias else {}
+    return {"router.weight": weight} | bias
+
+
+_PROJ_EXPERTS = _mlp("experts", "experts.{expert}")
+_NUMBERED_EXPERTS = _mlp("experts", "experts.{expert}", _NUMBERED)
+_FUSED_EXPERTS = _fused("experts.gate_up_proj", "experts.down_proj")
+_SHARED_EXPERTS = _mlp("shared", "shared_experts")
+
+
+def _per_expert_or_fused(
+    others: Names, module: str = "mlp", experts: Names = _PROJ_EXPERTS
+) -> list[Naming]:
+    """Returns the usual two namings. `others` names everything but the routed experts."""
+    return [Naming(module, others | experts), Naming(module, others | _FUSED_EXPERTS)]
+
+
+def _like_mixtral(published_router: Names, router_in_memory: Names) -> list[Naming]:
+    """Returns Mixtral's two namings, which also differ in the name of the module."""
+    return [
+        Naming("block_sparse_moe", published_router | _NUMBERED_EXPERTS),
+        Naming("mlp", router_in_memory | _FUSED_EXPERTS),
+    ]
+
+
+# Most families call their router "gate", which is unrelated to an expert's gate matrix.
+_GATE, _ROUTER = _router("gate.weight"), _router("router.weight")
+_CORRECTION = "e_score_correction_bias"
+
+MIXTRAL = _like_mixtral(_GATE, _GATE)
+PHIMOE = _like_mixtral(_GATE, _ROUTER)
+MINIMAX_M2 = _like_mixtral(_router("gate.weight", _CORRECTION), _router("gate.weight", _CORRECTION))
+OLMOE = QWEN3 = _per_expert_or_fused(_GATE)
+QWEN2 = _per_expert_or_fused(
+    _GATE | _mlp("shared", "shared_expert") | {"shared_gate": "shared_expert_gate.weight"}
+)
+HUNYUAN = _per_expert_or_fused(_router("gate.wg.weight") | _mlp("shared", "shared_mlp"))
+AFMOE = _per_expert_or_fused(_router("router.gate.weight", "expert_bias") | _SHARED_EXPERTS)
+JAMBA = _per_expert_or_fused(_ROUTER, "feed_forward")
+LFM2 = _per_expert_or_fused(
+    _router("gate.weight", "expert_bias"), "feed_forward", _NUMBERED_EXPERTS
+)
+
+_DEEPSEEK = _router("gate.weight", f"gate.{_CORRECTION}") | _SHARED_EXPERTS
+DEEPSEEK = _per_expert_or_fused(_DEEPSEEK)
+
+_HASH_TABLE = {"router.table": "gate.tid2eid"}
+_V4_PUBLISHED = _router("gate.weight", "gate.bias") | _mlp("shared", "shared_experts", _NUMBERED)
+DEEPSEEK_V4 = [
+    Naming("ffn", _V4_PUBLISHED | _HASH_TABLE | _NUMBERED_EXPERTS),
+    Naming("mlp", _DEEPSEEK | _HASH_TABLE | _FUSED_EXPERTS),
+]
+
+_ERNIE_BIAS = f"moe_statics.{_CORRECTION}"
+ERNIE = [
+    Naming("mlp", _router("gate.weight", _ERNIE_BIAS) | _SHARED_EXPERTS | _PROJ_EXPERTS),
+    Naming("mlp", _router("gate.weight", f"gate.{_ERNIE_BIAS}") | _SHARED_EXPERTS | _FUSED_EXPERTS),
+]
+
+_UNGATED = {p: name for p, name in (_DEEPSEEK | _PROJ_EXPERTS).items() if not p.endswith(".gate")}
+_UNGATED_STACKED = {"experts.up": "experts.up_proj", "experts.down": "experts.down_proj"}
+NEMOTRON_H = [Naming("mixer", _UNGATED), Naming("mixer", _UNGATED | _UNGATED_STACKED)]
+
+# The families below publish all experts of a layer in one tensor.
+
+_FUSED_BIASES = _fused("experts.gate_up_proj", "experts.down_proj", "_bias")
+GPT_OSS = [
+    Naming(
+        "mlp",
+        _ROUTER | {"router.bias": "router.bias"} | _FUSED_EXPERTS | _FUSED_BIASES,
+        transposed=_EXPERT_MATRICES,
+        interleaved=True,
+    )
+]
+
+_LLAMA4 = _ROUTER | _mlp("shared", "shared_expert")
+LLAMA4 = [
+    Naming("feed_forward", _LLAMA4 | _FUSED_EXPERTS, transposed=_EXPERT_MATRICES),
+    Naming("feed_forward", _LLAMA4 | _PROJ_EXPERTS),
+]
+
+_NESTED_ROUTER = _router("router.layer.weight")
+_GRANITE_EXPERTS = _fused("input_linear.weight", "output_linear.weight")
+GRANITE = [
+    Naming("block_sparse_moe", _NESTED_ROUTER | _GRANITE_EXPERTS),
+    Naming("block_sparse_moe", _ROUTER | _FUSED_EXPERTS),
+]
+
+_DBRX_EXPERTS = {
+    "experts.gate": "experts.mlp.w1",
+    "experts.up": "experts.mlp.v1",
+    "experts.down": "experts.mlp.w2",
+}
+DBRX = [Naming("ffn", _DBRX_EXPERTS | _NESTED_ROUTER, transposed=("experts.down",))]

@@ -1,0 +1,69 @@
+"""Says which decoder layers are sparse: they have an MoE layer in place of a dense MLP.
+
+Each rule takes config.json and returns one flag for each decoder layer, as `Family.sparse_layers`
+requires. The defaults are those of transformers.
+"""
+
+from collections.abc import Callable
+
+from jmoe.interop.files.hf_config import HFConfig
+
+Rule = Callable[[HFConfig], list[bool]]
+
+
+def after_dense(key: str, default: int) -> Rule:
+    """Returns the rule for a model whose first `hf_config[key]` layers are dense."""
+    return lambda hf: [i >= hf.integer(key, default, minimum=0) for i in _indices(hf)]
+
+
+def by_layer_type(otherwise: Rule) -> Rule:
+    """Returns a rule that reads `mlp_layer_types`, or follows `otherwise` if that is absent."""
+
+    def rule(hf: HFConfig) -> list[bool]:
+        kinds = hf.optional_list("mlp_layer_types")
+        if kinds is None:
+            return otherwise(hf)
+        return [kind == "sparse" for kind in kinds[: len(_indices(hf))]]
+
+    return rule
+
+
+def all_but_first(hf: HFConfig) -> list[bool]:
+    return [i > 0 for i in _indices(hf)]
+
+
+def granite(hf: HFConfig) -> list[bool]:
+    return [hf.integer("num_experts", minimum=0) > 0 for _ in _indices(hf)]
+
+
+def qwen(hf: HFConfig) -> list[bool]:
+    dense, step = hf.optional_list("mlp_only_layers") or (), hf.integer("decoder_sparse_step", 1)
+    has_experts = hf.integer("num_experts", minimum=0) > 0
+    return [has_experts and i not in dense and (i + 1) % step == 0 for i in _indices(hf)]
+
+
+def llama4(hf: HFConfig) -> list[bool]:
+    listed, step = hf.optional_list("moe_layers"), hf.integer("interleave_moe_layer_step", 1)
+    return [(i + 1) % step == 0 if listed is None else i in listed for i in _indices(hf)]
+
+
+def ernie(hf: HFConfig) -> list[bool]:
+    first = hf.integer("moe_layer_start_index", 1, minimum=0)
+    step = hf.integer("moe_layer_interval", 1)
+    last = hf.integer("moe_layer_end_index", -1, minimum=-1)
+    return [(i + 1) % step == 0 and first <= i and (last < 0 or i <= last) for i in _indices(hf)]
+
+
+def jamba(hf: HFConfig) -> list[bool]:
+    period = hf.integer("expert_layer_period", 2)
+    offset = hf.integer("expert_layer_offset", 1, minimum=0)
+    return [hf.integer("num_experts") > 1 and i % period == offset for i in _indices(hf)]
+
+
+def nemotron_h(hf: HFConfig) -> list[bool]:
+    kinds = hf.optional_list("layers_block_type") or hf["hybrid_override_pattern"]
+    return [kind in ("moe", "E") for kind in kinds]
+
+
+def _indices(hf: HFConfig) -> range:
+    return range(hf.integer("num_hidden_layers"))
