@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 from flax import nnx
 from helpers import assert_close, normal
-from tiny_models import SETTINGS, H, blocks_of, make_model, reload, state_of
+from tiny_models import SETTINGS, H, make_model, moe_modules, reload, state_of
 from torch_helpers import to_torch, torch, transformers
 
 from jmoe import interop
-from jmoe.interop.family import FAMILIES, family_of
+from jmoe.interop.families.builtin import BUILTIN_FAMILIES
+from jmoe.interop.family import family_of
 from jmoe.interop.files.hf_config import HFConfig
 from jmoe.testing import relative_error
 
@@ -23,7 +24,7 @@ LAYERS = [(family, 1) for family in SETTINGS] + [("deepseek_v4", 0)]
 
 @nnx.jit
 def run_jmoe(layer):
-    """The output, and the gradients of the parameters and the input."""
+    """Returns the output, the gradients of the parameters, and the gradient of the input."""
 
     def loss(layer, x):
         y, _ = layer(x, token_ids=TOKEN_IDS)
@@ -33,9 +34,10 @@ def run_jmoe(layer):
     return y, *gradients
 
 
-def run_torch(block):
+def run_torch(module):
+    """Returns the output and the input's gradient. The module keeps its parameters' gradients."""
     x = to_torch(X).requires_grad_()
-    y = block(x, to_torch(TOKEN_IDS)) if hasattr(block, "is_hash") else block(x)
+    y = module(x, to_torch(TOKEN_IDS)) if hasattr(module, "is_hash") else module(x)
     y = (y[0] if isinstance(y, tuple) else y).reshape(X.shape)
     y.backward(to_torch(COTANGENT))
     return y.detach().numpy(), x.grad.numpy()
@@ -52,22 +54,23 @@ def weights_of(folder):
 
 
 def test_every_family_is_tested():
-    assert {family.removesuffix("_text") for family in SETTINGS} == set(FAMILIES)
+    assert {family.removesuffix("_text") for family in SETTINGS} == set(BUILTIN_FAMILIES)
 
 
 @pytest.mark.parametrize(("family", "index"), LAYERS)
 def test_load_train_and_save(family, index, tmp_path):
     model, source = make_model(family), tmp_path / "source"
     model.save_pretrained(source)
-    assert interop.moe_layers(source) == list(blocks_of(model))
-    layer, block = interop.load_moe(source, index), blocks_of(model)[index]
+    assert interop.moe_layers(source) == list(moe_modules(model))
+    layer, module = interop.load_moe(source, index), moe_modules(model)[index]
 
     y, gradients, dx = jax.device_get(run_jmoe(layer))
-    holder = copy.deepcopy(model)  # Takes the gradients, to give them transformers' names.
+    # Writing the gradients into a copy of the model gives them the layout of transformers.
+    holder = copy.deepcopy(model)
     interop.to_torch(with_parameters(layer, gradients), holder, index)
-    expected = dict(zip(("output", "x"), run_torch(block), strict=True))
-    expected |= {name: p.grad.numpy() for name, p in block.named_parameters() if p.requires_grad}
-    actual = {"output": y, "x": dx} | blocks_of(holder)[index].state_dict()
+    expected = dict(zip(("output", "x"), run_torch(module), strict=True))
+    expected |= {name: p.grad.numpy() for name, p in module.named_parameters() if p.requires_grad}
+    actual = {"output": y, "x": dx} | moe_modules(holder)[index].state_dict()
     errors = {name: relative_error(actual[name], expected[name]) for name in expected}
     print(f"{family}: output {errors['output']:.1e}, worst {max(errors.values()):.1e}")
     assert all(error <= 1e-5 for error in errors.values()), errors
@@ -81,7 +84,7 @@ def test_load_train_and_save(family, index, tmp_path):
         trained.update_selection_bias(np.arange(8), rate=0.1)
     interop.save_checkpoint(source, tmp_path / "trained", {index: trained})
     after = run_jmoe(trained)[0]
-    assert_close(after, run_torch(blocks_of(reload(tmp_path / "trained"))[index])[0])
+    assert_close(after, run_torch(moe_modules(reload(tmp_path / "trained"))[index])[0])
     assert relative_error(after, y) > 0.01
 
     interop.save_checkpoint(tmp_path / "trained", tmp_path / "undone", {index: layer})
@@ -106,9 +109,9 @@ def test_absent_keys_have_the_defaults_of_transformers(family):
     full = json.loads(transformers.AutoConfig.for_model(family, **sizes).to_json_string(False))
 
     def read(content):
-        settings = HFConfig(content | {"model_type": family})
-        flags = family_of(settings).sparse_layers(settings)
-        return [flag and family_of(settings).config(settings, i) for i, flag in enumerate(flags)]
+        hf_config = HFConfig(content | {"model_type": family})
+        flags = family_of(hf_config).sparse_layers(hf_config)
+        return [flag and family_of(hf_config).config(hf_config, i) for i, flag in enumerate(flags)]
 
     assert any(read(full))
     assert read(sizes) == read(full)
@@ -133,7 +136,7 @@ def test_absent_keys_have_the_defaults_of_transformers(family):
 def test_other_settings(family, settings):
     model = make_model(family, **settings)
     y, _ = interop.from_torch(model, 1)(X)
-    assert_close(y, run_torch(blocks_of(model)[1])[0])
+    assert_close(y, run_torch(moe_modules(model)[1])[0])
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "llama4"])
@@ -146,7 +149,7 @@ def test_the_text_model_within_a_multimodal_one(family, tmp_path):
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     model.save_pretrained(tmp_path)
     y = run_jmoe(interop.load_moe(tmp_path, 1))[0]
-    assert_close(y, run_torch(blocks_of(model)[1])[0])
+    assert_close(y, run_torch(moe_modules(model)[1])[0])
 
 
 def test_stored_dtypes_are_kept_but_for_the_selection_bias(tmp_path):

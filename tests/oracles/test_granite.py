@@ -1,4 +1,4 @@
-"""Real layers of a real model, on their inputs from real text."""
+"""Three real layers of Granite against transformers, on their inputs from real text."""
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +16,14 @@ each_case = pytest.mark.parametrize(
 
 @pytest.fixture(scope="module")
 def granite():
-    """For each layer, its input and what transformers makes of it."""
-    from granite_inputs import capture
+    """For each layer, its input, and the output and gradients in transformers."""
+    from benchmarks.accuracy.granite_inputs import capture
 
-    return {i: (x, torch_results(block, x)) for i, (block, x) in capture([0, 12, 23]).items()}
+    return {i: (x, torch_results(module, x)) for i, (module, x) in capture([0, 12, 23]).items()}
 
 
 def load(index, devices=1, **keywords):
-    from granite_inputs import MODEL
+    from benchmarks.accuracy.granite_inputs import MODEL
 
     mesh = jax.make_mesh((devices,), ("expert",))
     parallel = jmoe.parallel.ExpertParallel(mesh) if devices > 1 else None

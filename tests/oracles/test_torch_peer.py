@@ -1,20 +1,21 @@
-"""The PyTorch peers of `benchmarks/kernels.py` and `benchmarks/layer.py`."""
+"""The PyTorch baselines of `benchmarks/gpu/kernels.py` and `benchmarks/cpu/layer.py`."""
 
 import sys
 
-import kernel_cases
 import numpy as np
 import pytest
-from contenders import jmoe_contender
-from peers import Peers
-from problems import SHAPES
-from race import Entry, check_agreement
-from workload import Workload
+
+from benchmarks.common.shapes import SHAPES
+from benchmarks.cpu.contenders import jmoe_contender
+from benchmarks.cpu.peers import Peers
+from benchmarks.cpu.race import Entry, check_agreement
+from benchmarks.cpu.workload import Workload
+from benchmarks.gpu import cases
 
 
 def test_grouped_mm_is_called_rightly():
-    product = kernel_cases.Product(num_experts=3, rows=40, n=32, k=64)
-    assert 0 < kernel_cases.torch_grouped_mm(product).error < 1e-2
+    product = cases.Product(num_experts=3, rows=40, n=32, k=64)
+    assert 0 < cases.torch_grouped_mm(product).error < 1e-2
 
 
 @pytest.mark.parametrize(("dtype", "train"), [("bfloat16", False), ("float32", True)])

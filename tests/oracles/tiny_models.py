@@ -1,9 +1,10 @@
-"""A tiny random transformers model of each family. They share sizes, and so compilations."""
+"""A tiny random transformers model of each family. Equal sizes let them share compilations."""
 
 import jax
 import numpy as np
 import pytest
 from flax import nnx
+from helpers import rare
 from torch_helpers import torch, transformers
 
 transformers.logging.disable_progress_bar()
@@ -26,6 +27,7 @@ _LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "v_head_dim": 8}
 _LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
 _INDEXED = _LATENT | {"index_n_heads": 2, "index_head_dim": 16}
 
+# By `model_type`, the settings of its config beyond `_COMMON`.
 SETTINGS = {
     "mixtral": _MIXTRAL | {"router_jitter_noise": 0.1},
     "minimax": _MIXTRAL | _FULL,
@@ -72,14 +74,17 @@ SETTINGS = {
 }
 
 
-def each_family(*quick, among=SETTINGS):
-    """Runs a test on a few families, and on all with --exhaustive."""
-    marked = [pytest.param(f, marks=() if f in quick else pytest.mark.exhaustive) for f in among]
-    return pytest.mark.parametrize("family", marked)
+def each_family(*quick):
+    """Parametrizes a test over the `quick` families, and over all of them with --exhaustive."""
+    return pytest.mark.parametrize("family", [rare(f, unless=f in quick) for f in SETTINGS])
 
 
 def make_model(family, **settings):
-    """The stock initializer leaves biases and routers at zero, where a wrong formula passes."""
+    """Returns a family's tiny model in evaluation mode, with `settings` added to its config.
+
+    Every weight is redrawn, since transformers leaves some biases and routers at zero, where a
+    wrong formula would pass.
+    """
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **_COMMON | SETTINGS[family] | settings)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
@@ -92,7 +97,7 @@ def make_model(family, **settings):
 
 
 def reload(folder, **keywords):
-    """A model whose files transformers has found nothing missing from, and nothing odd in."""
+    """Loads a folder in transformers, and checks that no tensor was missing or unexpected."""
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=torch.float32,
@@ -104,13 +109,13 @@ def reload(folder, **keywords):
     return model
 
 
-def blocks_of(model):
-    """The MoE block of each layer that has one."""
+def moe_modules(model):
+    """Returns the MoE module of each decoder layer that has one, by index."""
     found = [(name, module) for name, module in model.named_modules() if hasattr(module, "experts")]
     return {int(name.split(".")[-2]): module for name, module in found}
 
 
 def state_of(layer):
-    """A layer's arrays as bytes, by path."""
+    """Returns a layer's arrays as bytes, by path."""
     state = nnx.to_flat_state(nnx.state(layer, nnx.Not(nnx.RngState)))
     return {path: np.asarray(jax.device_get(v.get_value())).tobytes() for path, v in state}

@@ -1,4 +1,4 @@
-"""Moving arrays to and from PyTorch, and comparing a layer with a transformers block."""
+"""Moves arrays to and from PyTorch, and runs a layer or a transformers module for comparison."""
 
 import jax
 import jax.numpy as jnp
@@ -21,33 +21,33 @@ def raw_bytes(tensor):
     return tensor.contiguous().view(torch.uint8).numpy()
 
 
-def block_arrays(block, read):
-    """A standard block's parameters or gradients, under the paths that jmoe has for them."""
-    router = block.router if hasattr(block, "router") else block.gate
-    gate, up = read(block.experts.gate_up_proj).chunk(2, dim=1)
+def module_arrays(module, read):
+    """Returns `read(parameter)` for a module with fused experts, by the paths that jmoe has."""
+    router = module.router if hasattr(module, "router") else module.gate
+    gate, up = read(module.experts.gate_up_proj).chunk(2, dim=1)
     arrays = {
         "router.weight": read(router.weight),
         "experts.gate": gate,
         "experts.up": up,
-        "experts.down": read(block.experts.down_proj),
+        "experts.down": read(module.experts.down_proj),
     }
     return {name: tensor.detach().float().numpy() for name, tensor in arrays.items()}
 
 
-def torch_results(block, x, *arguments, arrays=block_arrays):
-    """The output and the gradients for a fixed cotangent."""
-    block.zero_grad()
+def torch_results(module, x, *arguments, arrays=module_arrays):
+    """Returns a module's output and gradients for a fixed cotangent, by name."""
+    module.zero_grad()
     tokens = to_torch(x).requires_grad_()
-    y = block(tokens, *arguments)
+    y = module(tokens, *arguments)
     y = (y[0] if isinstance(y, tuple) else y).reshape(x.shape)
     y.backward(to_torch(normal(*x.shape, seed=7)))
     return {"output": y.detach().numpy(), "x": tokens.grad.numpy()} | arrays(
-        block, lambda p: p.grad
+        module, lambda p: p.grad
     )
 
 
 def jax_results(layer, x, **keywords):
-    """The same for a layer."""
+    """Returns what `torch_results` does, for a jmoe layer."""
 
     def loss(layer, x):
         y, _ = layer(x, **keywords)

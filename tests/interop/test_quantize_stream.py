@@ -1,4 +1,4 @@
-"""`quantize_stream` on NumPy and JAX arrays. The oracles' tests give it torch's."""
+"""`quantize_stream` on NumPy and JAX arrays. `oracles/test_exports.py` gives it torch's."""
 
 import contextlib
 
@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from test_interop import BLOCK, SHAPES, TENSORS, UP, read, stacked, write
+from small_checkpoint import PREFIX, SHAPES, TENSORS, UP, read, stacked, write
 
 from jmoe import quant, reference
 from jmoe.interop import quantize_checkpoint, quantize_stream
 
 W, MESH = TENSORS[UP], jax.make_mesh((4,), ("x",), (AxisType.Explicit,))
-FUSED = {name: w for name, w in TENSORS.items() if not name.startswith(f"{BLOCK}experts.")}
-FUSED[f"{BLOCK}experts.gate_up_proj"] = np.concatenate([stacked("gate"), stacked("up")], axis=1)
-FUSED[f"{BLOCK}experts.down_proj"] = stacked("down")
+FUSED = {name: w for name, w in TENSORS.items() if not name.startswith(f"{PREFIX}experts.")}
+FUSED[f"{PREFIX}experts.gate_up_proj"] = np.concatenate([stacked("gate"), stacked("up")], axis=1)
+FUSED[f"{PREFIX}experts.down_proj"] = stacked("down")
 
 
 def stream(tensors, format="fp8_block", target="vllm", **keywords):
@@ -23,7 +23,7 @@ def stream(tensors, format="fp8_block", target="vllm", **keywords):
 
 
 def sharded(w):
-    """As a trainer holds it, on a mesh whose axes are Explicit."""
+    """Returns `w` as a trainer holds it, on a mesh whose axes are Explicit."""
     spec = PartitionSpec("x") if len(w) % 4 == 0 else PartitionSpec()
     return jax.device_put(w, NamedSharding(MESH, spec))
 
@@ -77,7 +77,7 @@ def test_a_tensor_is_judged_by_its_role(name, is_quantized):
 
 
 def test_gate_and_up_share_a_scale_even_if_the_trainer_reuses_its_buffer():
-    names, buffer = [f"{BLOCK}experts.0.{m}_proj.weight" for m in SHAPES][:2], np.empty_like(W)
+    names, buffer = [f"{PREFIX}experts.0.{m}_proj.weight" for m in SHAPES][:2], np.empty_like(W)
 
     def gather():
         for name, factor in zip(names, (4, 1), strict=True):

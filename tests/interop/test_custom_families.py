@@ -1,11 +1,11 @@
-"""Families of one's own, and multi-token prediction layers."""
+"""Families that a user registers, and multi-token prediction layers."""
 
 import dataclasses
 
 import numpy as np
 import pytest
 from helpers import assert_close, normal
-from test_interop import BLOCK, CONFIG, SHAPES, TENSORS, E, H, read, stacked, write
+from small_checkpoint import CONFIG, PREFIX, SHAPES, TENSORS, E, H, read, stacked, write
 
 import jmoe
 from jmoe import interop
@@ -21,11 +21,11 @@ def _forget_families():
     FAMILIES.update(before)
 
 
-def acme_config(settings, layer):
+def acme_config(hf_config, layer):
     return jmoe.MoEConfig(
-        hidden_size=settings["hidden_size"],
-        intermediate_size=settings["width"],
-        num_experts=settings["num_experts"],
+        hidden_size=hf_config["hidden_size"],
+        intermediate_size=hf_config["width"],
+        num_experts=hf_config["num_experts"],
         routing=jmoe.routing.TopK(1, normalize=False),
         activation="relu",
     )
@@ -67,7 +67,7 @@ def test_a_family_of_ones_own_loads_and_saves(tmp_path):
 
 
 def test_transposed_matrices_are_exported_only_under_a_plain_naming(tmp_path):
-    """As they lie, their blocks would run along the wrong axis."""
+    """Quantized as they are stored, their scale blocks would run along the wrong axis."""
     register_family("acme", ACME)
     source = write(tmp_path / "source", ACME_TENSORS, ACME_CONFIG, n_layers=1)
     with pytest.raises(ValueError, match="no spelling of acme in mxfp8"):
@@ -115,7 +115,7 @@ def as_deepseek(name):
     ("model_type", "prefix"), [("deepseek_v3", "model.layers.2."), ("qwen3_next", "mtp.layers.0.")]
 )
 def test_multi_token_prediction_layers(model_type, prefix, tmp_path):
-    """Layer 2 of the test model lies past the decoder's two."""
+    """With two decoder layers in the config, layer 2 of the checkpoint is the extra one."""
     config = CONFIG | {"model_type": model_type, "num_hidden_layers": 2}
     tensors = {n.replace("model.layers.2.", prefix): w for n, w in TENSORS.items()}
     tensors[f"{prefix}eh_proj.weight"] = normal(H, 2 * H)
@@ -131,7 +131,7 @@ def test_multi_token_prediction_layers(model_type, prefix, tmp_path):
 
     interop.save_checkpoint(source, tmp_path / "saved", {2: interop.load_moe(source, 1)})
     saved = stacked("up", read(tmp_path / "saved"), f"{prefix}mlp.")
-    np.testing.assert_array_equal(saved, stacked("up", tensors, BLOCK))
+    np.testing.assert_array_equal(saved, stacked("up", tensors, PREFIX))
 
     interop.quantize_checkpoint(source, tmp_path / "fp8", format="fp8_block", progress=False)
     assert interop.load_moe(tmp_path / "fp8", 2).experts.up.format == jmoe.quant.FP8_BLOCK

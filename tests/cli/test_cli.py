@@ -1,4 +1,4 @@
-"""`jmoe inspect`, `jmoe quantize` and the exit codes. The oracles' tests run `jmoe parity`."""
+"""`jmoe inspect`, `jmoe quantize` and the exit codes. `oracles/test_parity.py` has the rest."""
 
 import re
 import sys
@@ -6,13 +6,15 @@ from importlib.metadata import entry_points
 
 import numpy as np
 import pytest
-from test_interop import BLOCK, CODES, TENSORS, UP, hub, read, write  # noqa: F401
+from small_checkpoint import CODES, PREFIX, TENSORS, UP, mock_hub, read, write
 
 from jmoe import cli
 
 
 @pytest.fixture
 def run(capsys):
+    """A function that runs the command, and returns its status, its output and its errors."""
+
     def main(*arguments):
         status = cli.main(list(map(str, arguments)))
         out, errors = capsys.readouterr()
@@ -27,7 +29,7 @@ def test_the_command_is_installed():
 
 def test_inspect_groups_layers_and_lists_exports(run, tmp_path):
     status, out, _ = run("inspect", write(tmp_path))
-    size = sum(w.nbytes for name, w in TENSORS.items() if name.startswith(BLOCK))
+    size = sum(w.nbytes for name, w in TENSORS.items() if name.startswith(PREFIX))
     assert status == 0
     assert "qwen2_moe, with MoE in layers 1-2\n\nLayers 1-2\n" in out
     assert "experts.up [4, 256, 128] float32, from experts.{expert}.up_proj.weight\n" in out
@@ -44,7 +46,8 @@ def test_inspect_shows_formats(run, tmp_path):
     assert "Layers 1" not in run("inspect", tmp_path, "--layers", 2)[1]
 
 
-def test_inspect_does_not_download_a_whole_model(run, hub):  # noqa: F811
+def test_inspect_does_not_download_a_whole_model(run, tmp_path, monkeypatch):
+    hub = mock_hub(tmp_path, monkeypatch)
     status, out, _ = run("inspect", "org/model", "--revision", "v2")
     assert (status, "Only layer 1 is downloaded" in out) == (0, True)
     assert ("org/model", "b.safetensors", "v2") in hub

@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 from helpers import assert_close, normal, on_mesh
 from jax.sharding import AxisType
-from test_interop import BLOCK_FP8, CODES, SHAPES, E, H, read, stacked, write
+from small_checkpoint import BLOCK_FP8, CODES, SHAPES, E, H, read, stacked, write
 
 import jmoe
 from jmoe.interop import load_moe, save_checkpoint
@@ -20,14 +20,14 @@ LAYOUTS = {
 SHUFFLED = jmoe.parallel.Placement([3, 1, 2, 0, 3, 1], num_experts=E, num_ranks=2)
 
 
-def spread(layout="tensor, FSDP and replicas", axis_type=AxisType.Explicit):
+def parallel_for(layout="tensor, FSDP and replicas", axis_type=AxisType.Explicit):
     shape, keywords = LAYOUTS[layout]
     return on_mesh(shape, axis_type, **keywords)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_loaded_layer_lies_where_a_new_one_would(layout, tmp_path):
-    parallel = spread(layout)
+    parallel = parallel_for(layout)
     layer = load_moe(write(tmp_path), 1, parallel=parallel)
     new = nnx.eval_shape(lambda: jmoe.MoE(layer.config, parallel=parallel, rngs=nnx.Rngs(0)))
     for found, wanted in zip(*map(jax.tree.leaves, (layer, new)), strict=True):
@@ -44,7 +44,7 @@ def test_a_loaded_layer_lies_where_a_new_one_would(layout, tmp_path):
 )
 def test_sharded_codes_compute_what_one_device_does(axis_type, tmp_path):
     source, x = write(tmp_path, CODES, **BLOCK_FP8), normal(16, H)
-    layer = load_moe(source, 1, parallel=spread(axis_type=axis_type))
+    layer = load_moe(source, 1, parallel=parallel_for(axis_type=axis_type))
     codes = layer.experts.up.get_value()
     assert codes.values.addressable_shards[0].data.shape == (3, 128, 64)
     assert codes.scales.addressable_shards[0].data.shape == (3, 1, 1)
@@ -67,11 +67,11 @@ def test_saving_writes_each_expert_once_and_in_order(stored, tmp_path):
     if stored != "floats":  # Other codes than the layer's, so that every expert must be written.
         flipped = {name: tensor[::-1] for name, tensor in CODES.items()}
         destination = write(tmp_path / "flipped", flipped, **BLOCK_FP8)
-    layer = load_moe(*origin, parallel=spread())
+    layer = load_moe(*origin, parallel=parallel_for())
     layer.set_placement(SHUFFLED)
-    save_checkpoint(destination, tmp_path / "spread", {1: layer})
+    save_checkpoint(destination, tmp_path / "sharded", {1: layer})
     save_checkpoint(destination, tmp_path / "single", {1: load_moe(*origin)})
-    found, expected, before = map(read, (tmp_path / "spread", tmp_path / "single", destination))
+    found, expected, before = map(read, (tmp_path / "sharded", tmp_path / "single", destination))
     assert {n: t.tobytes() for n, t in found.items()} == {
         n: t.tobytes() for n, t in expected.items()
     }
@@ -87,7 +87,7 @@ def test_a_dead_rank_is_saved_from_its_replicas_or_not_at_all(tmp_path):
     up[:2] = np.nan
     layer.experts.up[...] = jax.device_put(up, layer.experts.up[...].sharding)
     save_checkpoint(source, tmp_path / "out", {1: layer})
-    expected = stacked("up", block="model.layers.2.mlp.")
+    expected = stacked("up", prefix="model.layers.2.mlp.")
     np.testing.assert_array_equal(stacked("up", read(tmp_path / "out")), expected)
 
     layer.mark_dead(1)
