@@ -1,6 +1,9 @@
-"""The peak memory of loading a layer, and how quantizing a checkpoint scales. Linux only.
+"""Measures the peak memory of loading a layer, and how quantizing a checkpoint scales.
 
-Each figure comes from a fresh process, on random bfloat16 checkpoints in a temporary folder.
+    python -m benchmarks.checkpoints [SOURCE ...]
+
+Each figure comes from fresh processes, on random bfloat16 checkpoints in a temporary folder. Layer
+0 of each SOURCE, a folder or a model id, is measured too. The script runs only on Linux.
 """
 
 import json
@@ -20,11 +23,12 @@ from safetensors.numpy import save_file
 
 import jmoe
 
-H, WIDTH, E, REPEATS = 2048, 768, 32, 3  # Qwen3-30B-A3B's experts, and a quarter as many.
+H, WIDTH, E = 2048, 768, 32  # Experts of Qwen3-30B-A3B's size, but a quarter as many.
+REPEATS = 3
 
 
 def write_model(folder: Path, num_layers: int, *, fused: bool = False) -> None:
-    """One shard for each layer."""
+    """Writes a Qwen3-MoE checkpoint that holds only MoE layers, each in a shard of its own."""
     rng, files = np.random.default_rng(0), {}
     shapes = {"gate.weight": (E, H)}
     if fused:
@@ -32,10 +36,10 @@ def write_model(folder: Path, num_layers: int, *, fused: bool = False) -> None:
     for e in range(0 if fused else E):
         for name, shape in (("gate", (WIDTH, H)), ("up", (WIDTH, H)), ("down", (H, WIDTH))):
             shapes[f"experts.{e}.{name}_proj.weight"] = shape
-    block = {n: rng.random(s, np.float32).astype(ml_dtypes.bfloat16) for n, s in shapes.items()}
+    weights = {n: rng.random(s, np.float32).astype(ml_dtypes.bfloat16) for n, s in shapes.items()}
     folder.mkdir()
     for layer in range(num_layers):
-        tensors = {f"model.layers.{layer}.mlp.{name}": w for name, w in block.items()}
+        tensors = {f"model.layers.{layer}.mlp.{name}": w for name, w in weights.items()}
         save_file(tensors, folder / f"{layer}.safetensors")
         files |= dict.fromkeys(tensors, f"{layer}.safetensors")
     config = {"model_type": "qwen3_moe", "hidden_size": H, "moe_intermediate_size": WIDTH}
@@ -45,12 +49,15 @@ def write_model(folder: Path, num_layers: int, *, fused: bool = False) -> None:
 
 
 def memory(field: str) -> int:
-    """`VmRSS` or its peak `VmHWM` in bytes. Both count the mapped pages of files."""
+    """Returns resident memory, `VmRSS`, or its peak, `VmHWM`, in bytes. Mapped files count."""
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def work(task: str, source: str, out: str) -> None:
-    """Runs in the fresh process. Starting JAX's backend counts as part of the task."""
+def run_task(task: str, source: str, out: str) -> None:
+    """Runs "load" or "quantize" in this fresh process, and prints the figures for `measure`.
+
+    Starting JAX's backend counts as part of the task.
+    """
     imports, start, cpu, size = memory("VmRSS"), time.perf_counter(), time.process_time(), 0
     if task == "load":
         size = sum(w.nbytes for w in jax.tree.leaves(jmoe.interop.load_moe(source, 0)))
@@ -60,8 +67,13 @@ def work(task: str, source: str, out: str) -> None:
     print(json.dumps([memory("VmHWM") - imports, *seconds, size]))
 
 
-def measure(task: str, source: object, out: Path) -> list[float]:
-    """Medians: peak bytes above the imports, seconds, CPU seconds, and the layer's bytes."""
+def measure(task: str, source: Path | str, out: Path) -> list[float]:
+    """Runs a task in fresh processes.
+
+    Returns:
+      The medians of the peak bytes beyond the imports, the seconds, the CPU seconds, and the bytes
+      of the loaded layer.
+    """
     command, runs = [sys.executable, "-m", __spec__.name, task, str(source), str(out)], []
     for _ in range(REPEATS):
         shutil.rmtree(out, ignore_errors=True)
@@ -84,7 +96,10 @@ def main() -> None:
             print(f"| {layers} | {size / 1e6:.0f} MB | {times} | {peak / 1e6:.0f} MB |")
 
         print("\n| Stored as | Layer | Peak above the imports | Ratio |\n|---|---|---|---|")
-        sources = {"A tensor for each expert": root / "2", "Fused": root / "fused"}
+        sources: dict[str, Path | str] = {
+            "A tensor for each expert": root / "2",
+            "Fused": root / "fused",
+        }
         sources |= {"Block FP8": root / "fp8"} | {source: source for source in sys.argv[1:]}
         for label, source in sources.items():
             peak, *_, size = measure("load", source, root / "unused")
@@ -92,4 +107,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    work(*sys.argv[1:]) if sys.argv[1:2] in (["load"], ["quantize"]) else main()
+    run_task(*sys.argv[1:]) if sys.argv[1:2] in (["load"], ["quantize"]) else main()

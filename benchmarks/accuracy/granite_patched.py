@@ -1,6 +1,9 @@
-"""Granite with its MoE blocks in jmoe: its greedy tokens, its speed, and each recipe's loss.
+"""Runs Granite with its MoE layers in jmoe, and compares it with plain transformers.
 
-With names of recipes as arguments, it measures only the loss under those.
+    python -m benchmarks.accuracy.granite_patched [RECIPE ...]
+
+It prints the greedy tokens and the time that both take, and then the loss under each recipe. Given
+the names of recipes, it prints only the loss under those.
 """
 
 import copy
@@ -24,20 +27,20 @@ ROUNDS = 5
 
 
 def load() -> tuple[transformers.PreTrainedModel, torch.Tensor]:
-    """The float32 model, and the prompt's token ids."""
+    """Returns the float32 model, and the prompt's token ids `[1, T]`."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(granite_inputs.MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(granite_inputs.MODEL, dtype="float32")
     return model, tokenizer(PROMPT, return_tensors="pt").input_ids
 
 
 def generate(model: transformers.PreTrainedModel, prompt: torch.Tensor) -> list[int]:
-    """The greedy continuation."""
+    """Returns the ids of the greedy continuation, without the prompt."""
     tokens = model.generate(prompt, do_sample=False, max_new_tokens=NEW_TOKENS)
     return tokens[0, prompt.shape[1] :].tolist()
 
 
 def compare_tokens(model: transformers.PreTrainedModel, prompt: torch.Tensor) -> None:
-    """Generates with and without the patch, in turns. The first round compiles, so is untimed."""
+    """Times generation with and without the patch, in turns, after one untimed run to compile."""
     models = {"transformers": model, "jmoe": jmoe.interop.patch_model(copy.deepcopy(model))}
     tokens = {name: generate(one, prompt) for name, one in models.items()}
     seconds: dict[str, list[float]] = {name: [] for name in models}

@@ -1,4 +1,9 @@
-"""Prints each recipe's error and size on real Granite layers, as a Markdown table."""
+"""Prints each recipe's error and size on real Granite layers, as a Markdown table.
+
+    python -m benchmarks.accuracy.recipes
+
+A layer's cell gives two errors in percent: that of the median token, and that of the whole output.
+"""
 
 import jax.numpy as jnp
 

@@ -1,7 +1,7 @@
-"""Trains the example model several ways, and prints a Markdown table.
+"""Trains the example language model in several ways, and prints a Markdown table.
 
-`recipes` compares held-out loss in bfloat16, fp8_block and mxfp8. `balance` compares expert load
-with no balancing, the balance loss and the selection bias.
+`recipes` compares the held-out loss in bfloat16, fp8_block and mxfp8. `balance` compares the load
+of the experts with no balancing, with the balance loss and with the selection bias.
 """
 
 import argparse
@@ -16,6 +16,7 @@ EVALUATIONS = 10
 
 
 def compare_recipes(steps: int, seeds: range, plot: Path | None) -> None:
+    """Prints each recipe's final held-out loss, and draws the curves to `plot` if it is given."""
     print(
         f"| Recipe | Held-out loss of each seed | Mean | Spread | Against bfloat16 |\n{'|---' * 5}|"
     )
@@ -33,22 +34,27 @@ def compare_recipes(steps: int, seeds: range, plot: Path | None) -> None:
 
 
 def draw(curves: dict[str, np.ndarray], steps: int, path: Path) -> None:
+    """Draws each recipe's losses `[seeds, EVALUATIONS]`, as they are and relative to bfloat16."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.4), layout="constrained")
-    left, right = figure.subplots(1, 2)
+    absolute, relative = figure.subplots(1, 2)
     x = np.linspace(0, steps, EVALUATIONS + 1)[1:]
     for name, losses in curves.items():
-        for axes, y in ((left, losses), (right, 100 * (losses / curves["bfloat16"].mean(0) - 1))):
+        for axes, y in (
+            (absolute, losses),
+            (relative, 100 * (losses / curves["bfloat16"].mean(0) - 1)),
+        ):
             axes.plot(x, y.mean(axis=0), label=name)
             axes.fill_between(x, y.min(axis=0), y.max(axis=0), alpha=0.15)
-    left.set(xlabel="step", ylabel="held-out loss, nats a byte")
-    right.set(xlabel="step", ylabel="against the mean of bfloat16, %")
-    left.legend(title="mean and range of the seeds")
+    absolute.set(xlabel="step", ylabel="held-out loss, nats a byte")
+    relative.set(xlabel="step", ylabel="against the mean of bfloat16, %")
+    absolute.legend(title="mean and range of the seeds")
     figure.savefig(path, dpi=110)
 
 
 def compare_balancing(steps: int, seeds: range) -> None:
+    """Prints how uneven the experts' load ends up under each way of balancing."""
     print(f"| Balancing | Busiest expert / mean, each seed | Mean held-out loss |\n{'|---' * 3}|")
     for balance in ("none", "loss", "bias"):
         options = {"recipe": "fp8_block", "balance": balance, "steps": steps}
