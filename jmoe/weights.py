@@ -1,7 +1,6 @@
-"""The weights of a set of experts."""
+"""`ExpertWeights`, the checks on it, and quantizing it."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,19 +25,31 @@ STATIC_SCALES = ("input_scale", "hidden_scale")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ExpertWeights:
-    """E experts, each `down @ activation(gate @ x, up @ x)`. A pytree.
+    """The weights of E experts, as a pytree. An expert computes `down @ act(gate @ x, up @ x)`.
 
-    Matrices are `[expert, out, in]`, as floats or as a `QuantizedArray`.
+    H is the hidden size and I the intermediate size. Matrices are `[expert, out, in]`, as in
+    PyTorch, and each is floats or a `QuantizedArray`.
 
     Attributes:
       gate: `[E, I, H]`, or `None` for ungated experts.
       up: `[E, I, H]`.
       down: `[E, H, I]`.
-      gate_bias, up_bias: `[E, I]`, optional.
+      gate_bias: `[E, I]`, optional.
+      up_bias: `[E, I]`, optional.
       down_bias: `[E, H]`, optional.
       input_scale: `[E]`, optional: the static scale of the input, under a recipe whose activations
         are per tensor or NVFP4. A token is quantized once for all experts, with the largest.
       hidden_scale: `[E]`, optional: the static scale of each expert's hidden activation.
+
+    Example:
+      >>> import jax.numpy as jnp
+      >>> import jmoe
+      >>> e, i, h = 4, 16, 8
+      >>> weights = jmoe.ExpertWeights(
+      ...     gate=jnp.ones((e, i, h)), up=jnp.ones((e, i, h)), down=jnp.ones((e, h, i))
+      ... )
+      >>> weights.down.shape
+      (4, 8, 16)
     """
 
     gate: jax.Array | QuantizedArray | None = None
@@ -54,7 +65,7 @@ class ExpertWeights:
 
 
 def matrices(weights: ExpertWeights) -> dict[str, MaybeQuantized]:
-    """The matrices that are present, by name."""
+    """Returns the matrices that are present, by name."""
     return {name: w for name in MATRICES if (w := getattr(weights, name)) is not None}
 
 
@@ -65,7 +76,7 @@ def float_fields(weights: ExpertWeights) -> frozenset[str]:
 
 
 def check_stored_format(name: str, w: MaybeQuantized, recipe: Recipe) -> None:
-    """Requires that codes are in the recipe's format, since they are never quantized again."""
+    """Requires a quantized matrix to be in the recipe's format, since it is never requantized."""
     if isinstance(w, QuantizedArray) and recipe.weights not in (None, w.format):
         raise ValueError(
             f"{name} holds codes in format '{w.format}', but recipe '{recipe}' asks for "
@@ -76,7 +87,7 @@ def check_stored_format(name: str, w: MaybeQuantized, recipe: Recipe) -> None:
 def check_matrix(
     name: str, w: MaybeQuantized, shape: tuple[int | str, ...], recipe: Recipe
 ) -> None:
-    """Requires floats, or codes in the format that the recipe asks for."""
+    """Requires a matrix of `shape`, as floats or in the recipe's format. A string is any size."""
     if not isinstance(w, QuantizedArray):
         check_floats(name, w, shape)
     else:
@@ -125,16 +136,17 @@ def check_weights(
                 )
 
 
-def _live(scales: Any, slot_experts: jax.Array | None) -> Any:
-    table = None if slot_experts is None else known_values(slot_experts)
-    if table is None or (values := known_values(scales)) is None or table.shape != values.shape:
+def _live(scales: jax.Array, slot_experts: jax.Array | None) -> jax.Array | np.ndarray:
+    """Returns the scales `[E]` of the slots that are not dead, or all if the values are traced."""
+    experts = None if slot_experts is None else known_values(slot_experts)
+    if experts is None or (values := known_values(scales)) is None or experts.shape != values.shape:
         return scales
-    return values[table >= 0]
+    return values[experts >= 0]
 
 
 @standard_promotion()
 def compute_dtype(dtype: DTypeLike | None, x: jax.Array, *weights: MaybeQuantized) -> np.dtype:
-    """`dtype` if given, else the promotion of the input and the float matrices, as in Flax."""
+    """Returns `dtype` if given, else the promotion of `x` and the float matrices, as in Flax."""
     if dtype is None:
         floats = [w.dtype for w in (x, *weights) if not isinstance(w, QuantizedArray)]
         dtype = jnp.result_type(*map(jax.dtypes.canonicalize_dtype, floats))
@@ -153,22 +165,18 @@ def change_recipe(weights: ExpertWeights, old: Recipe, new: Recipe) -> ExpertWei
 
 
 def quantize_weights(weights: ExpertWeights, recipe: Recipe) -> ExpertWeights:
-    """Quantizes the matrices that are still floats."""
+    """Quantizes the matrices that are still floats to `recipe.weights`."""
     if (format := recipe.weights) is None:
         raise ValueError(
             f"recipe '{recipe}' has no format for weights; pass one that has, such as 'fp8_block'"
         )
-    return _map_matrices(weights, lambda w: quantize(w, format), codes=False)
+    floats = {n: w for n, w in matrices(weights).items() if not isinstance(w, QuantizedArray)}
+    changes: dict[str, Any] = {name: quantize(w, format) for name, w in floats.items()}
+    return dataclasses.replace(weights, **changes)
 
 
 def dequantize_weights(weights: ExpertWeights, dtype: DTypeLike) -> ExpertWeights:
-    """Widens the matrices that are codes."""
-    return _map_matrices(weights, lambda w: w.dequantize(dtype), codes=True)
-
-
-def _map_matrices(
-    weights: ExpertWeights, function: Callable[[Any], Any], *, codes: bool
-) -> ExpertWeights:
-    """Replaces the codes, or the floats."""
-    chosen = {n: w for n, w in matrices(weights).items() if isinstance(w, QuantizedArray) == codes}
-    return dataclasses.replace(weights, **{name: function(w) for name, w in chosen.items()})
+    """Replaces the quantized matrices by floats of `dtype`."""
+    quantized = {n: w for n, w in matrices(weights).items() if isinstance(w, QuantizedArray)}
+    changes: dict[str, Any] = {name: w.dequantize(dtype) for name, w in quantized.items()}
+    return dataclasses.replace(weights, **changes)

@@ -1,15 +1,17 @@
-"""Guards for jmoe's code while JAX traces it."""
+"""Guards that keep jmoe's code correct under the caller's JAX settings and transformations."""
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NoReturn, TypeVar
 
 import jax
+
+Result = TypeVar("Result")
 
 
 @contextlib.contextmanager
 def standard_promotion() -> Iterator[None]:
-    """Lifts a caller's strict rank and dtype promotion, which are meant for their own code.
+    """Suspends a caller's strict rank and dtype promotion, which are meant for their own code.
 
     It decorates each entry point, and each rule of a VJP, which JAX traces after the call is over.
     """
@@ -18,11 +20,17 @@ def standard_promotion() -> Iterator[None]:
 
 
 def without_gradient(
-    function: Callable[..., Any], message: str, nondiff_argnums: tuple[int, ...] = ()
-) -> Callable[..., Any]:
-    """Makes differentiating `function` raise, where autodiff would be wrong in silence."""
+    function: Callable[..., Result], message: str, nondiff_argnums: tuple[int, ...] = ()
+) -> Callable[..., Result]:
+    """Wraps a function whose automatic derivative would be wrong, so that asking for it raises.
 
-    def refuse(*_: Any) -> Any:
+    Args:
+      function: The function to guard.
+      message: The text of the `TypeError`.
+      nondiff_argnums: The positions of the arguments that are not arrays.
+    """
+
+    def refuse(*_: object) -> NoReturn:
         raise TypeError(message)
 
     guarded = jax.custom_jvp(function, nondiff_argnums=nondiff_argnums)
@@ -30,7 +38,8 @@ def without_gradient(
     return guarded
 
 
-# An identity for the inside of a VJP, where floats are moved as integers, which have no tangent.
+# The identity on any pytree, which raises if it is differentiated. The rules of jmoe's VJPs pass
+# their inputs through it. They move floats as integers, so a second derivative would be zero.
 first_order = without_gradient(
     lambda x: x,
     "jmoe's experts have first-order gradients only; for a second derivative, use jmoe.reference "

@@ -1,4 +1,4 @@
-"""The grouped products on a CPU. The kernels multiply, and XLA applies the epilogues."""
+"""The grouped GEMMs on a CPU. The kernels multiply, and XLA applies the epilogues."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,7 +12,13 @@ from jax.typing import DTypeLike
 
 from jmoe.backends.base import Backend, BackendContext, ExpertsSpec
 from jmoe.backends.cpu import library, primitive
-from jmoe.backends.cpu.calls import Kernels, Terms, ToRows, ToTokens, WeightsGradient
+from jmoe.backends.cpu.calls import (
+    CombineCall,
+    CombineOperands,
+    GatherCall,
+    KernelOptions,
+    WgradCall,
+)
 from jmoe.backends.grouped.base import BiasAndWeight, Epilogue, GroupedGemm, Stage, WgradOperand
 from jmoe.backends.grouped.mlp import GroupedMlp
 from jmoe.backends.grouped.permute import Permutation, take, window
@@ -22,7 +28,8 @@ from jmoe.quant.operands import MaybeQuantized, Operand, View
 from jmoe.quant.rounding import encode_rows
 from jmoe.utils.meshes import zeros_beside
 
-# Rows are sorted by expert, so windows of them bound the memory and read few weights twice.
+# A long forward pass takes this many rows at a time, which bounds its memory. The rows are sorted
+# by expert, so few experts' weights are read twice.
 WINDOW_ROWS = 4096
 
 # Holds the name of the instruction set that tests force, or "". It is part of jit's cache key.
@@ -31,11 +38,11 @@ forced_instruction_set = jax.make_user_context(default_value="")
 
 @dataclasses.dataclass(frozen=True)
 class CpuGemm(GroupedGemm):
-    """Implements `GroupedGemm`.
+    """The GEMMs of the `cpu` backend.
 
     Attributes:
       may_fall_back: Whether a program that cannot call the kernels gets XLA's loops, or an error.
-      instruction_set: As in `Kernels`.
+      instruction_set: As in `KernelOptions`.
     """
 
     may_fall_back: bool
@@ -54,9 +61,6 @@ class CpuGemm(GroupedGemm):
             )
         return None
 
-    def tile_m(self, spec: ExpertsSpec) -> int:
-        return 1
-
     def gather_gemm(
         self,
         x: MaybeQuantized,
@@ -65,22 +69,23 @@ class CpuGemm(GroupedGemm):
         epilogue: Epilogue,
         dtype: np.dtype,
     ) -> Any:
-        kernels = self._kernels(xla.exact_dtype(x, weights))
+        options = self._options(xla.exact_dtype(x, weights))
         views = [w for w in weights if isinstance(w, View)]
 
         def multiply(*stacks: Operand) -> list[jax.Array]:
             bases, axes = zip(*map(_base_and_axis, stacks), strict=True)
-            return self._run(ToRows(kernels, axes[0], dtype), perm, x, bases)
+            return self._run(GatherCall(options, axes[0], dtype), perm, x, bases)
 
         if not views:
-            products = multiply(*weights)
+            results = multiply(*weights)
         elif views[0].rows is None:
-            products = [multiply(w)[0] for w in weights]
+            results = [multiply(w)[0] for w in weights]
         else:
             assert [view.base.shape for view in views] == [views[0].base.shape] * len(weights)
+            # Gate and up lie in one tensor, so one GEMM computes both.
             (fused,) = multiply(views[0])
-            products = [view.select(fused) for view in views]
-        return _finish(epilogue, products, perm)
+            results = [view.select(fused) for view in views]
+        return _apply_epilogue(epilogue, results, perm)
 
     def gemm_combine(
         self,
@@ -91,16 +96,17 @@ class CpuGemm(GroupedGemm):
         dtype: np.dtype,
         earlier: jax.Array | None = None,
     ) -> jax.Array:
+        """See `GroupedGemm`. The kernel adds its result to `earlier [T, N]`, in place."""
         assert isinstance(epilogue.function, BiasAndWeight)
         row_weights = epilogue.per_row if epilogue.function.weighs else None
         base, axis = _base_and_axis(weight)
-        terms = Terms([rows], [base], row_weights, epilogue.per_expert, earlier)
-        return self._run(ToTokens(self._kernels(dtype), axis), perm, terms)[0]
+        terms = CombineOperands([rows], [base], row_weights, epilogue.per_expert, earlier)
+        return self._run(CombineCall(self._options(dtype), axis), perm, terms)[0]
 
     def fused_mlp(
         self, x: MaybeQuantized, first: Stage, second: Stage, perm: Permutation, dtype: np.dtype
     ) -> tuple[jax.Array, Any] | None:
-        """Takes a long batch through the MLP in windows of rows, unless its products are kept."""
+        """Takes a long batch through the MLP in windows of rows, unless its results are saved."""
         format = first.epilogue.format
         if perm.num_rows <= WINDOW_ROWS or (isinstance(x, QuantizedArray) and format is None):
             return None
@@ -134,11 +140,11 @@ class CpuGemm(GroupedGemm):
         epilogue: Epilogue,
         dtype: np.dtype,
     ) -> Any:
-        # The product waits in memory for its epilogue. It could overflow in float16, and rounding
-        # it before it is quantized would flip codes.
-        is_narrow = dtype == jnp.bfloat16 and not isinstance(dy, QuantizedArray)
-        call = ToRows(self._kernels(dtype), 0, dtype if is_narrow else jnp.dtype(jnp.float32))
-        return _finish(epilogue, self._run(call, perm, dy, [weight]), perm)
+        # The result is stored before XLA applies the epilogue, and usually as float32: float16
+        # could overflow, and rounding to bfloat16 before a quantization would flip codes.
+        as_bfloat16 = dtype == jnp.bfloat16 and not isinstance(dy, QuantizedArray)
+        call = GatherCall(self._options(dtype), 0, dtype if as_bfloat16 else jnp.dtype(jnp.float32))
+        return _apply_epilogue(epilogue, self._run(call, perm, dy, [weight]), perm)
 
     def dgrad_combine(
         self,
@@ -147,8 +153,8 @@ class CpuGemm(GroupedGemm):
         perm: Permutation,
         dtype: np.dtype,
     ) -> jax.Array:
-        terms = Terms(list(rows), list(weights))
-        return self._run(ToTokens(self._kernels(dtype), 0), perm, terms)[0]
+        terms = CombineOperands(list(rows), list(weights))
+        return self._run(CombineCall(self._options(dtype), 0), perm, terms)[0]
 
     def wgrad(
         self,
@@ -158,7 +164,7 @@ class CpuGemm(GroupedGemm):
         dtype: np.dtype,
         out_dtype: np.dtype,
     ) -> jax.Array:
-        call = WeightsGradient(self._kernels(dtype), out_dtype)
+        call = WgradCall(self._options(dtype), out_dtype)
         return self._run(call, perm, cotangent, activation)[0]
 
     def bias_gradient(
@@ -167,10 +173,10 @@ class CpuGemm(GroupedGemm):
         row, dtype = WgradOperand(row_weights[:, None], False, None), jnp.dtype(jnp.float32)
         return self.wgrad(row, cotangent, perm, dtype, dtype)[:, 0]
 
-    def _kernels(self, dtype: DTypeLike) -> Kernels:
-        return Kernels(self.instruction_set, jnp.dtype(dtype))
+    def _options(self, dtype: DTypeLike) -> KernelOptions:
+        return KernelOptions(self.instruction_set, jnp.dtype(dtype))
 
-    def _run(self, call: Any, *arguments: Any) -> list[jax.Array]:
+    def _run(self, call: primitive.Call, *arguments: Any) -> list[jax.Array]:
         return primitive.run(call, *arguments, may_fall_back=self.may_fall_back)
 
 
@@ -180,13 +186,13 @@ def create(context: BackendContext) -> Backend:
 
 
 def _base_and_axis(weight: Operand) -> tuple[Operand, int]:
-    """What a forward product reads, and the axis of each matrix that it contracts."""
+    """Returns the array that a forward GEMM reads, and the axis of a matrix that it contracts."""
     if isinstance(weight, View):
         return weight.base, 0 if weight.is_transposed else 1
     return weight, 1
 
 
-def _finish(epilogue: Epilogue, products: list[jax.Array], perm: Permutation) -> Any:
+def _apply_epilogue(epilogue: Epilogue, results: list[jax.Array], perm: Permutation) -> Any:
     """Applies an epilogue to all rows at once, which XLA fuses into one pass."""
     per_expert = take(epilogue.per_expert, perm.experts)
-    return xla.apply_epilogue(epilogue.function, products, epilogue.per_row, per_expert)
+    return xla.apply_epilogue(epilogue.function, results, epilogue.per_row, per_expert)

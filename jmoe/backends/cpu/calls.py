@@ -1,4 +1,8 @@
-"""The three calls into the kernels, each beside the same product in plain XLA."""
+"""The three FFI calls into the kernels. Each implements `primitive.Call`.
+
+`weight_axis` is the axis of an expert's matrix that a GEMM contracts: 1 for `[N, K]`, as in the
+forward pass, and 0 for the backward pass or for a transposed `View`.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmoe.backends.cpu.operands import Described, describe, or_empty, prefixed
+from jmoe.backends.cpu.operands import FfiOperand, describe, or_empty, prefixed
 from jmoe.backends.grouped.base import BiasAndWeight, Epilogue, WgradOperand
 from jmoe.backends.grouped.permute import Permutation
 from jmoe.backends.xla import gemm as xla
@@ -16,8 +20,8 @@ from jmoe.quant.operands import MaybeQuantized, Operand
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernels:
-    """What every call is told.
+class KernelOptions:
+    """The settings that every call passes to the kernels.
 
     Attributes:
       instruction_set: One of the library's, or `""` for the fastest of the CPU that runs the call.
@@ -32,13 +36,24 @@ class Kernels:
         handler: str,
         results: list[jax.ShapeDtypeStruct],
         perm: Permutation,
-        operands: Sequence[Described],
+        operands: Sequence[FfiOperand],
         *others: jax.Array,
         in_place: bool = False,
         **attributes: Any,
     ) -> list[jax.Array]:
-        """Calls a handler of `cpu_kernels/ffi.cc`, whose result may replace the last argument."""
-        # A dispatcher that breaks its limit counts more rows than there are, and gets NaN later.
+        """Calls a handler of `cpu_kernels/ffi.cc`.
+
+        Args:
+          handler: Its name.
+          results: The shapes and dtypes of its results.
+          perm: Gives each expert's number of rows, and each row's token.
+          operands: The GEMM's operands.
+          others: Further buffers, which follow those of the operands.
+          in_place: Whether the result overwrites the last of `others`.
+          attributes: Further static arguments.
+        """
+        # If a dispatcher breaks `max_rows`, the sizes count more rows than exist. The caller
+        # replaces that result by NaN, but the kernels must stay within their buffers.
         sizes = jnp.clip(perm.num_rows - perm.starts, 0, perm.sizes)
         buffers = [sizes.astype(jnp.int32), perm.tokens.astype(jnp.int32)]
         buffers += [buffer for operand in operands for buffer in operand.buffers] + list(others)
@@ -58,10 +73,10 @@ class Kernels:
 
 
 @dataclasses.dataclass(frozen=True)
-class ToRows:
-    """`x[token] @ w[expert]` for each of some weights, contracting their `weight_axis`."""
+class GatherCall:
+    """The call that computes `x[token] @ w[expert]` for each row and each `w`: `[M, N]`."""
 
-    kernels: Kernels
+    options: KernelOptions
     weight_axis: int
     out_dtype: np.dtype
 
@@ -74,9 +89,9 @@ class ToRows:
     def native(
         self, perm: Permutation, x: MaybeQuantized, weights: Sequence[Operand]
     ) -> list[jax.Array]:
-        operands = [describe(operand, self.kernels.dtype) for operand in (x, *weights)]
+        operands = [describe(operand, self.options.dtype) for operand in (x, *weights)]
         results = self.results(perm, x, weights)
-        return self.kernels.call(
+        return self.options.call(
             "jmoe_to_rows", results, perm, operands, is_transposed=self.weight_axis == 1
         )
 
@@ -84,11 +99,18 @@ class ToRows:
         self, perm: Permutation, x: MaybeQuantized, weights: Sequence[Operand]
     ) -> list[jax.Array]:
         cast = Epilogue(lambda tiles, *_: [tile.astype(self.out_dtype) for tile in tiles])
-        return xla.gather_gemm(x, weights, perm, cast, self.kernels.dtype, self.weight_axis)
+        return xla.gather_gemm(x, weights, perm, cast, self.options.dtype, self.weight_axis)
 
 
-class Terms(NamedTuple):
-    """The operands of `ToTokens`: pairs of rows and weights, an epilogue's, and earlier sums."""
+class CombineOperands(NamedTuple):
+    """The operands of `CombineCall`.
+
+    Attributes:
+      rows, weights: Pairs of rows `[M, K]` and matrices, whose GEMMs are summed.
+      row_weights: `[M]`, a factor for each row.
+      bias: `[E, N]`, added to each row before that factor.
+      earlier: `[T, N]`, sums that the result is added to.
+    """
 
     rows: Sequence[MaybeQuantized]
     weights: Sequence[Operand]
@@ -98,46 +120,51 @@ class Terms(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class ToTokens:
-    """Each token's float32 sum of `row_weight * (sum(row @ w[expert]) + bias[expert])`."""
+class CombineCall:
+    """The call that sums `row_weight * (row @ w[expert] + bias[expert])` over each token's rows."""
 
-    kernels: Kernels
+    options: KernelOptions
     weight_axis: int
 
-    def results(self, perm: Permutation, terms: Terms) -> list[jax.ShapeDtypeStruct]:
-        width = terms.weights[0].shape[2 - self.weight_axis]
+    def results(self, perm: Permutation, operands: CombineOperands) -> list[jax.ShapeDtypeStruct]:
+        width = operands.weights[0].shape[2 - self.weight_axis]
         return [jax.ShapeDtypeStruct((perm.num_tokens, width), jnp.float32)]
 
-    def native(self, perm: Permutation, terms: Terms) -> list[jax.Array]:
-        return self.kernels.call(
+    def native(self, perm: Permutation, operands: CombineOperands) -> list[jax.Array]:
+        return self.options.call(
             "jmoe_to_tokens",
-            self.results(perm, terms),
+            self.results(perm, operands),
             perm,
-            [describe(operand, self.kernels.dtype) for operand in (*terms.rows, *terms.weights)],
-            or_empty(terms.row_weights),
-            or_empty(terms.bias),
-            or_empty(terms.earlier),
-            in_place=terms.earlier is not None,
+            [
+                describe(operand, self.options.dtype)
+                for operand in (*operands.rows, *operands.weights)
+            ],
+            or_empty(operands.row_weights),
+            or_empty(operands.bias),
+            or_empty(operands.earlier),
+            in_place=operands.earlier is not None,
             is_transposed=self.weight_axis == 1,
         )
 
-    def portable(self, perm: Permutation, terms: Terms) -> list[jax.Array]:
-        finish = BiasAndWeight(weighs=terms.row_weights is not None)
+    def portable(self, perm: Permutation, operands: CombineOperands) -> list[jax.Array]:
+        finish = BiasAndWeight(weighs=operands.row_weights is not None)
         epilogue = Epilogue(
             lambda tiles, *rest: finish([sum(tiles[1:], tiles[0])], *rest),
-            terms.row_weights,
-            terms.bias,
+            operands.row_weights,
+            operands.bias,
         )
-        dtype = self.kernels.dtype
-        total = xla.gemm_combine(terms.rows, terms.weights, perm, epilogue, dtype, self.weight_axis)
-        return [total if terms.earlier is None else terms.earlier + total]
+        dtype = self.options.dtype
+        total = xla.gemm_combine(
+            operands.rows, operands.weights, perm, epilogue, dtype, self.weight_axis
+        )
+        return [total if operands.earlier is None else operands.earlier + total]
 
 
 @dataclasses.dataclass(frozen=True)
-class WeightsGradient:
-    """Each expert's `cotangent.T @ activation`."""
+class WgradCall:
+    """The call that computes each expert's `cotangent.T @ activation`: `[E, N, K]`."""
 
-    kernels: Kernels
+    options: KernelOptions
     out_dtype: np.dtype
 
     def results(
@@ -149,11 +176,11 @@ class WeightsGradient:
     def native(
         self, perm: Permutation, cotangent: WgradOperand, activation: WgradOperand
     ) -> list[jax.Array]:
-        return self.kernels.call(
+        return self.options.call(
             "jmoe_weights_gradient",
             self.results(perm, cotangent, activation),
             perm,
-            [describe(f.values, self.kernels.dtype, f.format) for f in (cotangent, activation)],
+            [describe(f.values, self.options.dtype, f.format) for f in (cotangent, activation)],
             cotangent_by_token=cotangent.by_token,
             activation_by_token=activation.by_token,
         )
@@ -161,5 +188,5 @@ class WeightsGradient:
     def portable(
         self, perm: Permutation, cotangent: WgradOperand, activation: WgradOperand
     ) -> list[jax.Array]:
-        dtype = self.kernels.dtype
+        dtype = self.options.dtype
         return [xla.XlaGemm().wgrad(cotangent, activation, perm, dtype, self.out_dtype)]

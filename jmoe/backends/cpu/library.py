@@ -1,4 +1,4 @@
-"""Opening the compiled kernels, and registering them with XLA."""
+"""Loads the compiled kernels, and registers them with XLA."""
 
 import ctypes
 import functools
@@ -13,7 +13,12 @@ _REINSTALL = "run `pip install --force-reinstall --no-cache-dir --no-deps -v` on
 
 
 class Library(NamedTuple):
-    """The instruction sets that the kernels can use here, the fastest first, or why none can."""
+    """The result of loading the kernels.
+
+    Attributes:
+      instruction_sets: Those that the kernels can use on this CPU, the fastest first.
+      failure: Why the kernels cannot be used, or `None`.
+    """
 
     instruction_sets: tuple[str, ...] = ()
     failure: str | None = None

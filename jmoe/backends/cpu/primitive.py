@@ -13,12 +13,17 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.sharding import PartitionSpec
+from jax.tree_util import PyTreeDef
 
 from jmoe.utils.tracing import first_order, standard_promotion
 
 
 class Call(Hashable, Protocol):
-    """One product in two ways. All three methods take the same pytrees of arrays."""
+    """One GEMM, written twice. All three methods take the same pytrees of arrays.
+
+    `results` returns the shapes and dtypes of the results, `native` computes them with the kernels,
+    and `portable` with plain XLA.
+    """
 
     def results(self, *arguments: Any, **keywords: Any) -> list[jax.ShapeDtypeStruct]: ...
     def native(self, *arguments: Any, **keywords: Any) -> list[jax.Array]: ...
@@ -26,7 +31,10 @@ class Call(Hashable, Protocol):
 
 
 def run(call: Call, *arguments: Any, may_fall_back: bool) -> list[jax.Array]:
-    """`call.native(*arguments)` where that can run. Elsewhere `call.portable`, or an error."""
+    """Runs `call.native(*arguments)` in a program that can call the kernels.
+
+    Any other program gets `call.portable` if `may_fall_back`, and raises as it is lowered if not.
+    """
     leaves, tree = jax.tree.flatten(arguments)
     return _call_p.bind(*first_order(leaves), call=call, tree=tree, may_fall_back=may_fall_back)
 
@@ -45,9 +53,9 @@ _compiled = jax.jit(_call_p.bind, static_argnames=("call", "tree", "may_fall_bac
 
 
 @_call_p.def_abstract_eval
-def _result_types(*types: Any, call: Call, tree: Any, may_fall_back: bool) -> list[Any]:
-    # Under `shard_map`, `varying_alike` has made the arguments vary over the same axes, but for
-    # constants. The results vary over those too.
+def _result_types(*types: Any, call: Call, tree: PyTreeDef, may_fall_back: bool) -> list[Any]:
+    # Under `shard_map`, `varying_alike` has made the arguments vary over the same axes, except
+    # for constants. The results vary over those axes too.
     model = max(types, key=lambda found: len(found.mat.varying))
     return [
         model.update(
@@ -60,8 +68,8 @@ def _result_types(*types: Any, call: Call, tree: Any, may_fall_back: bool) -> li
     ]
 
 
-def _obstacle(module: Any) -> str | None:
-    """Why the program that is being lowered cannot call the kernels, if it cannot."""
+def _obstacle(module: mlir.ModuleContext) -> str | None:
+    """Returns why the program that is being lowered cannot call the kernels, if it cannot."""
     if module.lowering_parameters.for_export:
         return "an exported program cannot call into jmoe"
     if tuple(module.platforms) != ("cpu",):
@@ -72,7 +80,11 @@ def _obstacle(module: Any) -> str | None:
 
 
 def _lower(
-    context: mlir.LoweringRuleContext, *values: Any, call: Call, tree: Any, may_fall_back: bool
+    context: mlir.LoweringRuleContext,
+    *values: Any,
+    call: Call,
+    tree: PyTreeDef,
+    may_fall_back: bool,
 ) -> Any:
     obstacle = _obstacle(context.module_context)
     if obstacle and not may_fall_back:
@@ -86,7 +98,7 @@ def _lower(
 def _batch(
     leaves: Sequence[jax.Array], axes: Sequence[int | None], **parameters: Any
 ) -> tuple[list[jax.Array], list[int]]:
-    """One call for each element. Arguments without the batch axis, as weights are, stay put."""
+    """Makes one call for each element of a `vmap`. Arguments without the batch axis are shared."""
     mapped = {
         i: jax.numpy.moveaxis(leaves[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
     }

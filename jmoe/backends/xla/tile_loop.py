@@ -1,11 +1,15 @@
-"""A loop over the occupied row tiles of a perm, in plain XLA."""
+"""A loop in plain XLA over the tiles that hold rows. A tile is consecutive rows of one expert.
+
+Shapes must be static, so a GEMM is compiled for several tile heights. Each tile then runs at the
+lowest height that holds its rows.
+"""
 
 import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +20,17 @@ from jmoe.utils.meshes import zeros_beside
 from jmoe.utils.tracing import first_order
 
 Carry = TypeVar("Carry")
+Result = TypeVar("Result")
+Tree = TypeVar("Tree")
 
-_TALLEST, _FEW_ROWS = 512, 2
-# Below this many weights an expert, more heights cost more time to compile than they save.
+_TALLEST = 512
+# An expert with at most this many rows goes through `gemv.py`, one row at a time.
+_FEW_ROWS = 2
+# If an expert has fewer weights than this, more heights take longer to compile than they save.
 _SMALL_EXPERT = 2**17
-# A height that is this share of the next one saves too few rows to be worth compiling.
+# A height that is at least this share of the next one saves too few rows to be worth compiling.
 _CLOSE = 0.9
+# The floats that XLA:CPU can slice and scatter without converting them.
 _MOVABLE = [jnp.float32, *[jnp.bfloat16] * (jax.version.__version_info__ >= (0, 12, 1))]
 
 
@@ -32,9 +41,9 @@ class Tile:
     Attributes:
       expert: The expert.
       is_first: Whether the tile starts at the expert's first row.
-      rows: `[m]`, the rows, with `M` past the expert's last.
-      tokens: `[m]`, their tokens, with `T` past the expert's last row.
-      valid: `[m, 1]`, which of them are the expert's.
+      rows: `[m]`, the index of each row, or M past the expert's last row.
+      tokens: `[m]`, the token of each row, or T past the expert's last row.
+      valid: `[m, 1]`, whether each row belongs to the expert.
     """
 
     expert: jax.Array
@@ -43,16 +52,19 @@ class Tile:
     tokens: jax.Array
     valid: jax.Array
 
-    def of_expert(self, tree: Any) -> Any:
-        """This expert's slice of every array `[E, ...]`."""
+    def of_expert(self, tree: Tree) -> Tree:
+        """Returns this expert's slice of every array `[E, ...]`."""
         return jax.tree.map(
             lambda x: lax.dynamic_index_in_dim(bits(x), self.expert, 0, False).view(x.dtype), tree
         )
 
 
 def bits(x: jax.Array) -> jax.Array:
-    """An array in a dtype that XLA:CPU moves as it is. Most narrow floats it would widen first."""
-    if x.dtype in _MOVABLE:  # A view of a whole array is a copy of it.
+    """Views an array in a dtype that XLA:CPU moves as it is.
+
+    To slice most floats of under 32 bits, XLA:CPU would first upcast the whole array.
+    """
+    if x.dtype in _MOVABLE:  # A view of a whole array costs a copy, so avoid it if possible.
         return first_order(x)
     return first_order(x).view(f"uint{8 * x.dtype.itemsize}")
 
@@ -60,15 +72,15 @@ def bits(x: jax.Array) -> jax.Array:
 def tile_heights(
     perm: Permutation, expert_size: int, multiple: int = 1, *, single_rows: bool = False
 ) -> tuple[int, ...]:
-    """The heights to compile a product for, in ascending order.
+    """Returns the tile heights to compile a GEMM for, in ascending order.
 
     Each tile pays for reading its expert's weights, and then for all of its rows, used or not. So
     one height fits nearly every expert under even routing, and the others catch skewed loads.
 
     Args:
-      perm: The perm.
+      perm: Gives the number of tokens and the expected rows of an expert.
       expert_size: The number of weights that one tile multiplies by.
-      multiple: What the tallest height, at which an expert is cut, must be a multiple of.
+      multiple: The tallest height, at which an expert's rows are cut, is a multiple of this.
       single_rows: Whether to add a height of 1, in which experts with few rows go row by row.
     """
     mean = perm.rows_per_expert
@@ -90,7 +102,7 @@ def tile_heights(
 
 
 def _round_up(rows: float) -> int:
-    """To a height that XLA:CPU multiplies well. With one row, it would widen the weights first."""
+    """Rounds up to a height that XLA:CPU multiplies well. For one row it upcasts all weights."""
     step = 4 if rows <= 4 else 16
     return step * math.ceil(rows / step)
 
@@ -98,18 +110,21 @@ def _round_up(rows: float) -> int:
 def for_each_tile(
     perm: Permutation,
     heights: tuple[int, ...],
-    compute: Callable[[Tile], Any],
-    store: Callable[[Tile, Any, Carry], Carry],
+    compute: Callable[[Tile], Result],
+    store: Callable[[Tile, Result, Carry], Carry],
     init: Carry,
 ) -> Carry:
-    """Computes and stores each tile that holds rows, in one loop for each height."""
+    """Runs `carry = store(tile, compute(tile), carry)` for each tile, in one loop for each height.
+
+    Returns the last carry. The first is `init`.
+    """
     table = _Table(perm, heights)
 
     def visit(index: int, steps: jax.Array, i: jax.Array, carry: Carry) -> Carry:
         tile = table.tile(steps[i], heights[index])
         run = functools.partial(compute, tile)
         zeros = jax.tree.map(lambda x: zeros_beside(steps, x.shape, x.dtype), jax.eval_shape(run))
-        # Always true. Without a conditional, XLA converts all experts' weights to slice one out.
+        # The condition is always true. Without it, XLA converts all experts to slice one out.
         return store(tile, lax.cond(tile.valid[0, 0], run, lambda: zeros), carry)
 
     for index in range(len(heights)):
@@ -122,11 +137,14 @@ def for_each_tile(
 def for_each_tile_in_order(
     perm: Permutation,
     heights: tuple[int, ...],
-    compute: Callable[[Tile], Any],
-    store: Callable[[Tile, Any, Carry], Carry],
+    compute: Callable[[Tile], Result],
+    store: Callable[[Tile, Result, Carry], Carry],
     init: Carry,
 ) -> Carry:
-    """The same, expert by expert, for results whose shape does not depend on the height."""
+    """Does what `for_each_tile` does, but in one loop that visits the tiles in the order of rows.
+
+    The shape of `compute`'s result must not depend on the tile's height.
+    """
     table = _Table(perm, heights)
     branches = [lambda i, height=height: compute(table.tile(i, height)) for height in heights]
 
@@ -138,7 +156,10 @@ def for_each_tile_in_order(
 
 
 class _Table:
-    """The tiles of a perm. An expert is cut at the tallest height, or else into single rows."""
+    """Lists the tiles: each one's expert, first row, number of rows and index into `heights`.
+
+    An expert's rows are cut at the tallest height or, if there are very few, into single rows.
+    """
 
     def __init__(self, perm: Permutation, heights: tuple[int, ...]) -> None:
         tallest, few = heights[-1], _FEW_ROWS if heights[0] == 1 else 1
@@ -151,7 +172,7 @@ class _Table:
         firsts, sizes, cuts = take((ends - counts, perm.sizes, cuts), self.experts)
         self.offsets = (steps - firsts) * cuts
         self.sizes = jnp.minimum(sizes - self.offsets, cuts)
-        # -1 past the last tile, where the size is not positive.
+        # The index is -1 past the last tile, where the size is not positive.
         self.height_index = jnp.sum(self.sizes[:, None] > jnp.array([0, *heights[:-1]]), 1) - 1
 
     def tile(self, step: jax.Array, height: int) -> Tile:
