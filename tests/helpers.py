@@ -31,17 +31,16 @@ PALLAS_BACKENDS = [
 ]
 # The `backend` fixture turns each of these into "cpu", with that instruction set forced.
 CPU_BACKENDS = [f"cpu-{name}" for name in library.load().instruction_sets]
-BACKENDS = ["xla", *CPU_BACKENDS, *PALLAS_BACKENDS]
 DISPATCHES = ["all_to_all", "ragged", "low_latency", "all_gather", "replicated", "split_active"]
 
 
 def rare(*values, unless=False, **keywords):
-    """A case of a parametrized test that runs only under `--exhaustive`."""
+    """Marks a case of a parametrized test that runs only under `--exhaustive`."""
     return pytest.param(*values, marks=[] if unless else [pytest.mark.exhaustive], **keywords)
 
 
 def on_mesh(shape, axis_type=jax.sharding.AxisType.Auto, **keywords):
-    """An `ExpertParallel` over (expert,) or over (data, expert, tensor)."""
+    """Returns an `ExpertParallel` over (expert,) or over (data, expert, tensor)."""
     names = ("expert",) if len(shape) == 1 else ("data", "expert", "tensor")
     if len(shape) > 1:
         keywords |= {"data_axes": ("data",), "tensor_axis": "tensor"}
@@ -50,7 +49,7 @@ def on_mesh(shape, axis_type=jax.sharding.AxisType.Auto, **keywords):
 
 
 def routings(shape, num_experts):
-    """A layer's keywords that force two experts on each token, for the loads that matter."""
+    """Returns, for each load that matters, a call's keywords that give each token two experts."""
     count = int(np.prod(shape))
     noise = np.random.default_rng(0).gumbel(size=(count, num_experts))
     zipf = np.argsort(1.2 * np.log(1 + np.arange(num_experts)) - noise, axis=1)[:, :2]
@@ -68,10 +67,12 @@ def routings(shape, num_experts):
 
 
 def normal(*shape, seed=0, dtype=np.float32, scale=1.0):
+    """Draws a NumPy array that depends only on the seed and the shape."""
     return (scale * np.random.default_rng([seed, *shape]).standard_normal(shape)).astype(dtype)
 
 
 def random_weights(e, i, h, *, dtype=np.float32, gated=True, biases=False):
+    """Draws `e` experts of intermediate size `i` and hidden size `h`."""
     arrays = {
         "gate": normal(e, i, h, seed=1, dtype=dtype, scale=h**-0.5) if gated else None,
         "up": normal(e, i, h, seed=2, dtype=dtype, scale=h**-0.5),
@@ -84,13 +85,14 @@ def random_weights(e, i, h, *, dtype=np.float32, gated=True, biases=False):
 
 
 def random_routing(t, e, k, seed=0):
+    """Draws `k` distinct experts of `e`, and their weights, for each of `t` tokens."""
     rng = np.random.default_rng(seed)
     ids = np.argsort(rng.random((t, e)), axis=1)[:, :k].astype(np.int32)
     return jmoe.Routing(ids, rng.uniform(0.1, 1, (t, k)).astype(np.float32))
 
 
 def scalar_experts(*factors, size=1):
-    """Ungated experts that multiply a positive input by their factor, under `activation="relu"`."""
+    """Makes experts that multiply a positive input by their factor, under `activation="relu"`."""
     eye = np.eye(size, dtype=np.float32)
     return jmoe.ExpertWeights(
         up=np.stack([eye] * len(factors)), down=np.stack([np.float32(f) * eye for f in factors])
@@ -98,7 +100,7 @@ def scalar_experts(*factors, size=1):
 
 
 def make_layer(config=CONFIG, *, seed=0, **keywords):
-    """A layer whose biases are not zero. Keywords go to the config or the layer."""
+    """Makes a layer whose biases are not zero. Keywords go to the config or the layer."""
     fields = {field.name for field in dataclasses.fields(config)}
     config = dataclasses.replace(config, **{n: keywords.pop(n) for n in fields & set(keywords)})
     layer = jmoe.MoE(config, rngs=nnx.Rngs(seed), **keywords)
@@ -111,6 +113,8 @@ def make_layer(config=CONFIG, *, seed=0, **keywords):
 
 
 def abstract_qwen3(backend, recipe=None, frozen=False):
+    """Returns the shapes of a layer of Qwen3-30B-A3B, with quantized weights if `frozen`."""
+
     def make():
         layer = jmoe.MoE(
             QWEN3, recipe=recipe, backend=backend, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)
@@ -126,14 +130,14 @@ def with_gradients(function, **keywords):
     """Turns a `fused_moe` into a function that gives the output and every gradient by name."""
 
     def run(x, routing, weights, cotangent):
-        def call(x, slot_weights, weights):
-            changed = dataclasses.replace(routing, weights=slot_weights)
+        def call(x, routing_weights, weights):
+            changed = dataclasses.replace(routing, weights=routing_weights)
             return function(x, changed, weights, **keywords)
 
         y, pull_back = jax.vjp(call, x, routing.weights, weights)
-        dx, d_slots, dw = pull_back(cotangent.astype(y.dtype))
+        dx, d_routing, dw = pull_back(cotangent.astype(y.dtype))
         gradients = {n: w for n, w in vars(dw).items() if w is not None and "scale" not in n}
-        return {"output": y, "x": dx, "routing": d_slots, **gradients}
+        return {"output": y, "x": dx, "routing": d_routing, **gradients}
 
     return run
 
@@ -148,7 +152,7 @@ gradient_step = jax.jit(nnx.grad(_loss, argnums=(0, 1), has_aux=True))
 
 
 def layer_gradients(layer, x, **keywords):
-    """The output, the statistics, and the gradients of a loss that includes every balance term."""
+    """Returns the output, the statistics, and the gradients of a loss with every balance term."""
     gradients, (y, stats) = gradient_step(layer, x, keywords)
     return jax.device_get((y, stats, gradients))
 

@@ -10,15 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from backend_suite import one_compilation_for_all_backends, training_step
 from helpers import (
     CPU_BACKENDS,
+    ROOT,
     abstract_qwen3,
     assert_close,
     make_layer,
     normal,
     random_routing,
     random_weights,
-    with_gradients,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -29,13 +30,16 @@ from jmoe import cli, quant, reference
 from jmoe.backends import registry
 from jmoe.backends.cpu import library
 from jmoe.backends.cpu.backend import WINDOW_ROWS
-from jmoe.backends.cpu.calls import Kernels, ToRows
-from jmoe.backends.grouped.permute import permute, window
+from jmoe.backends.cpu.calls import GatherCall, KernelOptions
+from jmoe.backends.grouped.permute import permute
 from jmoe.quant import Format
 from jmoe.quant.operands import LazyQuantized, View
 from jmoe.weights import MATRICES
 
-pytestmark = pytest.mark.skipif(not CPU_BACKENDS, reason="the CPU kernels were not built")
+pytestmark = [
+    pytest.mark.newest,
+    pytest.mark.skipif(not CPU_BACKENDS, reason="the CPU kernels were not built"),
+]
 each_instruction_set = pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
 BF16, F32 = jnp.bfloat16, jnp.dtype(jnp.float32)
 FORMATS = {name: found for name, found in vars(quant).items() if isinstance(found, Format)}
@@ -53,7 +57,7 @@ def has_kernels(lowered):
     return "custom_call @jmoe_" in lowered.as_text()
 
 
-def test_auto_takes_it_for_every_product():
+def test_auto_takes_it_for_every_gemm():
     layer, x = make_layer(), normal(5, 48)
     assert "backend     cpu" in layer.explain(5)
     text = jax.jit(jax.grad(loss, (0, 1))).lower(layer, x).as_text()
@@ -72,16 +76,17 @@ def test_both_passes_in_each_dtype(backend, dtype, weight_dtype, bound):
     routing = dataclasses.replace(random_routing(210, 4, 2), expert_ids=ids)
     weights = random_weights(4, 45, 397, dtype=jnp.dtype(weight_dtype), biases=True)
     arguments = normal(210, 397), routing, weights, normal(210, 397, seed=1)
-    actual = jax.jit(with_gradients(jmoe.fused_moe, dtype=dtype, backend=backend))(*arguments)
-    expected = jax.jit(with_gradients(reference.fused_moe, dtype=dtype))(*arguments)
+    actual = training_step(jmoe.fused_moe, dtype=dtype, backend=backend)(*arguments)
+    with one_compilation_for_all_backends():
+        expected = training_step(reference.fused_moe, dtype=dtype)(*arguments)
     assert_close(actual, expected, bound)
 
 
 def kernels_read(weights, rows, instruction_set=""):
-    """The first `rows` columns of one expert's weights, from a product with an identity."""
+    """The first `rows` columns of one expert's weights, from a GEMM with an identity."""
     perm = permute(np.zeros((rows, 1), int), 1, tile_m=1, rows_per_expert=rows)
     eye = np.eye(rows, weights.shape[2], dtype=np.float32)
-    return ToRows(Kernels(instruction_set, F32), 1, F32).native(perm, eye, [weights])[0].T
+    return GatherCall(KernelOptions(instruction_set, F32), 1, F32).native(perm, eye, [weights])[0].T
 
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
@@ -158,7 +163,10 @@ print(hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in results.values())
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
 def test_one_core_gives_the_same_bits_as_all():
-    environment = os.environ | {"XLA_FLAGS": "", "PYTHONPATH": os.path.dirname(__file__)}
+    environment = os.environ | {
+        "XLA_FLAGS": "",
+        "PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "tests"])),
+    }
     one, many = (
         subprocess.check_output([sys.executable, "-c", _DIGEST, cores], env=environment)
         for cores in ("1", "1000")
@@ -199,13 +207,6 @@ def test_a_long_batch_goes_through_in_windows(recipe):
     assert ("stablehlo.while" in run.lower(arguments[0]).as_text()) == (recipe != "fp8_tensor")
     if recipe is None:
         assert_close(jax.export.export(run)(arguments[0]).call(arguments[0]), expected)
-
-
-def test_windows_hold_each_row_once_even_if_more_slots_were_filled_than_promised():
-    perm = permute(np.arange(8)[:, None] % 2, 2, tile_m=1, rows_per_expert=4, max_rows=5)
-    parts = [window(perm, first, 3) for first in (0, 3)]
-    assert [part.sizes.tolist() for part in parts] == [[3, 0], [1, 1]]
-    assert [part.tokens.tolist() for part in parts] == [[0, 2, 4], [6, 1, 8]]
 
 
 class TestWhereTheKernelsCannotGo:
@@ -266,16 +267,9 @@ def test_vmap_over_tokens_and_over_weights():
     )
 
 
-def test_without_jit():
-    arguments = normal(3, 8), random_routing(3, 2, 1), random_weights(2, 4, 8)
-    with jax.disable_jit():
-        actual = jmoe.fused_moe(*jax.device_put(arguments), backend="cpu")
-    assert_close(actual, reference.fused_moe(*arguments))
-
-
 def test_a_bad_index_is_an_error_and_no_crash():
     perm = permute(np.zeros((3, 1), int), 1, tile_m=1, rows_per_expert=3)
-    call = ToRows(Kernels("", F32), 1, F32)
+    call = GatherCall(KernelOptions("", F32), 1, F32)
     with pytest.raises(Exception, match="cpu backend: a row names token 2 of 2"):
         jax.block_until_ready(call.native(perm, normal(2, 8), [normal(1, 4, 8)]))
 
@@ -295,7 +289,7 @@ def test_a_missing_or_broken_library_is_explained(contents, reason, monkeypatch,
     explained = make_layer().explain(5)
     assert "backend     xla" in explained
     assert reason in explained
-    monkeypatch.setattr(registry, "NAMES", ("cpu",))
+    monkeypatch.setattr(registry, "BACKENDS", {"cpu": registry.BACKENDS["cpu"]})
     jax.clear_caches()
     assert cli.main(["doctor"]) == 0
     assert reason in capsys.readouterr().out

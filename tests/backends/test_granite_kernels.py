@@ -1,11 +1,9 @@
 """A real layer through the Pallas interpreters, against the output that transformers gave."""
 
-from pathlib import Path
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, median_token_error
+from helpers import ROOT, assert_close, median_token_error
 
 import jmoe
 
@@ -15,7 +13,7 @@ pytestmark = pytest.mark.model
 @pytest.mark.parametrize("backend", ["hopper", "tpu", "xla"])
 @pytest.mark.parametrize(("recipe", "bound"), [(None, 0.01), ("fp8_block", 0.06)])
 def test_real_layer(backend, recipe, bound):
-    saved = np.load(Path(__file__).parents[1] / "build/granite.npz")  # `make test-model` writes it.
+    saved = np.load(ROOT / "build/granite.npz")  # `make test-model` writes it.
     x, expected = saved["x"][0, :32], saved["y"][0, :32]
     layer = jmoe.interop.load_moe(
         str(saved["model"]), int(saved["layer"]), backend=backend, recipe=recipe, dtype=jnp.bfloat16

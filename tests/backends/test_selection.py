@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import pytest
 from helpers import PALLAS_BACKENDS, assert_close, make_layer, normal
@@ -11,7 +12,13 @@ from jax.sharding import Mesh
 import jmoe
 from jmoe import reference
 
+pytestmark = pytest.mark.newest
 BF16 = jnp.bfloat16
+
+
+class Doubled(jmoe.GLU):
+    def __call__(self, gate, up):
+        return 2 * super().__call__(gate, up)
 
 
 @pytest.mark.parametrize("backend", PALLAS_BACKENDS)
@@ -41,6 +48,7 @@ def test_layer_lowers_to_its_kernels(backend, recipe):
         ("tpu", {"recipe": "mxfp8"}, "only as FP8 by FP8"),
         ("tpu", {"recipe": "w4a16"}, "widens FP8, MXFP8 and MXFP4 weights"),
         ("tpu", {"activation": lambda gate, up: gate * up}, "custom activation"),
+        ("tpu", {"activation": Doubled()}, "custom activation"),
     ],
 )
 def test_named_backend_refuses_with_its_reason(backend, keywords, reason):
@@ -56,3 +64,11 @@ def test_interpreter_is_not_remembered_by_jit():
         assert "not tpu     it needs a TPU" in make_layer().explain(4)
     with pytest.raises(ValueError, match=r"needs a TPU.*'cpu'"):
         call(layer, x)
+
+
+def test_gradients_can_be_traced_after_the_interpreters_context_has_ended():
+    layer, x = make_layer(backend="tpu"), normal(4, 48)
+    with jmoe.testing.interpret_kernels():
+        traced = jax.make_jaxpr(lambda x: layer(x)[0].sum())(x)
+    gradient = jax.grad(lambda x: jax.extend.core.jaxpr_as_fun(traced)(x)[0])
+    assert "pure_callback" in str(jax.make_jaxpr(gradient)(x))

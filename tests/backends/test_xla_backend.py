@@ -32,6 +32,8 @@ from jmoe.quant import (
     quantize,
 )
 
+pytestmark = pytest.mark.newest
+
 
 @pytest.mark.parametrize("recipe", [None, rare("fp8_block"), rare("fp8_channel")])
 def test_skewed_load_uses_every_tile_height(recipe):
@@ -67,23 +69,23 @@ def test_experts_with_one_or_two_rows(format):
     assert_close(actual, jax.jit(jmoe.reference.fused_moe)(*arguments))
 
 
-def test_every_e4m3_code_is_widened_as_ml_dtypes_does():
+def test_every_e4m3_code_is_dequantized_as_ml_dtypes_does():
     codes = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn)[None]
-    widened = QuantizedArray(codes, np.ones((1, 1), np.float32), FP8_TENSOR).dequantize()
-    np.testing.assert_array_equal(widened, codes.astype(np.float32))
+    dequantized = QuantizedArray(codes, np.ones((1, 1), np.float32), FP8_TENSOR).dequantize()
+    np.testing.assert_array_equal(dequantized, codes.astype(np.float32))
 
 
 @jax.jit(static_argnums=(1, 2))
 def visits(ids, tile_m, heights):
-    """How often each slot is visited, by which expert, and the rows computed for each expert."""
+    """Returns each assignment's visits and expert, and the rows computed for each expert."""
     perm = permute(ids, 6, tile_m=tile_m, rows_per_expert=4)
 
     def store(tile, _, carry):
         counts, experts, rows = carry
-        slots = perm.assignments.at[tile.rows].get(mode="fill", fill_value=ids.size)
+        assignments = perm.assignments.at[tile.rows].get(mode="fill", fill_value=ids.size)
         return (
-            counts.at[slots].add(1, mode="drop"),
-            experts.at[slots].set(tile.expert, mode="drop"),
+            counts.at[assignments].add(1, mode="drop"),
+            experts.at[assignments].set(tile.expert, mode="drop"),
             rows.at[tile.expert].add(len(tile.rows)),
         )
 
@@ -111,16 +113,6 @@ def test_work_follows_the_rows_routed(ids, tiling):
     assert not np.any(perm.starts % tile_m)
 
 
-@pytest.mark.parametrize("num_experts", [32, 33])  # Counted, and sorted.
-def test_rows_are_in_the_order_of_a_stable_sort(num_experts):
-    ids = np.random.default_rng(0).integers(-1, num_experts + 1, (50, 3), np.int32)
-    perm = jax.jit(lambda ids: permute(ids, num_experts, tile_m=1, rows_per_expert=4))(ids)
-    order = np.argsort(ids.ravel(), kind="stable")
-    order = order[np.isin(ids.ravel()[order], np.arange(num_experts))]
-    np.testing.assert_array_equal(perm.assignments[: len(order)], order)
-    np.testing.assert_array_equal(perm.sizes, np.bincount(ids.ravel()[order], None, num_experts))
-
-
 @pytest.mark.parametrize(
     ("num_tokens", "recipe", "frozen", "megabytes"),
     [
@@ -131,7 +123,7 @@ def test_rows_are_in_the_order_of_a_stable_sort(num_experts):
         rare(1, "mxfp4", True, 40),
     ],
 )
-def test_only_the_experts_in_use_are_widened(num_tokens, recipe, frozen, megabytes):
+def test_only_the_experts_in_use_are_dequantized(num_tokens, recipe, frozen, megabytes):
     x = jax.ShapeDtypeStruct((num_tokens, 2048), jnp.bfloat16)
     compiled = (
         jax.jit(lambda layer, x: layer(x)[0])

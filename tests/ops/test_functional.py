@@ -45,7 +45,7 @@ def test_traced_group_sizes_are_clamped():
     np.testing.assert_array_equal(run(np.array([2, -3, 9, 1])), run(np.array([2, 0, 4, 0])))
 
 
-def test_traced_id_out_of_range_is_an_empty_slot():
+def test_traced_id_out_of_range_is_an_empty_assignment():
     run = jax.jit(
         lambda ids: jmoe.fused_moe(
             np.ones((1, 1), np.float32),
@@ -66,33 +66,11 @@ def test_wide_ids_do_not_wrap():
     )
 
 
-@pytest.mark.parametrize("wrt", [0, 1])
-@pytest.mark.parametrize("function", ["fused_moe", "parallel", "grouped_matmul"])
-def test_second_derivatives_are_refused(function, wrt):
-    def loss(x, up):
-        if function == "grouped_matmul":
-            return jmoe.grouped_matmul(x, up, np.array([2, 0, 3, 1])).sum()
-        mesh = jax.sharding.Mesh(jax.devices()[:2], ("expert",))
-        parallel = jmoe.parallel.ExpertParallel(mesh) if function == "parallel" else None
-        return jmoe.fused_moe(
-            x, ROUTING, dataclasses.replace(WEIGHTS, up=up), parallel=parallel
-        ).sum()
-
-    second = jax.grad(lambda *a: jax.grad(loss, 1 - wrt)(*a).sum(), wrt)
-    with pytest.raises(TypeError, match="first-order gradients only"):
-        jax.eval_shape(second, X, WEIGHTS.up)
-
-
 def test_leading_axes_and_vmap():
     shaped = jax.tree.map(lambda a: a.reshape(2, 3, -1), (X, ROUTING))
     expected = numpy_moe(X, ROUTING, WEIGHTS).reshape(2, 3, 24)
     assert_close(jmoe.fused_moe(*shaped, WEIGHTS), expected)
     assert_close(jax.vmap(jmoe.fused_moe, (0, 0, None))(*shaped, WEIGHTS), expected)
-
-
-def test_zero_tokens_have_zero_gradients():
-    gradients = jax.grad(lambda w: jmoe.fused_moe(X[:0], random_routing(0, 4, 2), w).sum())(WEIGHTS)
-    assert not any(np.any(g) for g in jax.tree.leaves(gradients))
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,7 @@ class TestRouting:
         assert layer(ONE)[0].item() == 1
 
     @pytest.mark.parametrize(("ids", "expected"), [([2, 2], 3), ([0, -1], 0.25)])
-    def test_repeated_ids_and_empty_slots(self, ids, expected):
+    def test_repeated_ids_and_empty_assignments(self, ids, expected):
         assert toy_moe(ONE, [ids], [[0.25, 0.75]]).item() == expected
 
     def test_replay_of_padded_sequences_under_fp8(self):
@@ -140,13 +140,13 @@ class TestRouting:
         assert_close(replayed, pad(y, 0), 1e-6)
 
     @pytest.mark.parametrize("count", [1, 2])
-    def test_an_empty_slot_has_no_gradient(self, count):
+    def test_an_empty_assignment_has_no_gradient(self, count):
         gradient = jax.jit(
             jax.grad(lambda w: toy_moe(ONE, [[1, -1]], w, parallel=ranks(count)).sum())
         )
         assert gradient(np.array([[0.5, 0]], np.float32)).tolist() == [[2, 0]]
 
-    def test_router_gradient_with_empty_slots_is_the_same_on_two_ranks(self):
+    def test_router_gradient_with_empty_assignments_is_the_same_on_two_ranks(self):
         layers = [
             toy_layer(1, 2, 3, 4, routing=TopK(2, normalize=False), parallel=ranks(n))
             for n in (1, 2)
@@ -289,6 +289,7 @@ class TestFp8:
         np.testing.assert_array_equal(output(layer), expected)
 
 
+@pytest.mark.newest
 class TestExpertParallel:
     @each_dispatch("all_to_all", "replicated")
     @pytest.mark.parametrize(("k", "count"), [(1, 2), (2, 4)])
