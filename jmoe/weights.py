@@ -1,7 +1,7 @@
 """`ExpertWeights`, the checks on it, and quantizing it."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -136,12 +136,12 @@ def check_weights(
                 )
 
 
-def _live(scales: jax.Array, slot_experts: jax.Array | None) -> jax.Array | np.ndarray:
+def _live(scales: jax.Array, slot_experts: jax.Array | None) -> jax.Array:
     """Returns the scales `[E]` of the slots that are not dead, or all if the values are traced."""
     experts = None if slot_experts is None else known_values(slot_experts)
     if experts is None or (values := known_values(scales)) is None or experts.shape != values.shape:
         return scales
-    return values[experts >= 0]
+    return cast(jax.Array, values[experts >= 0])  # Left as NumPy, so that it is never traced.
 
 
 @standard_promotion()

@@ -21,6 +21,7 @@ from jmoe.quant.formats import Format
 from jmoe.quant.operands import MaybeQuantized
 from jmoe.quant.rounding import encode, static_scale
 from jmoe.routing.protocol import Routing
+from jmoe.utils.tracing import standard_promotion
 from jmoe.weights import MATRICES, ExpertWeights, float_fields
 
 # The hidden size is large enough to reuse each stage of a kernel's pipeline.
@@ -101,6 +102,7 @@ def _run_trial(backend: Backend, spec: ExpertsSpec) -> str | None:
     return None
 
 
+@standard_promotion()
 def _errors(backend: Backend, spec: ExpertsSpec, device: jax.Device) -> dict[str, float]:
     """Returns the relative L2 difference from `xla` of the output and of each gradient."""
     with jax.default_device(device):
@@ -166,7 +168,7 @@ def _arguments(spec: ExpertsSpec) -> tuple[jax.Array, Routing, ExpertWeights, ja
     )
     names = MATRICES[-len(spec.stored_formats) :]
     fields = {n: matrix(n, format) for n, format in zip(names, spec.stored_formats, strict=True)}
-    optional = {}
+    optional: dict[str, jax.Array] = {}
     if "bias" in spec.features:
         optional |= {f"{name}_bias": normal(e, fields[name].shape[1]) for name in names}
     if "static_scales" in spec.features and spec.recipe.activations:

@@ -106,8 +106,8 @@ def run_layer(
     spec = meshes.spec_of(batch.x)
     # A pytree of specs, in the shape of the statistics.
     specs: dict[str, Any] = {field.name: PartitionSpec() for field in dataclasses.fields(MoEStats)}
-    stats_specs = MoEStats(**specs | {"expert_ids": PartitionSpec(*spec[:-1])})
-    return meshes.with_auto_axes(run, options.mesh, (spec, stats_specs))(parameters, batch)
+    specs["expert_ids"] = PartitionSpec(*spec[:-1])
+    return meshes.with_auto_axes(run, options.mesh, (spec, MoEStats(**specs)))(parameters, batch)
 
 
 def route(config: MoEConfig, training: bool, parameters: Parameters, batch: Batch) -> Routed:
