@@ -1,3 +1,17 @@
-"""Fused grouped GEMMs in Pallas. Users reach them through `backend=`; nothing here is public."""
+"""Grouped GEMMs with fused epilogues, written in Pallas. They take arrays and return arrays.
+
+Nothing here is public. Users choose the kernels with `backend=`, and `jmoe.backends.pallas` calls
+them.
+
+base.py       what every architecture implements, and the types of its arguments
+api.py        the entry points: describing a GEMM, and running it on one architecture
+codes.py      arithmetic on FP8 and FP4 codes and their scales, shared by the architectures
+interpret.py  running a kernel on the CPU, in one of Pallas's interpreters
+hopper/       the kernels for NVIDIA Hopper GPUs
+tpu/          the kernels for TPUs
+
+To add an architecture, add a folder whose `architecture.py` defines `ARCHITECTURE`, a
+`base.Architecture`. `api.Kernels` finds the folder by its name.
+"""
 
 __all__: list[str] = []

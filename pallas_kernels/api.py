@@ -1,89 +1,122 @@
-"""The front door of the kernels: epilogues on pytrees, and the choice to interpret."""
+"""The entry points of the kernels: describe a GEMM with `make_gemm_call`, and run it on `Kernels`.
+
+The kernels themselves take flat lists of arrays. This file lets an epilogue take and return
+pytrees, and sends a kernel to its interpreter where that is asked for.
+"""
 
 import dataclasses
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.tree_util import PyTreeDef
 
 from jmoe.pallas_kernels.base import (
+    Architecture,
     Arrays,
-    Factors,
     Gemm,
     Matrix,
     Operands,
     Output,
     Requantize,
-    Schedule,
     Store,
     SumRows,
     Target,
     Term,
+    TileSchedule,
+    WgradOperands,
 )
-from jmoe.pallas_kernels.interpret import Interpreter, run_interpreted
+from jmoe.pallas_kernels.interpret import Arguments, Interpreter, Results, run_interpreted
+
+PyTree = Any
 
 
 @dataclasses.dataclass(frozen=True)
 class RowSum:
-    """An epilogue's result of which only each row's sum is kept."""
+    """A result of an epilogue, marked so that only the sum of each of its rows is stored."""
 
-    tile: jax.Array
+    tile: Array
 
 
-class Product(NamedTuple):
-    """A product over rows, ready for a kernel."""
+class GemmCall(NamedTuple):
+    """A GEMM with its operands, ready for the kernel of any architecture.
+
+    Attributes:
+      gemm: The static part.
+      operands: The arrays.
+      result_tree: The structure of the pytree that the caller's epilogue returns.
+    """
 
     gemm: Gemm
     operands: Operands
-    tree: Any  # The structure of the epilogue's result.
+    result_tree: PyTreeDef
 
 
-def make_schedule(group_sizes: jax.Array, num_rows: int, tile_rows: int) -> Schedule:
-    """The tiles of `num_rows` rows, from each expert's number of rows without its padding."""
-    ends = jnp.cumsum(-(-group_sizes // tile_rows), dtype=jnp.int32)
-    tiles = jnp.arange(num_rows // tile_rows)
-    return Schedule(jnp.sum(tiles[:, None] >= ends[:-1], 1, dtype=jnp.int32), jnp.pad(ends, (1, 0)))
-
-
-def make_product(
-    terms: list[Term],
-    schedule: Schedule,
-    *,
-    tile_rows: int,
-    epilogue: Callable[[Arrays, Any, Any], Any],
-    per_row: Any = None,
-    per_expert: Any = None,
-    tokens: jax.Array | None = None,
-    transposed: bool = False,
-    requantize: Requantize | None = None,
-) -> Product:
-    """Describes a product. The arguments are those of `Gemm` and `Operands`, except:
+def make_schedule(group_sizes: Array, num_rows: int, tile_m: int) -> TileSchedule[Array]:
+    """Assigns the row tiles to the experts.
 
     Args:
-      epilogue: An elementwise function of the list of products and of the pytrees `per_row` and
-        `per_expert`. It returns a pytree of arrays and `RowSum`s.
-      requantize: What becomes of the first of those arrays.
+      group_sizes: `[E]`, each expert's number of rows without its padding.
+      num_rows: M, the number of all rows, with the padding and the idle tiles.
+      tile_m: The rows of a tile.
+    """
+    ends = jnp.cumsum(-(-group_sizes // tile_m), dtype=jnp.int32)
+    tiles = jnp.arange(num_rows // tile_m)
+    tile_experts = jnp.sum(tiles[:, None] >= ends[:-1], 1, dtype=jnp.int32)
+    return TileSchedule(tile_experts, jnp.pad(ends, (1, 0)))
+
+
+def make_gemm_call(
+    terms: list[Term[Array]],
+    schedule: TileSchedule[Array],
+    *,
+    tile_m: int,
+    epilogue: Callable[[Arrays, PyTree, PyTree], PyTree],
+    per_row: PyTree = None,
+    per_expert: PyTree = None,
+    tokens: Array | None = None,
+    transposed: bool = False,
+    requantize: Requantize | None = None,
+) -> GemmCall:
+    """Describes a GEMM whose epilogue works on pytrees.
+
+    Args:
+      terms: The operands. `Operands` says how the terms add up to accumulators.
+      schedule: The expert of each row tile.
+      tile_m: The rows of a tile.
+      epilogue: An elementwise function of the list of accumulators and of the pytrees `per_row`
+        and `per_expert`, with a float32 tile for each array. It returns a pytree of tiles and
+        `RowSum`s.
+      per_row: A pytree of arrays `[M]` or `[M, N]`.
+      per_expert: A pytree of arrays `[E, N]`.
+      tokens: `[M]`, the token of each row, if the kernel is to gather its lhs from `[T, K]`.
+      transposed: Whether the weights are `[E, K, N]`, and not `[E, N, K]`.
+      requantize: If given, the first tile that the epilogue returns is quantized in this way.
     """
     row_leaves, expert_leaves = jax.tree.leaves(per_row), jax.tree.leaves(per_expert)
     inputs_tree = jax.tree.structure((per_row, per_expert))
     outputs: list[Output] = []
-    trees = []
+    result_trees = []
 
-    def on_leaves(products: Arrays, rows: Arrays, experts: Arrays) -> Arrays:
-        result = epilogue(products, *jax.tree.unflatten(inputs_tree, rows + experts))
+    def flat_epilogue(accumulators: Arrays, per_row: Arrays, per_expert: Arrays) -> Arrays:
+        result = epilogue(accumulators, *jax.tree.unflatten(inputs_tree, per_row + per_expert))
         leaves, tree = jax.tree.flatten(result)
-        trees.append(tree)
+        result_trees.append(tree)
         outputs[:] = [SumRows() if isinstance(x, RowSum) else Store(x.dtype) for x in leaves]
         return [x.tile if isinstance(x, RowSum) else x for x in leaves]
 
-    width = terms[0].weights[0].values.shape[2 if transposed else 1]
-    tile = jax.ShapeDtypeStruct((tile_rows, width), jnp.float32)
+    # Tracing the epilogue once fills `outputs` and `result_trees`.
+    n = terms[0].weights[0].values.shape[2 if transposed else 1]
+    tile = ShapeDtypeStruct((tile_m, n), jnp.float32)
     counts = len(terms[0].weights), len(row_leaves), len(expert_leaves)
-    jax.eval_shape(on_leaves, *([tile] * count for count in counts))
+    jax.eval_shape(flat_epilogue, *([tile] * count for count in counts))
+
+    gemm = Gemm(tile_m, n, transposed, flat_epilogue, (requantize or outputs[0], *outputs[1:]))
     operands = Operands(
         schedule,
         tokens,
@@ -91,72 +124,94 @@ def make_product(
         [x.astype(jnp.float32) if x.ndim == 1 else x for x in row_leaves],
         [x.astype(jnp.float32) for x in expert_leaves],
     )
-    kinds = (requantize or outputs[0], *outputs[1:])
-    return Product(Gemm(tile_rows, width, transposed, on_leaves, kinds), operands, trees[0])
+    return GemmCall(gemm, operands, result_trees[0])
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
-    """One architecture's kernels. Its Pallas is imported only when one is called.
+    """The kernels of one architecture, for one device.
 
     Attributes:
-      interpreter: If given, they run on the CPU.
+      architecture: The name of the architecture's folder in this package.
+      target: The device.
+      interpreter: If given, the kernels run on the CPU in an interpreter with these settings.
     """
 
-    architecture: Literal["hopper", "tpu"]
+    architecture: str
     target: Target
     interpreter: Interpreter | None = None
 
-    def multiply(self, product: Product) -> Any:
-        """The epilogue's result for all rows."""
-        kernel = functools.partial(self.load("gemm").multiply, product.gemm)
-        return product.tree.unflatten(self._run(kernel, product.operands, _types(product)))
+    def gemm(self, call: GemmCall) -> PyTree:
+        """Runs a GEMM, and returns the pytree of its epilogue for all rows.
 
-    def can_chain(self, first: Product, second: Product) -> bool:
-        """Whether `chain` can run these."""
-        return self.architecture == "tpu" and self.load("mlp").fits(first, second, self.target)
+        Each tile becomes an array `[M, N]`, each `RowSum` an array `[M]`, and a requantized tile a
+        `Matrix`.
+        """
+        kernel = functools.partial(self._load().gemm, call.gemm)
+        return call.result_tree.unflatten(self._run(kernel, call.operands, _result_types(call)))
 
-    def chain(self, first: Product, second: Product) -> tuple[Any, Any]:
-        """Both results from one kernel. The first's first output, which is `None` in its result,
-        takes the place of the second's left operand."""
-        kernel = functools.partial(self.load("mlp").multiply, first.gemm, second.gemm)
-        types = _types(first)[1:], _types(second)
-        kept, results = self._run(kernel, (first.operands, second.operands), types)
-        return first.tree.unflatten([None, *kept]), second.tree.unflatten(results)
+    def fused_mlp(self, first: GemmCall, second: GemmCall) -> tuple[PyTree, PyTree] | None:
+        """Runs two GEMMs as one fused MLP, which never stores the activation between them.
 
-    def weight_gradient(self, factors: Factors, dtype: np.dtype) -> jax.Array:
-        """Each expert's product, `[E, N, K]`."""
-        num_experts = len(factors.schedule.first_tiles) - 1
-        shape = num_experts, factors.left.values.shape[1], factors.right.values.shape[1]
-        kernel = functools.partial(self.load("weight_gradient").multiply, dtype)
-        return self._run(kernel, factors, jax.ShapeDtypeStruct(shape, dtype))
+        Args:
+          first: The GEMM whose first output is the hidden activation.
+          second: The GEMM that multiplies the hidden activation. Its own lhs is a placeholder.
 
-    def load(self, name: str) -> Any:
-        """A module of the architecture."""
-        return importlib.import_module(f"jmoe.pallas_kernels.{self.architecture}.{name}")
+        Returns:
+          What `gemm` returns for each GEMM, with `None` for the hidden activation. Or `None`,
+          if the architecture has no fused MLP that fits these GEMMs.
+        """
+        fused_mlp = self._load().fused_mlp
+        gemms, operands = (first.gemm, second.gemm), (first.operands, second.operands)
+        if fused_mlp is None or not fused_mlp.fits(gemms, operands, self.target):
+            return None
+        types = _result_types(first)[1:], _result_types(second)
+        residuals, results = self._run(functools.partial(fused_mlp.run, gemms), operands, types)
+        return (
+            first.result_tree.unflatten([None, *residuals]),
+            second.result_tree.unflatten(results),
+        )
 
-    def _run(self, kernel: Callable[[Any, Target], Any], operands: Any, types: Any) -> Any:
+    def weight_gradient(self, operands: WgradOperands, dtype: np.dtype) -> Array:
+        """Returns `lhs.T @ rhs` over each expert's rows, as `[E, N, K]` in `dtype`."""
+        num_experts = len(operands.schedule.first_tiles) - 1
+        shape = num_experts, operands.lhs.values.shape[1], operands.rhs.values.shape[1]
+        kernel = functools.partial(self._load().wgrad, dtype)
+        return self._run(kernel, operands, ShapeDtypeStruct(shape, dtype))
+
+    def _load(self) -> Architecture:
+        """Imports the kernels on first use, since they may need a newer jax than is installed."""
+        module = importlib.import_module(f"jmoe.pallas_kernels.{self.architecture}.architecture")
+        return module.ARCHITECTURE
+
+    def _run(
+        self,
+        kernel: Callable[[Arguments, Target], Results],
+        arguments: Arguments,
+        result_types: PyTree,
+    ) -> Results:
         if self.interpreter is None:
-            return kernel(operands, self.target)
+            return kernel(arguments, self.target)
+        interpreter = self._load().interpreter(self.interpreter)
+        target = dataclasses.replace(self.target, interpret=interpreter.parameters)
+        return run_interpreted(
+            self.architecture, interpreter, lambda x: kernel(x, target), arguments, result_types
+        )
 
-        def interpreted(operands: Any, parameters: Any) -> Any:
-            return kernel(operands, dataclasses.replace(self.target, interpret=parameters))
 
-        return run_interpreted(self.architecture, self.interpreter, interpreted, operands, types)
+def _result_types(call: GemmCall) -> list[ShapeDtypeStruct | Matrix[ShapeDtypeStruct]]:
+    """Returns the shape and dtype of each of a GEMM's results."""
+    gemm = call.gemm
+    num_rows = len(call.operands.schedule.tile_experts) * gemm.tile_m
 
-
-def _types(product: Product) -> list[Any]:
-    gemm = product.gemm
-    num_rows = len(product.operands.schedule.tile_experts) * gemm.tile_rows
-
-    def type_of(output: Output) -> Any:
+    def type_of(output: Output) -> ShapeDtypeStruct | Matrix[ShapeDtypeStruct]:
         if isinstance(output, Store):
-            return jax.ShapeDtypeStruct((num_rows, gemm.width), output.dtype)
+            return ShapeDtypeStruct((num_rows, gemm.n), output.dtype)
         if isinstance(output, SumRows):
-            return jax.ShapeDtypeStruct((num_rows,), jnp.float32)
-        num_blocks = -(-gemm.width // (output.block or gemm.width))
-        codes: Any = jax.ShapeDtypeStruct((num_rows, gemm.width), jnp.float8_e4m3fn)
-        scales: Any = jax.ShapeDtypeStruct((num_rows, num_blocks), jnp.float32)
+            return ShapeDtypeStruct((num_rows,), jnp.float32)
+        num_blocks = -(-gemm.n // (output.block or gemm.n))
+        codes = ShapeDtypeStruct((num_rows, gemm.n), jnp.float8_e4m3fn)
+        scales = ShapeDtypeStruct((num_rows, num_blocks), jnp.float32)
         return Matrix(codes, scales, (1, output.block))
 
     return [type_of(output) for output in gemm.outputs]

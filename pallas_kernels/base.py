@@ -1,92 +1,151 @@
-"""The grouped products that every architecture implements.
+"""What every architecture implements: a grouped GEMM with an epilogue, and its weight gradient.
 
-Rows come sorted by expert, with each expert starting on a row tile, so no tile holds two experts
-and no store is ragged. Tiles past the last expert's are skipped, and their rows left unwritten.
+A grouped GEMM multiplies each of the M rows of `lhs [M, K]` by the weights `[N, K]` of the row's
+expert, one of E. The epilogue is an elementwise function that the kernel applies to the results
+before it stores them, such as a bias and an activation.
+
+The rows are sorted by expert and cut into row tiles of `tile_m` rows. Each expert's rows are padded
+to whole tiles, so no tile holds two experts and no store is ragged. M allows for any routing, so
+the last tiles are usually idle. A kernel skips the idle tiles and leaves their rows unwritten.
 """
+
+from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import jax
 import numpy as np
+from jax import Array
 
-BLOCK = 128  # The edge of an FP8 scale block.
+from jmoe.pallas_kernels.interpret import Interpreter, PallasInterpreter
 
-Arrays = list[jax.Array]
+BLOCK = 128  # The number of FP8 codes that share a scale, along one axis of a block.
+
+Arrays = list[Array]
+Block = tuple[int | None, int | None]
+# Some containers hold arrays outside a kernel, and the matching `Ref`s inside it.
+Leaf = TypeVar("Leaf", covariant=True)
+
+
+class Ref(Protocol):
+    """A kernel's reference to a buffer, or to part of one. Pallas exports no type for both."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def ndim(self) -> int: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    @property
+    def at(self) -> _RefIndexer: ...
+
+    def transpose(self, axes: tuple[int, ...], /) -> Ref: ...
+
+    def __getitem__(self, index: object, /) -> Array: ...
+
+    def __setitem__(self, index: object, value: Array, /) -> None: ...
+
+
+class _RefIndexer(Protocol):
+    """The type of `ref.at`, whose subscript selects a part of the buffer and reads nothing."""
+
+    def __getitem__(self, index: object, /) -> Ref: ...
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Matrix:
-    """Floats, or codes with one scale for each block of the last two axes.
+class Matrix(Generic[Leaf]):
+    """An operand: floats, or codes with one scale for each block of the last two axes.
+
+    A quantized entry stands for its code times the scale of its block.
 
     Attributes:
       values: Floats, FP8 codes, or uint8 pairs of e2m1 codes (even column in the low nibble).
-      scales: float32, or uint8 exponents with a bias of 127.
-      block: The extent of a block. `None` spans the axis.
+      scales: float32, or uint8 exponents with a bias of 127. `None` if the values are floats.
+      block: The rows and columns that share a scale. `None` spans the whole axis.
     """
 
-    values: jax.Array
-    scales: jax.Array | None = None
-    block: tuple[int | None, int | None] = dataclasses.field(
-        default=(None, None), metadata={"static": True}
-    )
+    values: Leaf
+    scales: Leaf | None = None
+    block: Block = dataclasses.field(default=(None, None), metadata={"static": True})
 
 
-class Schedule(NamedTuple):
-    """Which row tiles are whose, in int32."""
+class TileSchedule(NamedTuple, Generic[Leaf]):
+    """The assignment of row tiles to experts.
 
-    tile_experts: jax.Array  # [M / tile_rows]. An idle tile names the last expert.
-    first_tiles: jax.Array  # [E + 1]. The last entry is the number of occupied tiles.
-
-
-class Term(NamedTuple):
-    """A left operand and its weights, all of one shape and format.
-
-    If `x` is codes, both are FP8 with float32 scales for each 128 along K or for all of it. If only
-    the weights are codes, they are `[E, N, K]`, with blocks of 32, 128 or all of K.
+    Attributes:
+      tile_experts: int32 `[M / tile_m]`, each tile's expert. An idle tile names the last expert.
+      first_tiles: int32 `[E + 1]`, each expert's first tile, and then the number of occupied tiles.
     """
 
-    x: Matrix
-    weights: list[Matrix]
+    tile_experts: Leaf
+    first_tiles: Leaf
+
+
+class Term(NamedTuple, Generic[Leaf]):
+    """One lhs and the weights that multiply it, such as the tokens with gate and up.
+
+    Attributes:
+      lhs: The rows `[M, K]`. If they are quantized, both they and the weights are FP8, with a
+        float32 scale for each 128 along K or for all of K.
+      weights: The rhs of each GEMM, all of one shape and format. If only the weights are quantized,
+        they are `[E, N, K]`, and a block spans 32, 128 or all of K.
+    """
+
+    lhs: Matrix[Leaf]
+    weights: list[Matrix[Leaf]]
 
 
 class Operands(NamedTuple):
-    """The arrays of a product over rows. Product j is the sum of each term's `x @ weights[j]`.
+    """The arrays of a GEMM kernel.
+
+    The kernel computes one accumulator for each of a term's weights. Accumulator j is the sum over
+    the terms of `lhs @ weights[j]`. So gate and up are one term with two weights, and the gradient
+    of their input is two terms with one weight each.
 
     Attributes:
-      tokens: If given, `x.values` is `[T, K]`, and row m reads `x.values[tokens[m]]`, or zeros for
-        the token T. `x.scales` is always by row.
-      per_row: float32 `[M]`, or floats `[M, N]`.
-      per_expert: float32 `[E, N]`.
+      schedule: The expert of each row tile.
+      tokens: int32 `[M]`, to gather the rows, or `None`. If given, `lhs.values` is `[T, K]` and row
+        i is `lhs.values[tokens[i]]`, or zeros for the token T. `lhs.scales` always has M rows.
+      terms: The operands of the matrix multiplications.
+      per_row: Further inputs of the epilogue, each float32 `[M]` or floats `[M, N]`.
+      per_expert: Further inputs of the epilogue, each float32 `[E, N]`.
     """
 
-    schedule: Schedule
-    tokens: jax.Array | None
-    terms: list[Term]
+    schedule: TileSchedule[Array]
+    tokens: Array | None
+    terms: list[Term[Array]]
     per_row: Arrays
     per_expert: Arrays
 
 
 @dataclasses.dataclass(frozen=True)
 class Store:
-    """An output `[M, N]`."""
+    """An output that is stored as it is, in an array `[M, N]` of this dtype."""
 
     dtype: np.dtype
 
 
 @dataclasses.dataclass(frozen=True)
 class SumRows:
-    """A float32 output `[M]`. The epilogue must give zeros where its products are zero."""
+    """An output of which only each row's sum is stored, as float32 `[M]`.
+
+    The epilogue must return zero wherever its accumulators are zero, because a kernel may also sum
+    the columns that pad N.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
 class Requantize:
-    """An output that is a `Matrix` of e4m3 codes `[M, N]` with float32 scales.
+    """An output that is quantized, to a `Matrix` of e4m3 codes `[M, N]` with float32 scales.
 
     Attributes:
-      block: The columns under one scale: 128, or `None` for all.
+      block: The columns of a row that share a scale: 128, or `None` for the whole row.
       power_of_two: Whether scales are rounded up to powers of two.
     """
 
@@ -95,62 +154,104 @@ class Requantize:
 
 
 Output = Store | SumRows | Requantize
+Result = Array | Matrix[Array]  # What an architecture returns for one `Output`.
+# What a kernel writes for one `Output`: a matrix `[M, N]` unless it sums rows, and vectors along M
+# for row sums or scales.
+OutputArrays = dict[Literal["matrix", "vectors"], Leaf]
 
 
 @dataclasses.dataclass(frozen=True)
 class Gemm:
-    """The static part of a product over rows.
+    """All that is static about a GEMM kernel, apart from the shapes of its operands.
 
     Attributes:
-      tile_rows: The height of a row tile.
-      width: N.
-      transposed: Whether weights are `[E, K, N]`, and not `[E, N, K]`.
-      epilogue: From float32 tiles of the products, of `per_row` and of `per_expert`, all of one
-        shape, to a tile for each output.
-      outputs: What becomes of each of those tiles.
+      tile_m: The rows of a row tile.
+      n: The columns of each accumulator and output.
+      transposed: Whether the weights are `[E, K, N]`, as in the backward pass, or `[E, N, K]`.
+      epilogue: Maps `(accumulators, per_row, per_expert)` to one tile for each output. Each
+        argument is a list of float32 tiles, and all the tiles have the same shape.
+      outputs: How each tile that the epilogue returns is stored.
     """
 
-    tile_rows: int
-    width: int
+    tile_m: int
+    n: int
     transposed: bool
     epilogue: Callable[[Arrays, Arrays, Arrays], Arrays]
     outputs: tuple[Output, ...]
 
 
-class Factors(NamedTuple):
-    """The arrays of a weight gradient: each expert's `left.T @ right` over its rows.
+class WgradOperands(NamedTuple):
+    """The arrays of a weight gradient, which is `lhs.T @ rhs` over each expert's own rows.
 
-    Both are `[M, *]` with zeros in the padding of occupied tiles, and tiles are a multiple of 128
-    rows high. Both or neither are FP8, with float32 scales `[M / 128, *]` for each column. Under
-    the block `(None, 1)` those are equal within an expert.
+    Both operands hold zeros in the padding of occupied tiles. Both are floats, or both are FP8 with
+    a float32 scale for each column of every 128 rows: `[M / 128, N]` and `[M / 128, K]`. Under the
+    block `(None, 1)`, a column's scales are equal within each expert.
 
     Attributes:
-      tokens: For each of the two, as in `Operands`. Only floats may be read by token.
+      schedule: The row tiles, whose `tile_m` must be a multiple of 128.
+      lhs: The gradient of the GEMM's output, `[M, N]`.
+      rhs: The GEMM's input, `[M, K]`.
+      tokens: For `lhs` and for `rhs`, the indices that gather its rows, as in `Operands`. Only
+        floats may be gathered.
     """
 
-    schedule: Schedule
-    left: Matrix
-    right: Matrix
-    tokens: tuple[jax.Array | None, jax.Array | None]
-
-
-def gathered(values: jax.Array, tokens: jax.Array | None) -> jax.Array:
-    """An operand's rows, for a kernel that leaves the gather to XLA."""
-    return values if tokens is None else values.at[tokens].get(mode="fill", fill_value=0)
+    schedule: TileSchedule[Array]
+    lhs: Matrix[Array]
+    rhs: Matrix[Array]
+    tokens: tuple[Array | None, Array | None]
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """What a kernel is built for.
+    """The device that a kernel is built for.
 
     Attributes:
-      device_kind: As `jax.Device.device_kind` names it.
-      num_cores: A GPU's streaming multiprocessors, if known.
-      tile_columns: A tile's width in place of the kernel's own choice, for tuning.
-      interpret: The interpreter's parameters, or `None` to be compiled.
+      device_kind: The device, as `jax.Device.device_kind` names it.
+      num_cores: A GPU's streaming multiprocessors (SMs), if known.
+      tile_n: The columns of a tile, in place of the kernel's own choice. This is for tuning.
+      interpret: The value for Pallas's `interpret=`, or `None` to compile the kernel.
     """
 
     device_kind: str
     num_cores: int | None = None
-    tile_columns: int | None = None
-    interpret: Any = None
+    tile_n: int | None = None
+    interpret: object = None
+
+
+GemmPair = tuple[Gemm, Gemm]
+OperandsPair = tuple[Operands, Operands]
+
+
+class FusedMlp(NamedTuple):
+    """A kernel that runs two GEMMs, with the first's first output as the second's lhs.
+
+    Attributes:
+      fits: Returns whether the kernel can run these two GEMMs on the target.
+      run: Returns the results of each GEMM. The hidden activation between them is never stored, so
+        the first list lacks it.
+    """
+
+    fits: Callable[[GemmPair, OperandsPair, Target], bool]
+    run: Callable[[GemmPair, OperandsPair, Target], tuple[list[Result], list[Result]]]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """The kernels of one family of chips.
+
+    Attributes:
+      gemm: Runs a GEMM, and returns one result for each of `Gemm.outputs`.
+      wgrad: Returns the weight gradient `[E, N, K]` in the given dtype.
+      interpreter: Sets up the Pallas interpreter that can run these kernels on the CPU.
+      fused_mlp: The kernel for both forward GEMMs, if the architecture has one.
+    """
+
+    gemm: Callable[[Gemm, Operands, Target], list[Result]]
+    wgrad: Callable[[np.dtype, WgradOperands, Target], Array]
+    interpreter: Callable[[Interpreter], PallasInterpreter]
+    fused_mlp: FusedMlp | None = None
+
+
+def gather_rows(values: Array, tokens: Array | None) -> Array:
+    """Gathers an operand's rows `[M, K]` in XLA, for a kernel that does not gather them itself."""
+    return values if tokens is None else values.at[tokens].get(mode="fill", fill_value=0)

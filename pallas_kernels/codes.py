@@ -1,19 +1,24 @@
-"""Arithmetic on codes and scales, in the few operations that both kernel compilers can lower."""
+"""Arithmetic on quantized codes and their scales, which the architectures share.
 
-import jax
+The functions that run inside a kernel use only operations that Mosaic lowers for both GPU and TPU.
+"""
+
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jmoe.pallas_kernels.base import Requantize
 
 _E4M3_LARGEST = 448
-_MANTISSA_BITS = 23
+_MANTISSA_BITS = 23  # Of float32.
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
-def scale_as_float(scales: jax.Array) -> jax.Array:
-    """Float32 scales from stored ones. The exponent 0, which is subnormal, reads as zero."""
+def scale_as_float(scales: Array) -> Array:
+    """Converts scales that are stored as uint8 exponents to float32, and passes float32 through.
+
+    The exponent 255 is NaN. The exponent 0 stands for a subnormal number, and reads as zero.
+    """
     if scales.dtype == jnp.float32:
         return scales
     exponents = scales.astype(jnp.int32)
@@ -21,10 +26,15 @@ def scale_as_float(scales: jax.Array) -> jax.Array:
     return jnp.where(exponents == 255, np.float32(np.nan), powers)
 
 
-def scale_for(amax: jax.Array, output: Requantize) -> jax.Array:
-    """The e4m3 scale of blocks with these largest magnitudes, or NaN where one is not finite."""
+def scale_for(amax: Array, output: Requantize) -> Array:
+    """Returns the float32 scale that fits each block into e4m3, or NaN if the block is not finite.
+
+    Args:
+      amax: The largest magnitude in each block.
+      output: Says whether the scales are rounded up to powers of two.
+    """
     if output.power_of_two:
-        # 448 is 1.75 * 2**8, so a mantissa above 1.75 carries into the next exponent.
+        # 448 is 1.75 * 2**8. The addition carries a mantissa above 1.75 into the next exponent.
         bits = lax.bitcast_convert_type(amax, jnp.int32) + (2 ** (_MANTISSA_BITS - 2) - 1)
         exponents = jnp.maximum((bits >> _MANTISSA_BITS) - 8, 1)
         scales = lax.bitcast_convert_type(exponents << _MANTISSA_BITS, jnp.float32)
@@ -33,16 +43,17 @@ def scale_for(amax: jax.Array, output: Requantize) -> jax.Array:
     return jnp.where(amax <= _LARGEST_FLOAT, scales, np.float32(np.nan))
 
 
-def as_e4m3(ratios: jax.Array) -> jax.Array:
-    """Rounds values that have been divided by their scales."""
+def as_e4m3(ratios: Array) -> Array:
+    """Clips and rounds values to e4m3 codes. The values are already divided by their scales."""
     return jnp.clip(ratios, -_E4M3_LARGEST, _E4M3_LARGEST).astype(jnp.float8_e4m3fn)
 
 
-def split_pairs(x: jax.Array, block: int) -> jax.Array:
-    """Reorders `[M, K]` so that each block of columns has its even ones first.
+def split_pairs(lhs: Array, span: int) -> Array:
+    """Reorders `lhs [M, K]` so that in every `span` columns the even ones precede the odd ones.
 
-    A kernel can then multiply by the low nibbles of 4-bit pairs and by the high ones, without
-    interleaving them. K is padded to whole blocks.
+    4-bit weights keep an even column in the low nibble of a byte, and the next column in the high
+    nibble. With the lhs in this order, a kernel can multiply by all the low nibbles and then by all
+    the high ones, without interleaving them. K is padded to a multiple of `span`. XLA runs this.
     """
-    x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % block)))
-    return x.reshape(len(x), -1, block // 2, 2).mT.reshape(x.shape)
+    lhs = jnp.pad(lhs, ((0, 0), (0, -lhs.shape[1] % span)))
+    return lhs.reshape(len(lhs), -1, span // 2, 2).mT.reshape(lhs.shape)

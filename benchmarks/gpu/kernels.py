@@ -10,54 +10,71 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 from benchmarks.common.worker import Worker
 from benchmarks.gpu import cases
 
-Case = tuple[str, str, Callable[[], Any]]  # The problem, who runs it, and how.
+
+class Case(NamedTuple):
+    """One row of the table: a problem, the contender that runs it, and the function to call."""
+
+    problem: str
+    name: str
+    function: Callable[[], cases.Result]
 
 
 def all_cases(dry_run: bool) -> Iterator[Case]:
-    """The most important first, since time may run out. A problem's first case is its baseline."""
+    """Yields the cases, the most important first, since time may run out.
 
-    def case(problem: Any, name: str, function: Callable[..., Any], *rest: Any) -> Case:
-        return str(problem), name, functools.partial(function, problem, *rest)
+    The first case of each problem is the baseline of its speed-ups.
+    """
+
+    def case(
+        problem: cases.Matmul | cases.Layer,
+        name: str,
+        function: Callable[..., cases.Result],
+        *rest: object,
+    ) -> Case:
+        return Case(str(problem), name, functools.partial(function, problem, *rest))
 
     if dry_run:
-        products = [cases.Product(num_experts=2, rows=96, n=128, k=128)]
+        matmuls = [cases.Matmul(num_experts=2, rows=96, n=128, k=128)]
         layers = [cases.Layer("tiny", 8, None, train=False)]
         tiles = [(128, 64)]
     else:
-        products = [
-            cases.Product(num_experts=128, rows=32768, n=768, k=2048),  # Qwen3's gate
-            cases.Product(num_experts=32, rows=16384, n=2048, k=7168),  # An eighth of DeepSeek's
-            cases.Product(num_experts=128, rows=128, n=768, k=2048),  # Decoding
+        matmuls = [
+            cases.Matmul(num_experts=128, rows=32768, n=768, k=2048),  # Qwen3's gate
+            cases.Matmul(num_experts=32, rows=16384, n=2048, k=7168),  # An eighth of DeepSeek's
+            cases.Matmul(num_experts=128, rows=128, n=768, k=2048),  # Decoding
         ]
         layers = [cases.Layer("qwen3", 8192, r, train=True) for r in (None, "fp8_block")]
         layers += [cases.Layer("qwen3", 16, r, train=False) for r in ("fp8_block", "mxfp4")]
-        tiles = [(rows, columns) for rows in (64, 128) for columns in (64, 128, 256)]
+        tiles = [(tile_m, tile_n) for tile_m in (64, 128) for tile_n in (64, 128, 256)]
 
-    for product in products:
-        yield case(product, "dense matmul", cases.dense)
+    for matmul in matmuls:
+        yield case(matmul, "dense matmul", cases.dense)
         for recipe in (None, "fp8_block"):
-            yield case(product, f"jmoe {recipe or 'bfloat16'}", cases.ours, recipe)
-        yield case(product, "lax.ragged_dot", cases.ragged_dot)
-        yield case(product, "ragged_dot_mgpu", cases.ragged_dot_mgpu)
-        yield case(product, "torch grouped_mm", cases.torch_grouped_mm)
+            yield case(matmul, f"jmoe {recipe or 'bfloat16'}", cases.ours, recipe)
+        yield case(matmul, "lax.ragged_dot", cases.ragged_dot)
+        yield case(matmul, "ragged_dot_mgpu", cases.ragged_dot_mgpu)
+        yield case(matmul, "torch grouped_mm", cases.torch_grouped_mm)
     for layer in layers:
         for backend in ("xla", "hopper"):
             yield case(layer, f"jmoe {backend}", cases.whole_layer, backend)
     for recipe in (None, "fp8_block"):
         for tile in tiles:
             name = f"jmoe {recipe or 'bfloat16'}, tiles {tile[0]} x {tile[1]}"
-            yield case(products[0], name, cases.ours, recipe, tile)
+            yield case(matmuls[0], name, cases.ours, recipe, tile)
 
 
 def main() -> int:
+    """Prints the table, and returns 1 if there is no GPU or if one of jmoe's cases fails."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dry-run", action="store_true", help="tiny problems, interpreted on CPU")
-    parser.add_argument("--minutes", type=float, default=7.5, help="then the rest is skipped")
+    parser.add_argument(
+        "--minutes", type=float, default=7.5, help="skips the cases after this time"
+    )
     parser.add_argument("--only", default="", help="runs the cases whose row holds this text")
     args = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU.

@@ -1,4 +1,7 @@
-"""The temporary memory of a training step on an H100, from the compiler. No GPU is needed."""
+"""Prints the temporary memory of a training step on an H100, for jmoe and for `lax.ragged_dot`.
+
+The figures come from the compiler, so no GPU is needed. Run it with `make benchmark-hopper`.
+"""
 
 import jax
 

@@ -1,6 +1,8 @@
-"""What the TPU compiler makes of jmoe's kernels and of megablox. Run it by `make benchmark-tpu`.
+"""Compares what the TPU compiler makes of jmoe's kernels and of megablox, without a TPU.
 
-Bundles are not time. They count each instruction of a grid step once, and no wait for memory.
+It prints the temporary memory of a training step, and then each kernel's number of bundles. A
+bundle is the group of instructions that a TPU core issues in one cycle. The count is not a time: it
+has each instruction of a grid step once, and no wait for memory. Run it with `make benchmark-tpu`.
 """
 
 import dataclasses
@@ -21,24 +23,31 @@ from jax.experimental.pallas.ops.tpu import megablox
 
 import jmoe
 from benchmarks.common.aot import compile_for, compile_layer, compile_peer, temporary_mib, tpus
-from benchmarks.common.bare_kernel import kernel_product, kernel_term
+from benchmarks.common.bare_kernel import kernel_gemm, kernel_term
 from benchmarks.common.shapes import SHAPES
 from jmoe.pallas_kernels.api import Kernels
 from jmoe.pallas_kernels.base import Target
 
-CONFIG, TOKENS, TILE_ROWS = SHAPES["qwen3"], 4096, 256
+CONFIG, TOKENS, TILE_M = SHAPES["qwen3"], 4096, 256
 E, N, K = CONFIG.num_experts, CONFIG.intermediate_size, CONFIG.hidden_size
 M = TOKENS * CONFIG.routing.k
-TILE_FLOPS = 2 * TILE_ROWS * N * K
+TILE_FLOPS = 2 * TILE_M * N * K
 
 
 class Case(NamedTuple):
-    """A function with one kernel, whose grid step is `products` products of a whole tile."""
+    """A function that launches exactly one kernel.
+
+    Attributes:
+      name: The kernel's name in the table.
+      function: The function to compile.
+      arguments: Its arguments, as pytrees of shapes.
+      gemms: How many GEMMs of `TILE_FLOPS` each grid step does.
+    """
 
     name: str
-    function: Callable[..., Any]
+    function: Callable[..., jax.Array]
     arguments: tuple[Any, ...]
-    products: int = 1
+    gemms: int = 1
 
 
 def floats(*shape: int) -> jax.ShapeDtypeStruct:
@@ -54,29 +63,34 @@ def gmm(tiling: tuple[int, int, int], x: jax.Array, w: jax.Array, sizes: jax.Arr
 
 
 def cases(device: jax.Device) -> Iterator[Case]:
-    peer = functools.partial(gmm, (TILE_ROWS, K, N))
+    """Yields the kernels to compare. The first, megablox, is the baseline."""
+    peer = functools.partial(gmm, (TILE_M, K, N))
     yield Case("megablox, bfloat16", peer, (floats(M, K), floats(E, K, N), integers(E)))
 
-    product = functools.partial(
-        kernel_product, Kernels("tpu", Target(device.device_kind)), TILE_ROWS
-    )
+    ours = functools.partial(kernel_gemm, Kernels("tpu", Target(device.device_kind)), TILE_M)
     w = floats(E, N, K)
     for recipe in (None, "fp8_channel", "fp8_block", "mxfp4"):
         term = jax.eval_shape(functools.partial(kernel_term, recipe=recipe), floats(M, K), w)
-        yield Case(f"`{recipe}`" if recipe else "bfloat16", product, (term, integers(E)))
+        yield Case(f"`{recipe}`" if recipe else "bfloat16", ours, (term, integers(E)))
     term = jax.eval_shape(functools.partial(kernel_term, recipe=None), floats(TOKENS, K), w)
-    yield Case("bfloat16, gather inside", product, (term, integers(E), integers(M)))
+    yield Case("bfloat16, gather inside", ours, (term, integers(E), integers(M)))
 
-    slots = integers(TOKENS, CONFIG.routing.k)
-    routing = jmoe.Routing(slots, slots.update(dtype=jnp.float32))
+    ids = integers(TOKENS, CONFIG.routing.k)
+    routing = jmoe.Routing(ids, ids.update(dtype=jnp.float32))
     weights = jmoe.ExpertWeights(gate=w, up=w, down=floats(E, K, N))
     arguments = floats(TOKENS, K), routing, weights
-    yield Case("bfloat16, whole MLP, gather inside", jmoe.fused_moe, arguments, products=3)
+    yield Case("bfloat16, whole MLP, gather inside", jmoe.fused_moe, arguments, gemms=3)
 
 
 @dataclasses.dataclass(frozen=True)
 class Bundles:
-    """One kernel's bundles, the share of their MXU slots in use, and its stores that spill."""
+    """What the compiler reports about one kernel.
+
+    Attributes:
+      count: The number of bundles.
+      mxu: The share of the matrix units' issue slots that the bundles fill.
+      spills: The number of stores that spill a vector register.
+    """
 
     count: int
     mxu: float
@@ -89,24 +103,25 @@ class Bundles:
         (report,) = (path for path in reports if "gmm" in path.name or "jmoe" in path.name)
         _, names, capacities, _, *bundles = report.read_text().strip().splitlines()
         used = np.loadtxt(bundles, dtype=int).sum(axis=0)
-        slots = {
+        units = {
             name.strip(): (total, int(capacity))
             for name, total, capacity in zip(
                 names.split(","), used, capacities.split(), strict=True
             )
         }
-        mxu, capacity = slots.get("MXU") or slots["MATMUL"]
+        mxu, capacity = units.get("MXU") or units["MATMUL"]
         shutil.rmtree(dumps)
         dumps.mkdir()
-        return cls(len(bundles), mxu / capacity / len(bundles), slots["VSTORE:SPILL"][0])
+        return cls(len(bundles), mxu / capacity / len(bundles), units["VSTORE:SPILL"][0])
 
 
 def print_bundles(generation: str, dumps: Path) -> None:
+    """Compiles each case for one generation, and prints its row. libtpu dumps into `dumps`."""
     device, baseline = tpus(generation)[0], None
-    for name, function, arguments, products in cases(device):
+    for name, function, arguments, gemms in cases(device):
         compile_for([device], function, *arguments)
         bundles = Bundles.take(dumps)
-        per_gflop = 1e9 * bundles.count / (products * TILE_FLOPS)
+        per_gflop = 1e9 * bundles.count / (gemms * TILE_FLOPS)
         baseline = baseline or per_gflop
         print(
             f"| {generation} | {name} | {per_gflop:.0f} | {per_gflop / baseline:.2f} "
@@ -116,8 +131,10 @@ def print_bundles(generation: str, dumps: Path) -> None:
 
 
 def print_memory(generation: str) -> None:
+    """Prints the temporary memory of a training step, with megablox and with jmoe."""
+
     def matmul(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
-        return gmm((TILE_ROWS, min(w.shape[1], 1024), min(w.shape[2], 1024)), x, w, sizes)
+        return gmm((TILE_M, min(w.shape[1], 1024), min(w.shape[2], 1024)), x, w, sizes)
 
     device = tpus(generation)[0]
     peer = temporary_mib(compile_peer(device, CONFIG, TOKENS, matmul))
@@ -129,8 +146,9 @@ def print_memory(generation: str) -> None:
 
 
 def main() -> None:
-    print(f"jax {jax.__version__}, Qwen3-30B-A3B, {TOKENS} tokens, tiles of {TILE_ROWS} rows\n")
-    # In a process of its own: libtpu reads its flags once, and a layer's dumps take gigabytes.
+    print(f"jax {jax.__version__}, Qwen3-30B-A3B, {TOKENS} tokens, tiles of {TILE_M} rows\n")
+    # The layers compile in a process of their own, without dumps. libtpu reads its flags only once,
+    # and the dumps of a whole layer take gigabytes.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         pool.submit(print_memory, "v6e").result()
     print(

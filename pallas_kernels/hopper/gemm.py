@@ -1,19 +1,25 @@
-"""The products over rows on Hopper: gate and up, down, and both gradients of the input.
+"""The Hopper GEMM kernel, which runs gate and up, down, and the gradients of their inputs.
 
-Tiles of 128 rows are multiplied by two warpgroups. Lower tiles are the form for decoding: one
-warpgroup, narrow tiles so that every multiprocessor streams weights, and only the tile's own rows
-copied in and out. The wgmma's other rows then hold anything. They are not copied out, and their
-sums and scales are sliced off.
+A row tile of 128 rows is usually split between two consumers. Shorter tiles are for decoding. They
+have one consumer, and are narrow enough that every SM streams weights. A wgmma always has 64 rows,
+but only the tile's own rows are copied in and out. The other rows hold garbage, which is never
+stored as a matrix, and whose row sums and scales `_result` slices off.
+
+`pipeline.py` explains the ring. Three more kinds of buffer in shared memory need synchronising:
+
+- The staging buffers of the outputs: see `staging.py`.
+- The tiles that the epilogue reads: see `_Program._fetch_epilogue_tiles`.
+- The dequantized weights: see `_Program._dequantize`.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -25,233 +31,296 @@ from jmoe.pallas_kernels.base import (
     Matrix,
     Operands,
     Output,
+    OutputArrays,
+    Ref,
     Requantize,
+    Result,
     Store,
     SumRows,
     Target,
 )
-from jmoe.pallas_kernels.hopper import mainloops, widen
+from jmoe.pallas_kernels.hopper import dequantize, mainloops
+from jmoe.pallas_kernels.hopper.config import KernelConfig, Scratch, choose_config
 from jmoe.pallas_kernels.hopper.lowerable import call_rewritten
-from jmoe.pallas_kernels.hopper.mainloops import Scales, Steps, columns_of, load_vector, spread
-from jmoe.pallas_kernels.hopper.operands import arrange, mode_of, scales_by_column
-from jmoe.pallas_kernels.hopper.pipeline import Copies, Ring, launch, warpgroup
-from jmoe.pallas_kernels.hopper.plan import Plan, make_plan
+from jmoe.pallas_kernels.hopper.mainloops import Scales, Steps, broadcast_vector, load_vector
+from jmoe.pallas_kernels.hopper.operands import Inputs, mode_of, prepare, scales_by_column
+from jmoe.pallas_kernels.hopper.pipeline import Copies, Ring, Span, launch, warpgroup
 from jmoe.pallas_kernels.hopper.staging import Stores
+from jmoe.pallas_kernels.hopper.tiles import WGMMA_M
+
+_PROFILE_NAMES = {
+    "floats": "jmoe_floats_rows",
+    "fp8": "jmoe_fp8_rows",
+    "dequantize": "jmoe_widen_rows",
+}
 
 
-def multiply(gemm: Gemm, operands: Operands, target: Target) -> list[Any]:
-    """One result for each of `gemm.outputs`."""
+def run(gemm: Gemm, operands: Operands, target: Target) -> list[Result]:
+    """Runs a GEMM, and returns one result for each of `gemm.outputs`."""
     mode, by_column = mode_of(operands), scales_by_column(operands, gemm.transposed)
-    gemm, inputs = arrange(gemm, operands)
-    plan = make_plan(gemm, inputs, mode, by_column, target)
-    assert plan.buffers()[0] or not plan.reads_tiles, "`_fetch_tiles` needs the fence of a store"
-    scratch = _Scratch(*plan.buffers(), plan.tile_barriers())
+    gemm, inputs = prepare(gemm, operands)
+    config = choose_config(gemm, inputs, mode, by_column, target)
+    scratch, tiles_full = config.scratch(), None
+    if scratch.epilogue_tiles:
+        assert scratch.staging, "`_fetch_epilogue_tiles` needs the fence of a store"
+        tiles_full = plgpu.Barrier(
+            num_arrivals=len(scratch.epilogue_tiles), num_barriers=config.num_consumers
+        )
     results = launch(
-        f"jmoe_{mode}_rows",
-        functools.partial(_Program, plan),
+        _PROFILE_NAMES[mode],
+        lambda inputs, outputs, scratch: _Program(config, inputs, outputs, *scratch),
         inputs,
-        [_out_types(plan, output) for output in gemm.outputs],
-        scratch,
-        stage=plan.stage(),
-        stages=plan.stages,
-        parts=plan.parts,
-        warpgroups=plan.warpgroups,
+        [_output_types(config, output) for output in gemm.outputs],
+        (scratch, tiles_full),
+        stage=config.stage(),
+        num_stages=config.num_stages,
+        copies_per_part=config.copies_per_part,
+        num_consumers=config.num_consumers,
         target=target,
     )
-    return [_result(gemm, o, *result) for o, result in zip(gemm.outputs, results, strict=True)]
+    return [_result(gemm, *pair) for pair in zip(gemm.outputs, results, strict=True)]
 
 
-class _Scratch(NamedTuple):
-    staging: dict[str, Any]
-    tiles: list[Any]  # The epilogue's inputs `[M, N]`, for each warpgroup.
-    widened: Any
-    tiles_filled: Any
+def _output_types(config: KernelConfig, output: Output) -> OutputArrays[ShapeDtypeStruct]:
+    """Returns the types of what the kernel writes for one output.
 
-
-def _out_types(plan: Plan, output: Output) -> tuple[Any, Any]:
-    """A matrix `[M, N]`, and a vector along the rows for each chunk of the epilogue."""
-    row_tiles = len(plan.inputs.schedule.tile_experts)
-    shape = row_tiles * plan.gemm.tile_rows, plan.width
-    chunks = plan.column_tiles * plan.columns // plan.chunk
-    vectors = jax.ShapeDtypeStruct((chunks, row_tiles * plan.warpgroups * plan.height), jnp.float32)
+    The matrix is `[M, N]`. The vectors are `[chunks, M]`, with one row for each chunk of the
+    epilogue, and M padded to 64 entries for each tile.
+    """
+    m_tiles = len(config.inputs.schedule.tile_experts)
+    shape = m_tiles * config.gemm.tile_m, config.padded_n
+    num_chunks = config.n_tiles * config.tile_n // config.chunk_n
+    padded_m = m_tiles * config.num_consumers * config.consumer_m
+    vectors = ShapeDtypeStruct((num_chunks, padded_m), jnp.float32)
     if isinstance(output, Store):
-        return jax.ShapeDtypeStruct(shape, output.dtype), None
+        return {"matrix": ShapeDtypeStruct(shape, output.dtype)}
     if isinstance(output, SumRows):
-        return None, vectors
-    return jax.ShapeDtypeStruct(shape, jnp.float8_e4m3fn), vectors
+        return {"vectors": vectors}
+    return {"matrix": ShapeDtypeStruct(shape, jnp.float8_e4m3fn), "vectors": vectors}
 
 
-def _result(gemm: Gemm, output: Output, matrix: Any, vectors: Any) -> Any:
+def _result(gemm: Gemm, output: Output, arrays: OutputArrays[Array]) -> Result:
+    """Strips the padding from what the kernel wrote, and adds up the chunks' row sums."""
     if isinstance(output, Store):
-        return matrix[:, : gemm.width]
-    by_tile = vectors.reshape(len(vectors), -1, max(gemm.tile_rows, 64))
-    vectors = by_tile[..., : gemm.tile_rows].reshape(len(vectors), -1)
+        return arrays["matrix"][:, : gemm.n]
+    num_chunks = len(arrays["vectors"])
+    by_tile = arrays["vectors"].reshape(num_chunks, -1, max(gemm.tile_m, WGMMA_M))
+    vectors = by_tile[..., : gemm.tile_m].reshape(num_chunks, -1)
     if isinstance(output, SumRows):
         return vectors.sum(axis=0)
-    return Matrix(matrix[:, : gemm.width], vectors[: -(-gemm.width // BLOCK)].T, (1, BLOCK))
+    return Matrix(arrays["matrix"][:, : gemm.n], vectors[: -(-gemm.n // BLOCK)].T, (1, BLOCK))
 
 
 class _Place(NamedTuple):
-    """Where one warpgroup's part of a tile lies."""
+    """The position of one consumer's share of a tile.
 
-    expert: jax.Array
-    rows: Any  # In a matrix.
-    entries: Any  # In a vector along the rows.
-    first_column: jax.Array
+    Attributes:
+      expert: The tile's expert.
+      rows: The consumer's rows in a matrix `[M, N]`.
+      entries: The same rows in a vector along M, where each tile is padded to 64 entries.
+      n_start: The tile's first column.
+    """
+
+    expert: Array
+    rows: Span
+    entries: Span
+    n_start: Array
 
 
 @dataclasses.dataclass(frozen=True)
 class _Program:
-    """Implements `pipeline.Program`."""
+    """The GEMM's `pipeline.Program`. Its methods run inside the kernel.
 
-    plan: Plan
-    inputs: Any  # An `Arranged` of references.
-    outputs: list[tuple[Any, Any]]
-    scratch: _Scratch
+    Attributes:
+      config: The sizes.
+      inputs: The inputs, in global memory.
+      outputs: For each of the GEMM's outputs, its arrays in global memory.
+      scratch: The buffers in shared memory beside the ring.
+      tiles_full: For each consumer, a barrier that completes when its `scratch.epilogue_tiles` have
+        landed. `None` if the epilogue reads no matrix.
+    """
 
-    def num_tiles(self) -> tuple[Any, int]:
-        first_tiles = self.inputs.schedule.first_tiles
-        return first_tiles[first_tiles.shape[0] - 1], self.plan.column_tiles
+    config: KernelConfig
+    inputs: Inputs[Ref]
+    outputs: list[OutputArrays[Ref]]
+    scratch: Scratch[Ref]
+    tiles_full: Ref | None
 
-    def load(self, ring: Ring, step: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
-        plan, expert = self.plan, self.inputs.schedule.tile_experts[row]
-        rows, columns = _block(row, plan.gemm.tile_rows), _block(column, plan.columns)
+    def num_tiles(self) -> tuple[Array, int]:
+        first_tiles = self.inputs.schedule.first_tiles  # Its last entry counts the occupied tiles.
+        return first_tiles[first_tiles.shape[0] - 1], self.config.n_tiles
 
-        def copies(x: Any, weights: list[Any], k: jax.Array, left: Any, right: Any) -> Copies:
-            found = [(x.at[rows, _block(k, plan.depth)], left.at[_block(0, rows.size)])]
-            if plan.gemm.transposed:
-                (w,) = weights
-                return [*found, (w.values.at[expert, _block(k, plan.depth), columns], right)]
+    def produce(self, ring: Ring, step: Array, m_index: Array, n_index: Array) -> Array:
+        config, expert = self.config, self.inputs.schedule.tile_experts[m_index]
+        tile_m, tile_k, piece_n = config.gemm.tile_m, config.tile_k, config.piece_n
+        rows, n_start = _span(m_index, tile_m), n_index * config.tile_n
+
+        def copies(lhs: Ref, weights: list[Ref], k: Array, to_lhs: Ref, to_rhs: Ref) -> Copies:
+            lhs_copy = lhs.at[rows, _span(k, tile_k)], to_lhs.at[_span(0, tile_m)]
+            if config.gemm.transposed:
+                (w,), columns = weights, pl.ds(n_start, config.tile_n)
+                return [lhs_copy, (w.at[expert, _span(k, tile_k), columns], to_rhs)]
+            stored_k = to_rhs.shape[1]  # This is half of `tile_k` for pairs of 4-bit codes.
             pieces = [
-                w.values.at[expert, pl.ds(columns.start + i, plan.piece), _block(k, right.shape[1])]
+                w.at[expert, pl.ds(n_start + offset, piece_n), _span(k, stored_k)]
                 for w in weights
-                for i in range(0, plan.columns, plan.piece)
+                for offset in range(0, config.tile_n, piece_n)
             ]
-            return found + [(x, right.at[_block(i, plan.piece)]) for i, x in enumerate(pieces)]
+            return [lhs_copy, *((x, to_rhs.at[_span(i, piece_n)]) for i, x in enumerate(pieces))]
 
-        def load_term(first: jax.Array, x: Any, weights: list[Any]) -> None:
-            # Adds zero. A short loop of known length is unrolled, and then the loader spills.
-            @pl.loop(0, plan.term_steps + jnp.minimum(expert, 0))
-            def _(k: jax.Array) -> None:
-                ring.fill(first + k, functools.partial(copies, x, weights, k))
+        def produce_term(first_step: Array, lhs: Ref, weights: list[Ref]) -> None:
+            # The minimum is zero, and only hides the loop's length from the compiler. A short loop
+            # of known length is unrolled, and then the producer spills its 24 registers.
+            @pl.loop(0, config.steps_per_term + jnp.minimum(expert, 0))
+            def _(k: Array) -> None:
+                ring.fill(first_step + k, functools.partial(copies, lhs, weights, k))
 
-        for i, term in enumerate(zip(self.inputs.xs, self.inputs.weights, strict=True)):
-            load_term(step + i * plan.term_steps, *term)
-        return step + plan.steps
+        for i, (lhs, weights) in enumerate(zip(self.inputs.lhs, self.inputs.weights, strict=True)):
+            produce_term(step + i * config.steps_per_term, lhs, [w.values for w in weights])
+        return step + config.steps_per_tile
 
-    def compute(self, ring: Ring, step: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
-        plan, part = self.plan, row * self.plan.warpgroups + warpgroup()
+    def consume(self, ring: Ring, step: Array, m_index: Array, n_index: Array) -> Array:
+        config = self.config
+        share = m_index * config.num_consumers + warpgroup()
         place = _Place(
-            self.inputs.schedule.tile_experts[row],
-            _block(part, plan.gemm.tile_rows // plan.warpgroups),
-            _block(part, plan.height),
-            column * plan.columns,
+            expert=self.inputs.schedule.tile_experts[m_index],
+            rows=_span(share, config.gemm.tile_m // config.num_consumers),
+            entries=_span(share, config.consumer_m),
+            n_start=n_index * config.tile_n,
         )
-        self._fetch_tiles(place)
+        # The epilogue's inputs are requested first, so that they arrive during the mainloop.
+        self._fetch_epilogue_tiles(place)
         vectors = [load_vector(x.at[place.entries], 0) for x in self.inputs.per_row if x.ndim == 1]
-        pieces = self._multiply(Steps(ring, step, plan.steps), place)
-        if self.scratch.tiles:
-            plgpu.barrier_wait(self.scratch.tiles_filled.at[warpgroup()])
+        pieces = self._mainloop(Steps(ring, step, config.steps_per_tile), place)
+        if self.tiles_full is not None:
+            plgpu.barrier_wait(self.tiles_full.at[warpgroup()])
         stores = Stores(self.scratch.staging)
-        for offset in range(0, plan.columns, plan.chunk):
-            tiles = self._epilogue(pieces, vectors, place, offset)
-            for output, tile, refs in zip(plan.gemm.outputs, tiles, self.outputs, strict=True):
-                self._store(stores, output, tile, refs, place, place.first_column + offset)
-        return step + plan.steps
+        for offset in range(0, config.tile_n, config.chunk_n):
+            chunks = self._epilogue(pieces, vectors, place, offset)
+            for output, chunk, refs in zip(config.gemm.outputs, chunks, self.outputs, strict=True):
+                self._store(stores, output, chunk, refs, place, place.n_start + offset)
+        return step + config.steps_per_tile
 
-    def _fetch_tiles(self, place: _Place) -> None:
-        """The last tile's epilogue read these buffers before its last store, and so its fence."""
-        sources = [x for x in self.inputs.per_row if x.ndim == 2]
-        for source, buffer in zip(sources, self.scratch.tiles, strict=True):
-            plgpu.copy_gmem_to_smem(
-                source.at[place.rows, pl.ds(place.first_column, self.plan.columns)],
-                buffer.at[warpgroup(), _block(0, place.rows.size)],
-                self.scratch.tiles_filled.at[warpgroup()],
-            )
+    def _fetch_epilogue_tiles(self, place: _Place) -> None:
+        """Starts to copy this consumer's rows of the epilogue's matrices into shared memory.
 
-    def _multiply(self, steps: Steps, place: _Place) -> Arrays:
-        plan, own = self.plan, _block(warpgroup(), self.plan.height)
-        shape = plan.height, plan.num_weights * plan.columns
-        if plan.mode == "fp8":
-            scales = functools.partial(self._step_scales, place)
-            return mainloops.promote(
-                steps,
-                (plan.height, plan.piece),
-                lambda left, right: (left.at[own], right),
-                None if self.inputs.row_scales is None else scales,
-            )
-
-        def operands(k: jax.Array, left: Any, right: Any) -> tuple[Any, Any]:
-            right = self._widened(place, k, right) if plan.mode == "widen" else right
-            return left.at[own], right if plan.gemm.transposed else right.transpose((1, 0))
-
-        return mainloops.accumulate(steps, shape, operands)
-
-    def _step_scales(self, place: _Place, k: jax.Array) -> Scales:
-        piece = self.plan.piece
-
-        def of_piece(scales: Any, start: jax.Array) -> jax.Array:
-            if self.plan.scales_by_column:
-                return load_vector(scales.at[place.expert, k, pl.ds(start, piece)], 1)
-            return scales[place.expert, k, jax.lax.div(start, BLOCK)]
-
-        starts = [place.first_column + i for i in range(0, self.plan.columns, piece)]
-        columns = [of_piece(s, start) for s in self.inputs.column_scales for start in starts]
-        return Scales(load_vector(self.inputs.row_scales.at[k, place.entries], 0), columns)
-
-    def _widened(self, place: _Place, k: jax.Array, stored: Any) -> Any:
-        """Widens a step's codes into one of two buffers, while the wgmma before reads the other.
-
-        The wgmma that last read this buffer is two steps back, and every warp has waited for it
-        before the barrier that Pallas puts ahead of a store to shared memory.
+        TMA may overwrite the buffers now. Only this consumer reads them, it last did so before the
+        previous tile's last store, and that store has fenced the reads.
         """
-        buffer, rows = self.scratch.widened.at[k & 1], pl.ds(place.first_column, self.plan.columns)
+        if self.tiles_full is None:
+            return
+        sources = [x for x in self.inputs.per_row if x.ndim == 2]
+        num_rows = self.config.gemm.tile_m // self.config.num_consumers
+        for source, buffer in zip(sources, self.scratch.epilogue_tiles, strict=True):
+            plgpu.copy_gmem_to_smem(
+                source.at[place.rows, pl.ds(place.n_start, self.config.tile_n)],
+                buffer.at[warpgroup(), _span(0, num_rows)],
+                self.tiles_full.at[warpgroup()],
+            )
+
+    def _mainloop(self, steps: Steps, place: _Place) -> Arrays:
+        """Returns this consumer's rows of all accumulators, in pieces that lie side by side."""
+        config, own_rows = self.config, _span(warpgroup(), self.config.consumer_m)
+        if config.mode == "fp8":
+            row_scales = self.inputs.row_scales
+            return mainloops.accumulate_fp8(
+                steps,
+                (config.consumer_m, config.piece_n),
+                lambda lhs, rhs: (lhs.at[own_rows], rhs),
+                None if row_scales is None else functools.partial(self._scales, row_scales, place),
+            )
+
+        def operands(k: Array, lhs: Ref, rhs: Ref) -> tuple[Ref, Ref]:
+            if self.scratch.dequantized is not None:
+                rhs = self._dequantize(self.scratch.dequantized, place, k, rhs)
+            return lhs.at[own_rows], rhs if config.gemm.transposed else rhs.transpose((1, 0))
+
+        shape = config.consumer_m, config.num_accumulators * config.tile_n
+        return mainloops.accumulate_16bit(steps, shape, operands)
+
+    def _scales(self, row_scales: Ref, place: _Place, k: Array) -> Scales:
+        """Loads the FP8 scales of step `k` from global memory."""
+        piece_n = self.config.piece_n
+
+        def of_piece(scales: Ref, start: Array) -> Array:
+            if self.config.scales_by_column:
+                return load_vector(scales.at[place.expert, k, pl.ds(start, piece_n)], 1)
+            return scales[place.expert, k, lax.div(start, BLOCK)]
+
+        starts = [place.n_start + offset for offset in range(0, self.config.tile_n, piece_n)]
+        columns = [of_piece(s, start) for s in self.inputs.column_scales for start in starts]
+        return Scales(load_vector(row_scales.at[k, place.entries], 0), columns)
+
+    def _dequantize(self, buffers: Ref, place: _Place, k: Array, rhs: Ref) -> Ref:
+        """Dequantizes step `k`'s codes `rhs` into one of the two `buffers`, and returns that one.
+
+        The wgmma of step k - 1 may still be reading the other buffer. This buffer was last read by
+        the wgmma of step k - 2 or by an earlier tile. Each warp has waited for that wgmma, and the
+        barrier that Pallas puts before a store to shared memory waits for all four warps.
+        """
+        buffer, tile_n = buffers.at[k & 1], self.config.tile_n
         for i, weight in enumerate(self.inputs.weights[0]):
-            own = _block(i, self.plan.columns)
-            scales = widen.load_scales(weight, place.expert, rows, k)
-            widen.widen(stored.at[own], scales, buffer.at[own])
-        # Shows these stores to the wgmma, and orders the reads of the codes before their refill.
+            own = _span(i, tile_n)
+            scales = dequantize.load_scales(weight, place.expert, place.n_start, tile_n, k)
+            dequantize.dequantize(rhs.at[own], scales, buffer.at[own])
+        # This fence shows the floats to the wgmma. It also orders the loads of the codes before the
+        # stage's release, and so before TMA refills the stage.
         plgpu.commit_smem()
         return buffer
 
     def _epilogue(self, pieces: Arrays, vectors: Arrays, place: _Place, offset: int) -> Arrays:
-        plan, shape = self.plan, (self.plan.height, self.plan.chunk)
-        starts = range(offset, plan.num_weights * plan.columns, plan.columns)
-        loaded, buffers = iter(vectors), iter(self.scratch.tiles)
+        """Applies the epilogue to one chunk of columns, and returns the chunk of each output.
+
+        Args:
+          pieces: The result of the mainloop.
+          vectors: This consumer's entries of each vector in `per_row`.
+          place: The position of the tile.
+          offset: The chunk's first column within the tile.
+        """
+        config = self.config
+        shape = config.consumer_m, config.chunk_n
+        loaded, buffers = iter(vectors), iter(self.scratch.epilogue_tiles)
         per_row = [
-            spread(next(loaded), shape, 0)
+            broadcast_vector(next(loaded), shape, 0)
             if x.ndim == 1
-            else next(buffers)[warpgroup(), :, pl.ds(offset, plan.chunk)].astype(jnp.float32)
+            else next(buffers)[warpgroup(), :, pl.ds(offset, config.chunk_n)].astype(jnp.float32)
             for x in self.inputs.per_row
         ]
-        columns = pl.ds(place.first_column + offset, plan.chunk)
+        columns = pl.ds(place.n_start + offset, config.chunk_n)
         per_expert = [
-            spread(load_vector(x.at[place.expert, columns], 1), shape, 1)
+            broadcast_vector(load_vector(x.at[place.expert, columns], 1), shape, 1)
             for x in self.inputs.per_expert
         ]
-        products = [columns_of(pieces, start, plan.chunk) for start in starts]
-        return call_rewritten(plan.gemm.epilogue, products, per_row, per_expert)
+        starts = range(offset, config.num_accumulators * config.tile_n, config.tile_n)
+        accumulators = [mainloops.columns_of(pieces, start, config.chunk_n) for start in starts]
+        return call_rewritten(config.gemm.epilogue, accumulators, per_row, per_expert)
 
     def _store(
         self,
         stores: Stores,
         output: Output,
-        tile: jax.Array,
-        references: tuple[Any, Any],
+        chunk: Array,
+        refs: OutputArrays[Ref],
         place: _Place,
-        start: jax.Array,
+        start: Array,
     ) -> None:
-        (matrix, vectors), chunk = references, jax.lax.div(start, self.plan.chunk)
+        """Stores the chunk of one output that begins at column `start`.
+
+        Row sums and scales go straight from registers to global memory. Matrices go by TMA.
+        """
+        index = lax.div(start, self.config.chunk_n)
         if isinstance(output, SumRows):
-            vectors[chunk, place.entries] = tile.sum(axis=1)
+            refs["vectors"][index, place.entries] = chunk.sum(axis=1)
             return
         if isinstance(output, Requantize):
-            tile = tile.astype(jnp.float32)
-            scales = codes.scale_for(jnp.max(jnp.abs(tile), axis=1), output)
-            vectors[chunk, place.entries] = scales
-            tile = codes.as_e4m3(tile * spread(1 / scales, tile.shape, 0))
-        stores.store([tile], lambda i, size: matrix.at[place.rows, pl.ds(start + i, size)])
+            chunk = chunk.astype(jnp.float32)
+            scales = codes.scale_for(jnp.max(jnp.abs(chunk), axis=1), output)
+            refs["vectors"][index, place.entries] = scales
+            chunk = codes.as_e4m3(chunk * broadcast_vector(1 / scales, chunk.shape, 0))
+        matrix = refs["matrix"]
+        stores.store([chunk], lambda i, size: matrix.at[place.rows, pl.ds(start + i, size)])
 
 
-def _block(index: Any, size: int) -> Any:
+def _span(index: Array | int, size: int) -> Span:
+    """Returns the range of the `index`-th group of `size` rows or columns."""
     return pl.ds(index * size, size)

@@ -1,130 +1,152 @@
-"""The loops along K. Each returns a warpgroup's float32 products, in pieces from left to right.
+"""A consumer's loop along K, which turns the steps of one tile into float32 accumulators.
 
-Neither the interpreter nor the compiler notices a stage that is refilled while a wgmma still reads
-it, or a wgmma that misses a fence. So each release and each fence here says why it is safe.
+Both loops return the consumer's rows of the tile in registers, as a list of pieces that lie side by
+side along N.
+
+A wgmma is asynchronous: it goes on reading shared memory after it has been issued. Neither the
+interpreter nor the compiler notices a stage that is refilled meanwhile, or a wgmma that misses a
+fence. So each release and each fence in this folder has a comment that says why it is safe.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jmoe.pallas_kernels.base import Arrays
+from jmoe.pallas_kernels.base import Arrays, Ref
 from jmoe.pallas_kernels.hopper.pipeline import Ring
 
 
 class Steps(NamedTuple):
-    """The steps of one tile: `count` of them, from `first` on."""
+    """The steps of one tile, which begin at the ring's step `first`. There may be none."""
 
     ring: Ring
-    first: jax.Array
-    count: Any
+    first: Array
+    num_steps: Array | int
 
 
 class Scales(NamedTuple):
-    """One step's scales: a vector along the rows and, for each piece, a scalar or a vector."""
+    """The scales of one FP8 step.
 
-    rows: jax.Array
+    Attributes:
+      rows: The scale of each row of the accumulator.
+      columns: For each piece, one scale for all its columns, or a vector with one for each.
+    """
+
+    rows: Array
     columns: Arrays
 
 
-def load_vector(reference: Any, axis: int) -> jax.Array:
-    """A vector from global memory, laid out along one axis of an accumulator.
+def load_vector(ref: Ref, axis: int) -> Array:
+    """Loads a vector from global memory, laid out like the rows (axis 0) or columns of a wgmma.
 
-    Reading it from the ring would cost a fence at each step.
+    Vectors bypass the ring, because reading them from a stage would cost a fence at every step.
     """
-    return plgpu.load(reference, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+    return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
 
 
-def spread(vector: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
-    """Such a vector, repeated across a tile."""
+def broadcast_vector(vector: Array, shape: tuple[int, ...], axis: int) -> Array:
+    """Broadcasts a vector that lies along `axis` to a tile of this shape."""
     return lax.broadcast_in_dim(vector, shape, (axis,))
 
 
-def accumulate(
-    steps: Steps, shape: tuple[int, int], operands: Callable[..., tuple[Any, Any]]
+def accumulate_16bit(
+    steps: Steps, shape: tuple[int, int], operands: Callable[[Array, Ref, Ref], tuple[Ref, Ref]]
 ) -> Arrays:
-    """Sums 16-bit products in the tensor cores, with one wgmma always in flight.
+    """Multiplies 16-bit floats and sums them in the tensor cores. The result is a single piece.
+
+    Each step issues its wgmma before it waits for the previous one, which keeps the tensor cores
+    busy. So a stage is released one step late, and the last one after the loop.
 
     Args:
-      steps: The steps, of which there may be none.
-      shape: The shape of the result.
-      operands: From the index of a step within the tile and its buffers to the wgmma's operands.
+      steps: The tile's steps.
+      shape: The shape `[m, n]` of the accumulator.
+      operands: Maps a step's index within the tile, and the lhs and rhs buffers of its stage, to
+        the wgmma's operands `[m, k]` and `[k, n]`.
     """
     ring, first, count = steps
 
-    def run(accumulator: Any) -> jax.Array:
+    def run(accumulator: Ref) -> Array:
         @pl.loop(0, count)
-        def _(k: jax.Array) -> None:
+        def _(k: Array) -> None:
             plgpu.wgmma(accumulator, *operands(k, *ring.wait(first + k)))
-            # Only this step's wgmma is still in flight after this, so the last stage is free.
+            # After this wait only step k's wgmma is in flight, so step k - 1's stage is free.
             plgpu.wgmma_wait(1)
             pl.when(k > 0)(lambda: ring.release(first + k - 1))
 
         return accumulator[...]
 
     total = pl.run_scoped(run, plgpu.ACC(shape, jnp.float32))
-    # Reading the accumulator has waited for every wgmma.
+    # Reading the accumulator has waited for every wgmma, so the last step's stage is free too.
     pl.when(jnp.asarray(count > 0))(lambda: ring.release(first + count - 1))
     return [total]
 
 
-def promote(
+def accumulate_fp8(
     steps: Steps,
     shape: tuple[int, int],
-    operands: Callable[..., tuple[Any, Any]],
-    scales: Callable[[jax.Array], Scales] | None,
+    operands: Callable[[Ref, Ref], tuple[Ref, Ref]],
+    scales: Callable[[Array], Scales] | None,
 ) -> Arrays:
-    """Sums FP8 products in registers, from a fresh accumulator for each step.
+    """Multiplies FP8 codes, and adds each step's scaled result to float32 totals in registers.
 
-    The tensor cores keep too few bits to sum FP8 over all of K. Each part of a stage is a piece of
-    the result. They are multiplied in turn, since the registers hold two totals and only one
-    accumulator; the other warpgroup fills the gaps. The wait between them also keeps the assembler
-    from overlapping their accumulators, which would spill.
+    The tensor cores keep too few bits to sum FP8 over all of K. So each step starts from a fresh
+    accumulator, which is then promoted to float32, as in DeepGEMM.
+
+    Each part of a stage gives one piece of the result. The pieces are multiplied one after another,
+    because the registers have room for two totals and only one accumulator. The other consumer uses
+    the tensor cores in the gaps. The barrier wait between two pieces also keeps the assembler from
+    overlapping their accumulators, which would spill registers.
 
     Args:
-      steps: The steps, of which there may be none.
-      shape: The shape of one piece.
-      operands: From a step's buffers to the left operand and the right one, `[N, K]`.
-      scales: Loads the scales of a step within the tile. It is also asked for the one past the end.
+      steps: The tile's steps.
+      shape: The shape `[m, n]` of one piece.
+      operands: Maps the lhs and rhs buffers of a stage to this consumer's lhs `[m, k]` and to the
+        rhs of all pieces, `[pieces * n, k]`.
+      scales: Loads the scales of a step, given its index within the tile. It is also called for the
+        step after the last, whose scales go unused. `None` if the epilogue applies the scales.
     """
     ring, first, count = steps
-    num_pieces = len(ring.parts)
+    num_pieces = len(ring.copies_per_part)
 
-    def multiply(left: Any, right: Any) -> jax.Array:
-        def run(accumulator: Any) -> jax.Array:
-            plgpu.wgmma(accumulator, left, right.transpose((1, 0)))
+    def multiply(lhs: Ref, rhs: Ref) -> Array:
+        def run(accumulator: Ref) -> Array:
+            plgpu.wgmma(accumulator, lhs, rhs.transpose((1, 0)))
             return accumulator[...]
 
         return pl.run_scoped(run, plgpu.ACC(shape, jnp.float32))
 
-    def body(k: jax.Array, carry: tuple[Arrays, Any]) -> tuple[Arrays, Any]:
-        totals, now = list(carry[0]), carry[1]
-        ahead = scales and scales(k + 1)  # A step early, which hides their latency.
+    def body(k: Array, carry: tuple[Arrays, Scales | None]) -> tuple[Arrays, Scales | None]:
+        totals, current = list(carry[0]), carry[1]
+        # The next step's scales are loaded now, which hides the latency of global memory.
+        upcoming = None if scales is None else scales(k + 1)
         for piece in range(num_pieces):
-            left, right = operands(*ring.wait(first + k, piece))
-            part = multiply(left, right.at[pl.ds(piece * shape[1], shape[1])])
+            lhs, rhs = operands(*ring.wait(first + k, piece))
+            partial = multiply(lhs, rhs.at[pl.ds(piece * shape[1], shape[1])])
             if piece == num_pieces - 1:
-                ring.release(first + k)  # Reading each accumulator has waited for its wgmma.
-            totals[piece] += part if now is None else part * _outer(now, piece, shape)
-        return totals, ahead
+                # Reading each piece's accumulator has waited for its wgmma, so the stage is free.
+                ring.release(first + k)
+            totals[piece] += partial if current is None else partial * _outer(current, piece, shape)
+        return totals, upcoming
 
     zeros = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA)
-    return lax.fori_loop(0, count, body, ([zeros] * num_pieces, scales and scales(jnp.int32(0))))[0]
+    first_scales = None if scales is None else scales(jnp.int32(0))
+    totals, _ = lax.fori_loop(0, count, body, ([zeros] * num_pieces, first_scales))
+    return totals
 
 
-def _outer(scales: Scales, piece: int, shape: tuple[int, int]) -> jax.Array:
+def _outer(scales: Scales, piece: int, shape: tuple[int, int]) -> Array:
+    """Returns the scale of each element of a piece: its row's scale times its column's."""
     columns = scales.columns[piece]
     if columns.ndim == 0:
-        return spread(scales.rows * columns, shape, 0)
-    return spread(scales.rows, shape, 0) * spread(columns, shape, 1)
+        return broadcast_vector(scales.rows * columns, shape, 0)
+    return broadcast_vector(scales.rows, shape, 0) * broadcast_vector(columns, shape, 1)
 
 
-def columns_of(pieces: Arrays, start: int, size: int) -> jax.Array:
-    """Some columns of a mainloop's result, which lie within one piece."""
+def columns_of(pieces: Arrays, start: int, size: int) -> Array:
+    """Returns `size` columns of a mainloop's result from `start`. They must lie in one piece."""
     piece, offset = divmod(start, pieces[0].shape[1])
     return lax.slice(pieces[piece], (0, offset), (len(pieces[piece]), offset + size))

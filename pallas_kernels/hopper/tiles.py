@@ -1,4 +1,4 @@
-"""Tile sizes on Hopper, as a function of the problem."""
+"""The sizes that both Hopper kernels share: the budget of shared memory, and the choice of tile."""
 
 import dataclasses
 import math
@@ -7,23 +7,25 @@ import numpy as np
 
 from jmoe.pallas_kernels.base import Target
 
-WGMMA_ROWS = 64
-GRANULE = 64  # K and N are padded to multiples of it. TMA fills and clips the rest of a tile.
+WGMMA_M = 64  # The rows of one wgmma instruction.
+GRANULE = 64  # K and N are padded to multiples of this. TMA zero-fills and clips past those edges.
+MAX_TILE_N = 256  # An accumulator `[64, 256]` takes 128 registers in each thread of a warpgroup.
 
-_SHARED_MEMORY = 224 * 2**10  # 227 KiB a block, less the barriers and the compiler's scratch.
-_MOST_STAGES = 8
+# A thread block may have 227 KiB. The rest is left to the barriers and the compiler's scratch.
+_SHARED_MEMORY = 224 * 2**10
+_MAX_STAGES = 8
 _ENOUGH_STAGES = 3
-_H100_MULTIPROCESSORS = 132
+_H100_SMS = 132
 
 
 @dataclasses.dataclass(frozen=True)
 class Buffer:
-    """A matrix in swizzled shared memory.
+    """The type of a matrix in swizzled shared memory.
 
     Attributes:
-      shape: Any leading axes, then rows and columns.
-      dtype: Its dtype.
-      row_bytes: The length of a row of the array in global memory that it is copied from or to.
+      shape: Any leading axes, and then the rows and the columns.
+      dtype: The type of the elements.
+      row_bytes: The length of a row of the array in global memory that TMA copies from or to.
     """
 
     shape: tuple[int, ...]
@@ -36,44 +38,45 @@ class Buffer:
 
     @property
     def swizzle(self) -> int:
-        """TMA cuts both arrays' rows into pieces of this many bytes."""
+        """The swizzle in bytes, which must divide a row both here and in global memory."""
         return math.gcd(128, self.shape[-1] * self.dtype.itemsize, self.row_bytes)
 
-    def repeated(self, *counts: int) -> "Buffer":
-        return dataclasses.replace(self, shape=(*counts, *self.shape))
+    def repeated(self, count: int) -> "Buffer":
+        """Returns the type of `count` such buffers, stacked along a new first axis."""
+        return dataclasses.replace(self, shape=(count, *self.shape))
 
 
-def num_blocks(target: Target) -> int:
-    """The thread blocks of a persistent kernel: one for each multiprocessor."""
-    return target.num_cores or _H100_MULTIPROCESSORS
+def num_thread_blocks(target: Target) -> int:
+    """Returns the size of a persistent kernel's grid: one thread block for each SM."""
+    return target.num_cores or _H100_SMS
 
 
 def num_stages(stage: list[Buffer], others: list[Buffer]) -> int:
-    """How many stages of a pipeline fit beside the other buffers."""
-    room = _SHARED_MEMORY - sum(buffer.nbytes for buffer in others)
-    return min(room // sum(buffer.nbytes for buffer in stage), _MOST_STAGES)
+    """Returns how many copies of the buffers in `stage` fit in shared memory beside `others`."""
+    free = _SHARED_MEMORY - sum(buffer.nbytes for buffer in others)
+    return min(free // sum(buffer.nbytes for buffer in stage), _MAX_STAGES)
 
 
-def choose_columns(stages: dict[int, int], width: int, row_tiles: int, target: Target) -> int:
-    """The width of a tile.
+def choose_tile_n(stages: dict[int, int], n: int, m_tiles: int, target: Target) -> int:
+    """Chooses the columns of a tile.
 
-    Wider tiles read their rows less often, but waste more at the edge of N, and may be too few to
-    occupy every multiprocessor.
+    Wider tiles read the lhs less often. But they waste more at the edge of N, and there may be too
+    few of them to occupy every SM.
 
     Args:
-      stages: For each width that the registers can hold, the stages that fit with it.
-      width: N.
-      row_tiles: An estimate of the occupied row tiles.
-      target: The device.
+      stages: For each `tile_n` that the registers can hold, the number of stages that fit with it.
+      n: The columns of the output.
+      m_tiles: An estimate of the number of occupied row tiles.
+      target: The device. Its `tile_n`, if set, overrides the choice.
     """
-    if target.tile_columns is not None:
-        if stages.get(target.tile_columns, 0) < 2:
-            raise ValueError(f"tile_columns={target.tile_columns} does not fit this product")
-        return target.tile_columns
+    if target.tile_n is not None:
+        if stages.get(target.tile_n, 0) < 2:
+            raise ValueError(f"tile_n={target.tile_n} does not fit this GEMM")
+        return target.tile_n
 
-    def cost(columns: int) -> float:
-        waves = math.ceil(row_tiles * math.ceil(width / columns) / num_blocks(target))
-        return waves * (columns + GRANULE)  # Each tile also pays for its rows and its epilogue.
+    def cost(tile_n: int) -> float:
+        waves = math.ceil(m_tiles * math.ceil(n / tile_n) / num_thread_blocks(target))
+        return waves * (tile_n + GRANULE)  # Each tile also pays for its lhs and its epilogue.
 
     enough = min(_ENOUGH_STAGES, max(stages.values()))
-    return min((columns for columns, count in stages.items() if count >= enough), key=cost)
+    return min((tile_n for tile_n, count in stages.items() if count >= enough), key=cost)

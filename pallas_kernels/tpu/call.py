@@ -1,4 +1,4 @@
-"""Launching a kernel over row tiles, with its demands on VMEM and its cost."""
+"""Launching a kernel over the tiles of a GEMM, and estimating its use of VMEM and its cost."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,134 +6,151 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jmoe.pallas_kernels.base import Target
+from jmoe.pallas_kernels.base import Operands, OutputArrays, Ref, Target
 from jmoe.pallas_kernels.tpu import gather
-from jmoe.pallas_kernels.tpu.blocks import Inputs, Tiling
 from jmoe.pallas_kernels.tpu.chips import Chip, chip_of
+from jmoe.pallas_kernels.tpu.tiling import Inputs, Tiling, Windowed
+
+N_AXIS, M_AXIS = 0, 1  # The grid axes that count the column tiles and the row tiles.
 
 
-def vmem_bytes(tiling: Tiling, *, with_rows: bool = True) -> int:
-    """Two of every block, the float32 products, and any operand that is widened."""
+def vmem_bytes(tiling: Tiling, *, with_lhs: bool = True) -> int:
+    """Estimates the VMEM that a GEMM needs.
+
+    That is two of every window, since Pallas double-buffers them, the float32 accumulators, and a
+    bfloat16 copy of the lhs and of any quantized weights.
+
+    Args:
+      tiling: The GEMM.
+      with_lhs: Whether the lhs is copied from HBM, and so needs buffers too.
+    """
     sizes: list[int] = []
 
-    def measure(operands: Any) -> None:
-        traced = Tiling(tiling.gemm, operands, tiling.columns)
-        blocked = traced.inputs(with_rows=False), [traced.output(o) for o in tiling.gemm.outputs]
-        sizes.extend(2 * leaf.block_bytes for leaf in jax.tree.leaves(blocked))
+    def measure_windows(operands: Operands) -> None:
+        traced = Tiling(tiling.gemm, operands, tiling.tile_n)
+        windows = traced.inputs(with_lhs=False), [traced.output(o) for o in tiling.gemm.outputs]
+        sizes.extend(2 * leaf.window_bytes for leaf in jax.tree.leaves(windows))
 
-    jax.eval_shape(measure, tiling.operands)
-    rows = tiling.gemm.tile_rows
-    for x, weights in tiling.operands.terms:
-        depth = x.values.shape[1]
-        sizes.append(rows * depth * (2 + 2 * x.values.dtype.itemsize if with_rows else 2))
-        widened = 0 if weights[0].scales is None else 2 * depth
-        sizes.append(len(weights) * tiling.columns * (4 * rows + widened))
+    jax.eval_shape(measure_windows, tiling.operands)  # This adds nothing to the caller's program.
+    tile_m = tiling.gemm.tile_m
+    for lhs, weights in tiling.operands.terms:
+        k = lhs.values.shape[1]
+        sizes.append(tile_m * k * (2 + 2 * lhs.values.dtype.itemsize if with_lhs else 2))
+        dequantized = 0 if weights[0].scales is None else 2 * k
+        sizes.append(len(weights) * tiling.tile_n * (4 * tile_m + dequantized))
     return sum(sizes)
 
 
-def cost(tilings: Sequence[Tiling], outputs: Any) -> pl.CostEstimate:
-    """The cost when every tile is occupied, and an expert's weights are read once."""
-    flops = bytes_accessed = 0
-    for tiling in tilings:
-        rows, operands = tiling.row_tiles * tiling.gemm.tile_rows, tiling.operands
-        for x, weights in operands.terms:
-            flops += 2 * rows * x.values.shape[1] * tiling.gemm.width * len(weights)
-            share = min(tiling.row_tiles / len(weights[0].values), 1)
-            bytes_accessed += int(share * num_bytes(weights))
-            if tiling is tilings[0]:
-                row_bytes = x.values.shape[1] * x.values.dtype.itemsize
-                bytes_accessed += tiling.column_tiles * (rows * row_bytes + num_bytes(x.scales))
-        bytes_accessed += num_bytes((operands.per_row, operands.per_expert))
-    bytes_accessed += num_bytes([leaf.array for leaf in jax.tree.leaves(outputs)])
-    first = tilings[0]
-    tile = jax.ShapeDtypeStruct(
-        (first.row_tiles * first.gemm.tile_rows, first.gemm.width), "float32"
-    )
-    counts = len(first.operands.terms[0].weights), *map(len, first.operands[3:])
-    epilogue = pl.estimate_cost(first.gemm.epilogue, *([tile] * count for count in counts))
-    return pl.CostEstimate(flops, epilogue.transcendentals, bytes_accessed)
-
-
 def num_bytes(tree: Any) -> int:
+    """Returns the total size of a pytree of arrays or of `jax.ShapeDtypeStruct`s."""
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def compiler_params(num_axes: int, chip: Chip) -> pltpu.CompilerParams:
-    """For a grid whose last axis must run in order."""
+    """Returns the parameters for a grid whose last axis runs in order. Cores may split the rest."""
     return pltpu.CompilerParams(
         dimension_semantics=[*[pltpu.PARALLEL] * (num_axes - 1), pltpu.ARBITRARY],
-        vmem_limit_bytes=chip.vmem,
+        vmem_limit_bytes=chip.vmem_limit,
         # Checking a row's DMA costs more than issuing it, and every index is built in range.
         disable_bounds_checks=True,
     )
 
 
-def over_row_tiles(
+def launch(
     name: str,
-    step: Callable[[list[Inputs], Any, Any], None],
+    step: Callable[[list[Inputs[Ref]], list[OutputArrays[Ref]], Sequence[Ref]], None],
     tilings: Sequence[Tiling],
-    outputs: Any,
+    outputs: list[OutputArrays[Windowed]],
     target: Target,
-) -> Any:
-    """Runs `step(inputs, outputs, gather's scratch)` on references, for each occupied tile.
+) -> list[OutputArrays[Array]]:
+    """Runs a kernel on every column tile of every occupied row tile, and returns its outputs.
 
     Args:
       name: The kernel's name in a profile.
-      step: One tile's work.
-      tilings: The products, of which only the first reads its left operand from HBM.
-      outputs: A pytree of `Blocked` types.
+      step: One grid step. It takes the inputs of each GEMM, the outputs, and the scratch of the
+        gather, which is empty if the kernel gathers nothing.
+      tilings: One GEMM, or the two of a fused MLP. Only the first reads its lhs from HBM.
+      outputs: What `Tiling.output` returned for each output that the kernel stores.
       target: The device.
     """
     first, schedule = tilings[0], tilings[0].operands.schedule
-    inputs = [tiling.inputs(with_rows=tiling is first) for tiling in tilings]
-    leaves, tree = jax.tree.flatten((inputs, outputs))
-    num_inputs = len(jax.tree.leaves(inputs))
-    arrays, specs = [leaf.array for leaf in leaves], [leaf.spec for leaf in leaves]
-    left = inputs[0].terms[0][0].values
-    is_gathered = isinstance(left, gather.Slabs)
-    assert not is_gathered or len(inputs[0].terms) == 1, "there is scratch for one gather"
-    # The interpreter returns an aliased output with the padding of its last block.
-    may_alias = target.interpret is None or first.gemm.width % first.columns == 0
+    inputs = [tiling.inputs(with_lhs=tiling is first) for tiling in tilings]
+    sources, destinations = jax.tree.leaves(inputs), jax.tree.leaves(outputs)
+    tree, num_windows = jax.tree.structure((inputs, outputs)), len(sources) + len(destinations)
+    scratch: tuple[pl.MemoryRef, ...] = ()
+    if isinstance(lhs := inputs[0].terms[0].lhs, gather.Slabs):
+        assert len(inputs[0].terms) == 1, "there is scratch for only one gather"
+        scratch = gather.scratch(jax.tree.map(lambda x: x.array, lhs))
+    # The interpreter would return an aliased output with the padding of its last window.
+    may_alias = target.interpret is None or first.gemm.n % first.tile_n == 0
 
-    def kernel(_: Any, *references: Any) -> None:
-        sources, results = jax.tree.unflatten(tree, references[: len(leaves)])
-        step(sources, results, references[len(leaves) :])
-        if is_gathered:
-            gather.finish(1, *references[len(leaves) :])
+    def kernel(_tile_experts: Ref, *refs: Ref) -> None:
+        input_refs, output_refs = jax.tree.unflatten(tree, refs[:num_windows])
+        step(input_refs, output_refs, refs[num_windows:])
+        if scratch:
+            gather.finish(M_AXIS, *refs[num_windows:])
 
     results = pl.pallas_call(
         kernel,
-        out_shape=arrays[num_inputs:],
+        out_shape=[x.array for x in destinations],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(first.column_tiles, jnp.maximum(schedule.first_tiles[-1], 1)),
-            in_specs=specs[:num_inputs],
-            out_specs=specs[num_inputs:],
-            scratch_shapes=gather.scratch(gather.Slabs(*(x.array for x in left)))
-            if is_gathered
-            else (),
+            # The grid ends at the last occupied row tile, and is never empty.
+            grid=(first.n_tiles, jnp.maximum(schedule.first_tiles[-1], 1)),
+            in_specs=[x.spec for x in sources],
+            out_specs=[x.spec for x in destinations],
+            scratch_shapes=scratch,
         ),
         compiler_params=compiler_params(2, chip_of(target)),
-        input_output_aliases=_in_place(inputs[0].per_row, leaves, num_inputs) if may_alias else {},
-        cost_estimate=cost(tilings, outputs),
+        input_output_aliases=_aliases(inputs[0].per_row, sources, destinations)
+        if may_alias
+        else {},
+        cost_estimate=_cost(tilings, destinations),
         interpret=target.interpret or False,
         name=name,
-    )(schedule.tile_experts, *arrays[:num_inputs])
+    )(schedule.tile_experts, *(x.array for x in sources))
     return jax.tree.unflatten(jax.tree.structure(outputs), results)
 
 
-def _in_place(per_row: list[Any], leaves: list[Any], num_inputs: int) -> dict[int, int]:
-    """Lets outputs overwrite the epilogue's matrices, whose tiles are each read once, earlier."""
+def _aliases(
+    per_row: list[Windowed], inputs: list[Windowed], outputs: list[Windowed]
+) -> dict[int, int]:
+    """Lets outputs reuse the memory of the epilogue's matrices of the same shape and dtype.
+
+    That is safe because only one step reads each tile of such a matrix, and the same step then
+    writes that tile of the output.
+    """
     aliases: dict[int, int] = {}
-    for i, leaf in enumerate(leaves[:num_inputs]):
-        if any(leaf is x for x in per_row):
-            kind = leaf.array.shape, leaf.array.dtype
-            outputs = enumerate(output.array for output in leaves[num_inputs:])
-            free = [
-                j for j, x in outputs if (x.shape, x.dtype) == kind and j not in aliases.values()
-            ]
-            aliases |= {1 + i: free[0]} if free else {}  # The prefetched table comes first.
+    for i, source in enumerate(inputs):
+        if not any(source is x for x in per_row):
+            continue
+        kind = source.array.shape, source.array.dtype
+        for j, output in enumerate(outputs):
+            if (output.array.shape, output.array.dtype) == kind and j not in aliases.values():
+                aliases[1 + i] = j  # The kernel's argument 0 is the prefetched `tile_experts`.
+                break
     return aliases
+
+
+def _cost(tilings: Sequence[Tiling], outputs: list[Windowed]) -> pl.CostEstimate:
+    """Estimates the cost for XLA's scheduler, if no tile is idle and no expert is read twice."""
+    first, flops, bytes_accessed = tilings[0], 0, num_bytes([x.array for x in outputs])
+    for tiling in tilings:
+        operands = tiling.operands
+        for lhs, weights in operands.terms:
+            k = lhs.values.shape[1]
+            flops += 2 * tiling.m * k * tiling.gemm.n * len(weights)
+            share_of_experts = min(tiling.m_tiles / len(weights[0].values), 1)
+            bytes_accessed += int(share_of_experts * num_bytes(weights))
+            if tiling is first:
+                lhs_bytes = tiling.m * k * lhs.values.dtype.itemsize + num_bytes(lhs.scales)
+                bytes_accessed += tiling.n_tiles * lhs_bytes
+        bytes_accessed += num_bytes((operands.per_row, operands.per_expert))
+    whole = jax.ShapeDtypeStruct((first.m, first.gemm.n), jnp.float32)
+    arguments = first.operands.terms[0].weights, first.operands.per_row, first.operands.per_expert
+    epilogue = pl.estimate_cost(first.gemm.epilogue, *([whole] * len(x) for x in arguments))
+    return pl.CostEstimate(flops, epilogue.transcendentals, bytes_accessed)

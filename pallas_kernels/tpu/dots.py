@@ -1,106 +1,121 @@
-"""One tile's product on the MXU, for floats and for every kind of codes.
+"""One tile's matrix multiplication on the MXU, for floats and for every kind of codes.
 
-Scales that span K multiply the product, so the codes go to the MXU as they are. Scales for each 128
-along K leave half of a 256-deep MXU idle. That is worth it where FP8 runs at twice the rate.
-Elsewhere they are folded into their operands in VMEM, which rounds those to bfloat16.
+Scales are applied in one of three ways:
+
+- Scales that span K multiply the result, and the codes go to the MXU as they are.
+- Scales for each 128 along K can multiply the result of each block. But a block fills only half of
+  an MXU that is 256 deep, so this pays only on chips that multiply FP8 at twice the rate.
+- Otherwise the operand is dequantized in VMEM, which rounds it to bfloat16.
 """
 
 import functools
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from jmoe.pallas_kernels.base import BLOCK, Matrix
+from jmoe.pallas_kernels.base import BLOCK, Arrays, Matrix
 from jmoe.pallas_kernels.codes import scale_as_float
 from jmoe.pallas_kernels.tpu.chips import Chip
-from jmoe.pallas_kernels.tpu.widen import repeat_lanes, widen_e2m1, widen_fp8
+from jmoe.pallas_kernels.tpu.dequantize import dequantize_fp8, repeat_lanes, upcast_e2m1
 
-_PIECE = 512  # Of K. The compiler schedules a product of floats best in pieces this deep.
-_TOTALS = 2 * BLOCK  # The columns whose totals are carried over K together.
+_PIECE_K = 512  # The compiler schedules a matmul of floats best in pieces of this much of K.
+_PIECE_N = 2 * BLOCK  # The columns whose totals are carried over K together in `_matmul_by_blocks`.
 
 
-def dot(a: jax.Array, b: jax.Array, a_axis: int, b_axis: int) -> jax.Array:
-    """The float32 product that contracts these axes."""
-    if a.dtype == jnp.float32:
-        b = b.astype(jnp.float32)
+def dot(lhs: Array, rhs: Array, lhs_axis: int, rhs_axis: int) -> Array:
+    """Contracts one axis of each matrix, and returns float32. A float32 lhs keeps all its bits."""
+    if lhs.dtype == jnp.float32:
+        rhs = rhs.astype(jnp.float32)
     return lax.dot_general(
-        a,
-        b,
-        (((a_axis,), (b_axis,)), ((), ())),
-        precision=lax.Precision.HIGHEST if a.dtype == jnp.float32 else lax.Precision.DEFAULT,
+        lhs,
+        rhs,
+        (((lhs_axis,), (rhs_axis,)), ((), ())),
+        precision=lax.Precision.HIGHEST if lhs.dtype == jnp.float32 else lax.Precision.DEFAULT,
         preferred_element_type=jnp.float32,
     )
 
 
-def products(
-    x: Matrix, weights: list[Matrix], chip: Chip, *, transposed: bool, whole: bool
-) -> list[jax.Array]:
-    """`x` times each weight.
+def matmuls(
+    lhs: Matrix[Array], weights: list[Matrix[Array]], chip: Chip, *, transposed: bool, split_k: bool
+) -> Arrays:
+    """Returns the float32 tile `[tile_m, tile_n]` of `lhs` times each weight.
 
     Args:
-      x: The rows, which may have more columns than K.
-      weights: Their scales that span K come as one row, `[1, N]`.
-      chip: The generation.
-      transposed: Whether weights are `[K, N]`.
-      whole: Whether to multiply in one piece, which leaves a gather's DMAs the most room.
+      lhs: The rows `[tile_m, K]`, which may be padded along K.
+      weights: Each `[tile_n, K]`. Scales that span K come as one row, `[1, tile_n]`.
+      chip: The device.
+      transposed: Whether the weights are `[K, tile_n]` instead.
+      split_k: Whether floats are multiplied in pieces along K. A kernel that gathers does better
+        with one piece, which leaves the compiler the most room to place the DMAs.
     """
-    axis, first = 0 if transposed else 1, weights[0]
+    k_axis, first = 0 if transposed else 1, weights[0]
     if first.values.dtype == jnp.uint8:
-        return [_times_pairs(x.values, w) for w in weights]
-    depth = first.values.shape[axis]
-    x = Matrix(x.values[:, :depth], x.scales, x.block)
-    if chip.has_e4m3fn and not transposed and (x.block[1], *first.block) == (BLOCK,) * 3:
-        return [_by_blocks(x, w) for w in weights]
+        return [_matmul_e2m1(lhs.values, w) for w in weights]
+    k = first.values.shape[k_axis]
+    lhs = Matrix(lhs.values[:, :k], lhs.scales, lhs.block)
+    if chip.has_e4m3fn and not transposed and (lhs.block[1], *first.block) == (BLOCK,) * 3:
+        return [_matmul_by_blocks(lhs, w) for w in weights]
 
-    dtype = x.values.dtype if x.scales is None else jnp.dtype(jnp.bfloat16)
-    rows, row_scales = _operand(x, 1, dtype, chip)
-    size = depth if whole or first.scales is not None else _PIECE
+    dtype = lhs.values.dtype if lhs.scales is None else jnp.dtype(jnp.bfloat16)
+    rows, row_scales = _mxu_operand(lhs, 1, dtype, chip)
+    piece_k = _PIECE_K if split_k and first.scales is None else k
+    pieces = [slice(start, start + piece_k) for start in range(0, k, piece_k)]
     results = []
     for weight in weights:
-        values, column_scales = _operand(weight, axis, dtype, chip)
-        pieces = [slice(start, start + size) for start in range(0, depth, size)]
-        parts = [
-            dot(rows[:, k], values[k] if transposed else values[:, k], 1, axis) for k in pieces
-        ]
+        rhs, column_scales = _mxu_operand(weight, k_axis, dtype, chip)
+        parts = [dot(rows[:, p], rhs[p] if transposed else rhs[:, p], 1, k_axis) for p in pieces]
         scales = [s for s in (column_scales, row_scales) if s is not None]
         results.append(functools.reduce(jnp.multiply, scales, functools.reduce(jnp.add, parts)))
     return results
 
 
-def _operand(matrix: Matrix, axis: int, dtype: np.dtype, chip: Chip) -> tuple[jax.Array, Any]:
-    """What goes to the MXU, and the scales that are still to be applied."""
-    if matrix.scales is None or matrix.block[axis] is None:
+def _mxu_operand(
+    matrix: Matrix[Array], k_axis: int, dtype: np.dtype, chip: Chip
+) -> tuple[Array, Array | None]:
+    """Returns the values for the MXU, and the scales that must still multiply the result."""
+    if matrix.scales is None or matrix.block[k_axis] is None:
         return matrix.values, matrix.scales
-    return widen_fp8(matrix.values, matrix.scales, matrix.block, chip).astype(dtype), None
+    return dequantize_fp8(matrix.values, matrix.scales, matrix.block, chip).astype(dtype), None
 
 
-def _by_blocks(x: Any, weight: Any) -> jax.Array:
-    """Builds the transpose, in which all of a block's scales are one row that broadcasts freely."""
-    row_scales, columns = x.scales.T, []
-    for start in range(0, len(weight.values), _TOTALS):
-        codes, first = weight.values[start : start + _TOTALS], start // BLOCK
-        blocks = range(0, len(codes), BLOCK)
-        totals: list[jax.Array] = []
+def _matmul_by_blocks(lhs: Matrix[Array], weight: Matrix[Array]) -> Array:
+    """Multiplies FP8 by FP8, one block of 128 along K at a time, and scales each block's result.
+
+    The totals are kept transposed, as `[N, tile_m]`. The scales of a block's result then form a
+    single row, which costs nothing to broadcast.
+    """
+    assert lhs.scales is not None
+    assert weight.scales is not None
+    row_scales, columns = lhs.scales.T, []
+    for start in range(0, len(weight.values), _PIECE_N):
+        codes, first_block = weight.values[start : start + _PIECE_N], start // BLOCK
+        offsets = range(0, len(codes), BLOCK)  # Where each block along N starts in `codes`.
+        totals: Arrays = []
         for k in range(len(row_scales)):
-            along = slice(k * BLOCK, (k + 1) * BLOCK)
-            part = dot(codes[:, along], x.values[:, along], 1, 1)
-            scales = weight.scales[first : first + len(blocks), k : k + 1] * row_scales[k : k + 1]
-            parts = [part[at : at + BLOCK] * scales[i : i + 1] for i, at in enumerate(blocks)]
+            along_k = slice(k * BLOCK, (k + 1) * BLOCK)
+            part = dot(codes[:, along_k], lhs.values[:, along_k], 1, 1)
+            weight_scales = weight.scales[first_block : first_block + len(offsets), k : k + 1]
+            scales = weight_scales * row_scales[k : k + 1]
+            parts = [part[at : at + BLOCK] * scales[i : i + 1] for i, at in enumerate(offsets)]
             totals = [a + b for a, b in zip(totals, parts, strict=True)] if k else parts
         columns += [total.T for total in totals]
     return jnp.concatenate(columns, axis=1)
 
 
-def _times_pairs(x: jax.Array, weight: Any) -> jax.Array:
-    """`x` has its even columns in its first half, and meets the low nibbles there."""
+def _matmul_e2m1(lhs: Array, weight: Matrix[Array]) -> Array:
+    """Multiplies floats by pairs of 4-bit codes `[tile_n, K / 2]`.
+
+    `split_pairs` has put the even columns of `lhs` into its first half, which meets the low
+    nibbles. The second half meets the high nibbles.
+    """
+    assert weight.scales is not None
+    assert weight.block[1] is not None
     pairs = weight.values.astype(jnp.int32)
-    width = pairs.shape[1]
-    scales = repeat_lanes(scale_as_float(weight.scales), weight.block[1] // 2, width)
+    half_k = pairs.shape[1]
+    scales = repeat_lanes(scale_as_float(weight.scales), weight.block[1] // 2, half_k)
     low, high = (
-        dot(x[:, start : start + width], (widen_e2m1(nibbles) * scales).astype(x.dtype), 1, 1)
-        for start, nibbles in ((0, pairs), (x.shape[1] // 2, pairs >> 4))
+        dot(lhs[:, start : start + half_k], (upcast_e2m1(nibbles) * scales).astype(lhs.dtype), 1, 1)
+        for start, nibbles in ((0, pairs), (lhs.shape[1] // 2, pairs >> 4))
     )
     return low + high

@@ -1,51 +1,67 @@
-"""Both forward products in one kernel, so that the hidden activation never reaches HBM."""
+"""The fused MLP: both forward GEMMs in one kernel, so that the hidden activation stays in VMEM.
 
-from typing import Any
+A grid step takes one row tile through gate and up, the activation, and down. Down needs whole rows
+of the hidden activation, so each GEMM has a single column tile, and VMEM holds whole experts.
+"""
+
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 
-from jmoe.pallas_kernels.api import Product
-from jmoe.pallas_kernels.base import Gemm, Matrix, Operands, Requantize, Target
+from jmoe.pallas_kernels.base import (
+    GemmPair,
+    Matrix,
+    OperandsPair,
+    OutputArrays,
+    Ref,
+    Requantize,
+    Result,
+    Target,
+)
 from jmoe.pallas_kernels.tpu import steps
-from jmoe.pallas_kernels.tpu.blocks import Inputs, Tiling
-from jmoe.pallas_kernels.tpu.call import over_row_tiles, vmem_bytes
+from jmoe.pallas_kernels.tpu.call import launch, vmem_bytes
 from jmoe.pallas_kernels.tpu.chips import chip_of
+from jmoe.pallas_kernels.tpu.tiling import Inputs, Tiling
 
 
-def fits(first: Product, second: Product, target: Target) -> bool:
-    """Whether VMEM holds a whole expert twice, and down takes the hidden columns in their order.
-
-    The one column tile of this kernel would leave a second core idle.
-    """
-    if chip_of(target).cores > 1 or second.operands.terms[0].weights[0].values.dtype == jnp.uint8:
+def fits(gemms: GemmPair, operands: OperandsPair, target: Target) -> bool:
+    """Returns whether the fused kernel can run these GEMMs, which needs two experts in VMEM."""
+    chip, (up, down) = chip_of(target), _tilings(gemms, operands)
+    if chip.cores > 1:  # A single column tile would leave the second core idle.
         return False
-    needed = vmem_bytes(_whole(*first[:2])) + vmem_bytes(_whole(*second[:2]), with_rows=False)
-    return needed <= chip_of(target).room
+    if down.operands.terms[0].weights[0].values.dtype == jnp.uint8:
+        return False  # 4-bit weights need XLA to reorder the columns of their lhs.
+    return vmem_bytes(up) + vmem_bytes(down, with_lhs=False) <= chip.vmem_budget
 
 
-def multiply(
-    first: Gemm, second: Gemm, operands: tuple[Operands, Operands], target: Target
-) -> tuple[list[Any], list[Any]]:
-    """The first product's outputs but the hidden activation, and those of the second."""
-    chip, tilings = chip_of(target), (_whole(first, operands[0]), _whole(second, operands[1]))
-    stored = [(tilings[0], o) for o in first.outputs[1:]] + [
-        (tilings[1], o) for o in second.outputs
-    ]
+def run(
+    gemms: GemmPair, operands: OperandsPair, target: Target
+) -> tuple[list[Result], list[Result]]:
+    """Returns the results of the first GEMM, without the hidden activation, and of the second."""
+    chip, (up, down) = chip_of(target), _tilings(gemms, operands)
+    hidden_output, *residuals = up.gemm.outputs
+    stored = [(up, output) for output in residuals]
+    stored += [(down, output) for output in down.gemm.outputs]
 
-    def step(inputs: list[Inputs], outputs: list[Any], scratch: Any) -> None:
-        x = steps.load_rows(inputs[0].terms[0][0], scratch)
-        hidden, *tiles = steps.compute(tilings[0], [x], inputs[0], chip)
-        kind = first.outputs[0]
-        rows = steps.requantize(hidden, kind) if isinstance(kind, Requantize) else Matrix(hidden)
-        tiles += steps.compute(tilings[1], [rows], inputs[1], chip)
-        for (tiling, output), tile, references in zip(stored, tiles, outputs, strict=True):
-            steps.store(tiling, output, tile, *references)
+    def step(
+        inputs: list[Inputs[Ref]], outputs: list[OutputArrays[Ref]], scratch: Sequence[Ref]
+    ) -> None:
+        hidden, *tiles = steps.compute(up, steps.load_lhs(up, inputs[0], scratch), inputs[0], chip)
+        lhs = Matrix(hidden)
+        if isinstance(hidden_output, Requantize):
+            lhs = Matrix(*steps.requantize(hidden, hidden_output), (1, hidden_output.block))
+        tiles += steps.compute(down, [lhs], inputs[1], chip)
+        for (tiling, output), tile, refs in zip(stored, tiles, outputs, strict=True):
+            steps.store(tiling, output, tile, refs)
 
     outputs = [tiling.output(output) for tiling, output in stored]
-    arrays = over_row_tiles("jmoe_mlp", step, tilings, outputs, target)
-    results = [t.result(output, *pair) for (t, output), pair in zip(stored, arrays, strict=True)]
-    return results[: len(first.outputs) - 1], results[len(first.outputs) - 1 :]
+    written = launch("jmoe_mlp", step, [up, down], outputs, target)
+    results = [
+        tiling.result(output, arrays)
+        for (tiling, output), arrays in zip(stored, written, strict=True)
+    ]
+    return results[: len(residuals)], results[len(residuals) :]
 
 
-def _whole(gemm: Gemm, operands: Operands) -> Tiling:
-    return Tiling(gemm, operands, gemm.width)
+def _tilings(gemms: GemmPair, operands: OperandsPair) -> list[Tiling]:
+    return [Tiling(gemm, arrays, gemm.n) for gemm, arrays in zip(gemms, operands, strict=True)]

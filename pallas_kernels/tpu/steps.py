@@ -1,70 +1,91 @@
-"""What happens to one tile in VMEM: its products, its epilogue and its stores."""
+"""One grid step of a GEMM, inside the kernel: load the lhs, compute the tile, and store it."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jmoe.pallas_kernels import codes
-from jmoe.pallas_kernels.base import Arrays, Matrix, Output, Requantize, Store, SumRows
+from jmoe.pallas_kernels.base import (
+    Arrays,
+    Matrix,
+    Output,
+    OutputArrays,
+    Ref,
+    Requantize,
+    Store,
+    SumRows,
+)
 from jmoe.pallas_kernels.tpu import dots, gather
-from jmoe.pallas_kernels.tpu.blocks import Inputs, Tiling
+from jmoe.pallas_kernels.tpu.call import M_AXIS, N_AXIS
 from jmoe.pallas_kernels.tpu.chips import Chip
+from jmoe.pallas_kernels.tpu.tiling import Inputs, Tiling
 
 
-def load_rows(x: Any, scratch: Any) -> Matrix:
-    """A left operand's tile, from its references."""
-    is_gathered = isinstance(x.values, gather.Slabs)
-    values = gather.fetch(1, x.values, *scratch) if is_gathered else x.values[...]
-    return Matrix(values, None if x.scales is None else x.scales[...].T, x.block)
+def load_lhs(tiling: Tiling, inputs: Inputs[Ref], scratch: Sequence[Ref]) -> list[Matrix[Array]]:
+    """Returns each term's lhs `[tile_m, K]`. `scratch` is the gather's, if there is one."""
+    loaded = []
+    for (lhs, scales, _), term in zip(inputs.terms, tiling.operands.terms, strict=True):
+        assert lhs is not None, "the second GEMM of a fused MLP has no lhs to load"
+        values = gather.fetch(M_AXIS, lhs, *scratch) if isinstance(lhs, gather.Slabs) else lhs[...]
+        loaded.append(Matrix(values, None if scales is None else scales[...].T, term.lhs.block))
+    return loaded
 
 
-def compute(tiling: Tiling, rows: list[Matrix], inputs: Inputs, chip: Chip) -> Arrays:
-    """The epilogue's tiles, from each term's left operand."""
+def compute(tiling: Tiling, lhs: list[Matrix[Array]], inputs: Inputs[Ref], chip: Chip) -> Arrays:
+    """Multiplies each term's `lhs` by its weights, and applies the epilogue to the sums.
+
+    Returns:
+      A tile `[tile_m, tile_n]` for each of the GEMM's outputs.
+    """
     gemm = tiling.gemm
-    terms = [
-        dots.products(
-            x,
-            jax.tree.map(lambda ref: ref[...], weights),
+    by_term = [
+        dots.matmuls(
+            rows,
+            jax.tree.map(lambda ref: ref[...], term.weights),
             chip,
             transposed=gemm.transposed,
-            whole=left is not None and isinstance(left.values, gather.Slabs),
+            split_k=not isinstance(term.lhs, gather.Slabs),
         )
-        for x, (left, weights) in zip(rows, inputs.terms, strict=True)
+        for rows, term in zip(lhs, inputs.terms, strict=True)
     ]
-    products = [sum(parts[1:], parts[0]) for parts in zip(*terms, strict=True)]
+    accumulators = [sum(parts[1:], parts[0]) for parts in zip(*by_term, strict=True)]
     per_row = [
         ref[...].T if array.ndim == 1 else ref[...].astype(jnp.float32)
         for ref, array in zip(inputs.per_row, tiling.operands.per_row, strict=True)
     ]
-    per_row, per_expert = (
-        [jnp.broadcast_to(x, products[0].shape) for x in arrays]
-        for arrays in (per_row, [ref[...] for ref in inputs.per_expert])
+    per_expert = [ref[...] for ref in inputs.per_expert]
+    shape = accumulators[0].shape
+    return gemm.epilogue(
+        accumulators,
+        [jnp.broadcast_to(x, shape) for x in per_row],
+        [jnp.broadcast_to(x, shape) for x in per_expert],
     )
-    return gemm.epilogue(products, per_row, per_expert)
 
 
-def store(tiling: Tiling, output: Output, tile: jax.Array, matrix: Any, vectors: Any) -> None:
-    """Writes one of them through the references of `Tiling.output`."""
+def store(tiling: Tiling, output: Output, tile: Array, refs: OutputArrays[Ref]) -> None:
+    """Writes the tile of one output to the windows that `Tiling.output` describes."""
     if isinstance(output, Store):
-        matrix[...] = tile
+        refs["matrix"][...] = tile
         return
-    if tiling.gemm.width % tiling.columns:  # The last tile's columns past N hold anything.
-        column = lax.broadcasted_iota(jnp.int32, tile.shape, 1) + pl.program_id(0) * tiling.columns
-        tile = jnp.where(column < tiling.gemm.width, tile.astype(jnp.float32), 0)
+    if tiling.gemm.n % tiling.tile_n:
+        # The last tile's columns past N hold garbage, which must not reach a sum or a scale.
+        within = lax.broadcasted_iota(jnp.int32, tile.shape, 1)
+        column = within + pl.program_id(N_AXIS) * tiling.tile_n
+        tile = jnp.where(column < tiling.gemm.n, tile.astype(jnp.float32), 0)
     if isinstance(output, SumRows):
-        vectors[...] = jnp.sum(tile, axis=1, keepdims=True).T
+        refs["vectors"][...] = jnp.sum(tile, axis=1, keepdims=True).T
         return
-    quantized: Any = requantize(tile, output)
-    matrix[...], vectors[...] = quantized.values, quantized.scales.T
+    values, scales = requantize(tile, output)
+    refs["matrix"][...], refs["vectors"][...] = values, scales.T
 
 
-def requantize(tile: jax.Array, output: Requantize) -> Matrix:
-    """A tile as e4m3 codes."""
+def requantize(tile: Array, output: Requantize) -> tuple[Array, Array]:
+    """Quantizes a tile, and returns its e4m3 codes and its float32 scales `[tile_m, blocks]`."""
     size = output.block or tile.shape[1]
     blocks = [tile[:, i : i + size].astype(jnp.float32) for i in range(0, tile.shape[1], size)]
     scales = [codes.scale_for(jnp.abs(x).max(axis=1, keepdims=True), output) for x in blocks]
     ratios = jnp.concatenate([x * (1 / s) for x, s in zip(blocks, scales, strict=True)], axis=1)
-    return Matrix(codes.as_e4m3(ratios), jnp.concatenate(scales, axis=1), (1, output.block))
+    return codes.as_e4m3(ratios), jnp.concatenate(scales, axis=1)

@@ -1,9 +1,13 @@
-"""The grouped products as Pallas kernels, for any architecture. XLA sums each token's rows."""
+"""`PallasGemm`: each grouped GEMM as one kernel call, for any architecture.
+
+A kernel computes the GEMM and its epilogue for every row. Around it, XLA quantizes the operands and
+sums each token's rows.
+"""
 
 import abc
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +18,18 @@ from jmoe.backends.grouped.base import BackwardGemm, Epilogue, GroupedGemm, Stag
 from jmoe.backends.grouped.permute import Permutation, realigned, take, take_or_zero
 from jmoe.backends.grouped.quantizer import dgrad_formats, wgrad_formats
 from jmoe.backends.pallas import operands
-from jmoe.pallas_kernels.api import Kernels, Product, make_product, make_schedule
-from jmoe.pallas_kernels.base import BLOCK, Factors, Matrix, Schedule, Target, Term
+from jmoe.pallas_kernels.api import GemmCall, Kernels, PyTree, RowSum, make_gemm_call, make_schedule
+from jmoe.pallas_kernels.base import (
+    BLOCK,
+    Arrays,
+    Matrix,
+    Requantize,
+    Target,
+    Term,
+    TileSchedule,
+    WgradOperands,
+)
 from jmoe.quant.array import QuantizedArray
-from jmoe.quant.formats import Format, transposed
 from jmoe.quant.operands import MaybeQuantized, Operand, dequantize, format_of
 
 _INTERPRETED_CORES = 2  # So few that each thread block takes several tiles of a small problem.
@@ -25,10 +37,14 @@ _INTERPRETED_CORES = 2  # So few that each thread block takes several tiles of a
 
 @dataclasses.dataclass(frozen=True)
 class PallasGemm(GroupedGemm):
-    """Implements `GroupedGemm` around one architecture's kernels.
+    """The `GroupedGemm` of one architecture's kernels. A subclass adds that architecture's limits.
 
-    A product of the backward pass whose operands are no FP8 factors is widened by XLA first. If the
-    kernels lack its dtype too, it runs on `xla`.
+    In the backward pass, a kernel multiplies codes only if both operands are FP8 with suitable
+    scales. XLA dequantizes the other operands of a dgrad first, and `fallback_reason` names the
+    GEMMs that no kernel can run.
+
+    Attributes:
+      kernels: The kernels, as `make_kernels` returns them.
     """
 
     kernels: Kernels
@@ -37,15 +53,15 @@ class PallasGemm(GroupedGemm):
     @property
     @abc.abstractmethod
     def dtypes(self) -> tuple[str, ...]:
-        """The floats that the kernels multiply."""
+        """The names of the float types that the kernels multiply."""
 
     @abc.abstractmethod
     def unsupported_hardware(self, spec: ExpertsSpec) -> str | None:
-        """Why the device, or this jax, cannot run the kernels."""
+        """Returns why the device or this version of jax cannot run the kernels, or `None`."""
 
     @abc.abstractmethod
     def tile_m(self, spec: ExpertsSpec) -> int:
-        """The height of the row tiles."""
+        """Returns the rows in a tile."""
 
     def unsupported_reason(self, spec: ExpertsSpec) -> str | None:
         if reason := self.unsupported_hardware(spec):
@@ -58,13 +74,13 @@ class PallasGemm(GroupedGemm):
             return "it needs all of an expert's matrices in one format"
         weights, activations = spec.weight_formats[0], spec.recipe.activations
         if activations is not None:
-            if operands.is_fp8_factor(activations) and operands.is_fp8_factor(weights):
+            if operands.is_native_fp8(activations) and operands.is_native_fp8(weights):
                 return None
             return (
                 "it multiplies quantized activations only as FP8 by FP8, with a scale for each "
                 f"128 along K or for all of it, not '{activations}' by '{weights or 'floats'}'"
             )
-        if weights is not None and not operands.can_widen(weights):
+        if weights is not None and not operands.can_dequantize(weights):
             return f"it widens FP8, MXFP8 and MXFP4 weights, not '{weights}'"
         if spec.dtype.name not in self.dtypes:
             return f"it multiplies {' or '.join(self.dtypes)}, not {spec.dtype.name}"
@@ -73,7 +89,7 @@ class PallasGemm(GroupedGemm):
     def fallback_reason(self, spec: ExpertsSpec, gemm: BackwardGemm) -> str | None:
         if gemm == "wgrad":
             formats = wgrad_formats(spec.recipe)
-            if _is_fp8_wgrad(formats):
+            if all(operands.is_native_fp8(format, transpose=True) for format in formats):
                 return None
             if any(formats):
                 return (
@@ -82,8 +98,7 @@ class PallasGemm(GroupedGemm):
                 )
         else:
             gradients, weights = dgrad_formats(spec, gemm)
-            along_n = [format and transposed(format) for format in weights]
-            if all(map(operands.is_fp8_factor, [gradients, *along_n])):
+            if operands.is_fp8_dgrad([gradients], weights):
                 return None
         if spec.dtype.name in self.dtypes:
             return None
@@ -96,16 +111,14 @@ class PallasGemm(GroupedGemm):
         perm: Permutation,
         epilogue: Epilogue,
         dtype: np.dtype,
-    ) -> Any:
+    ) -> PyTree:
         requantize, term = operands.as_requantize(epilogue.format), _forward_term(x, weights)
-        # A tile must span a scale's block. It may be narrower than a row, and narrower than 128
-        # where two weights have a scale for each column.
+        # A kernel can quantize its result only if a tile spans a whole block. A tile may be
+        # narrower than a row, and is under 128 where two weights have a scale for each column.
         is_narrow = len(weights) > 1 and term.weights[0].block[0] == 1
         requantize = requantize if requantize and requantize.block and not is_narrow else None
-        result = self.kernels.multiply(
-            _product([term], perm, epilogue, by_token=True, requantize=requantize)
-        )
-        return jax.tree.map(operands.as_stored, result, is_leaf=lambda x: isinstance(x, Matrix))
+        call = _gemm_call([term], perm, epilogue, gather=True, requantize=requantize)
+        return operands.with_quantized_arrays(self.kernels.gemm(call))
 
     def gemm_combine(
         self,
@@ -115,24 +128,24 @@ class PallasGemm(GroupedGemm):
         epilogue: Epilogue,
         dtype: np.dtype,
     ) -> jax.Array:
-        product = _product([_forward_term(rows, [weight])], perm, _narrowed(epilogue, dtype))
-        return self.combine(self.kernels.multiply(product), perm)
+        call = _gemm_call([_forward_term(rows, [weight])], perm, _downcast(epilogue, dtype))
+        return self.combine(self.kernels.gemm(call), perm)
 
     def fused_mlp(
         self, x: MaybeQuantized, first: Stage, second: Stage, perm: Permutation, dtype: np.dtype
-    ) -> tuple[jax.Array, Any] | None:
+    ) -> tuple[jax.Array, PyTree] | None:
         requantize = operands.as_requantize(first.epilogue.format)
         if isinstance(x, QuantizedArray) and requantize is None:
+            return None  # The hidden activation must be quantized, and no kernel can do that.
+        up_term = _forward_term(x, first.weights)
+        up = _gemm_call([up_term], perm, first.epilogue, gather=True, requantize=requantize)
+        hidden = jnp.zeros((0, up.gemm.n), dtype)  # A placeholder for what the kernel computes.
+        down_term = _forward_term(hidden, second.weights, as_fp8=requantize is not None)
+        down = _gemm_call([down_term], perm, _downcast(second.epilogue, dtype))
+        if (results := self.kernels.fused_mlp(up, down)) is None:
             return None
-        term = _forward_term(x, first.weights)
-        up = _product([term], perm, first.epilogue, by_token=True, requantize=requantize)
-        hidden = jnp.zeros((0, up.gemm.width), dtype)  # Stands in for the kernel's own.
-        down = _forward_term(hidden, second.weights, as_fp8=requantize is not None)
-        product = _product([down], perm, _narrowed(second.epilogue, dtype))
-        if not self.kernels.can_chain(up, product):
-            return None
-        results, outputs = self.kernels.chain(up, product)
-        return self.combine(outputs, perm), results
+        residuals, outputs = results
+        return self.combine(outputs, perm), residuals
 
     def gather_dgrad(
         self,
@@ -141,10 +154,9 @@ class PallasGemm(GroupedGemm):
         perm: Permutation,
         epilogue: Epilogue,
         dtype: np.dtype,
-    ) -> Any:
-        terms = self._backward_terms([dy], [weight], dtype)
-        masked = _zero_in_padding(epilogue, perm)
-        return self.kernels.multiply(_product(terms, perm, masked, by_token=True, transposed=True))
+    ) -> PyTree:
+        terms, masked = _dgrad_terms([dy], [weight], dtype), _zero_in_padding(epilogue, perm)
+        return self.kernels.gemm(_gemm_call(terms, perm, masked, gather=True, transposed=True))
 
     def dgrad_combine(
         self,
@@ -153,10 +165,9 @@ class PallasGemm(GroupedGemm):
         perm: Permutation,
         dtype: np.dtype,
     ) -> jax.Array:
-        terms = self._backward_terms(rows, weights, dtype)
-        total = Epilogue(lambda products, *_: products[0].astype(dtype))
-        outputs = self.kernels.multiply(_product(terms, perm, total, transposed=True))
-        return self.combine(outputs, perm)
+        downcast = Epilogue(lambda accumulators, *_: accumulators[0].astype(dtype))
+        call = _gemm_call(_dgrad_terms(rows, weights, dtype), perm, downcast, transposed=True)
+        return self.combine(self.kernels.gemm(call), perm)
 
     def wgrad(
         self,
@@ -166,112 +177,122 @@ class PallasGemm(GroupedGemm):
         dtype: np.dtype,
         out_dtype: np.dtype,
     ) -> jax.Array:
-        perm, moved = realigned(perm, BLOCK)
+        perm, old_rows = realigned(perm, BLOCK)  # These kernels sum 128 rows at a time.
         schedule = _schedule(perm)
 
-        def arrange(factor: WgradOperand) -> tuple[Matrix, jax.Array | None]:
-            if factor.format is not None:
-                rows = operands.factor_rows(factor, perm, dtype, moved)
-                return operands.quantize_across(rows, factor.format, schedule), None
-            if factor.by_token:
-                return Matrix(dequantize(factor.values, dtype)), perm.tokens
-            return Matrix(operands.factor_rows(factor, perm, dtype, moved)), None
+        def prepare(operand: WgradOperand) -> tuple[Matrix[jax.Array], jax.Array | None]:
+            """Returns the kernel's operand, and the tokens by which the kernel gathers its rows."""
+            if operand.format is not None:
+                rows = operands.wgrad_rows(operand, perm, dtype, old_rows)
+                return operands.quantize_along_m(rows, operand.format, schedule), None
+            if operand.by_token:
+                return Matrix(dequantize(operand.values, dtype)), perm.tokens
+            return Matrix(operands.wgrad_rows(operand, perm, dtype, old_rows)), None
 
-        (left, left_tokens), (right, right_tokens) = arrange(cotangent), arrange(activation)
-        factors = Factors(schedule, left, right, (left_tokens, right_tokens))
-        return self.kernels.weight_gradient(factors, out_dtype)
+        (lhs, lhs_tokens), (rhs, rhs_tokens) = prepare(cotangent), prepare(activation)
+        arrays = WgradOperands(schedule, lhs, rhs, (lhs_tokens, rhs_tokens))
+        return self.kernels.weight_gradient(arrays, out_dtype)
 
     def bias_gradient(
         self, cotangent: WgradOperand, row_weights: jax.Array, perm: Permutation
     ) -> jax.Array:
-        rows = operands.factor_rows(cotangent, perm, jnp.float32, None) * row_weights[:, None]
+        rows = operands.wgrad_rows(cotangent, perm, jnp.float32, None) * row_weights[:, None]
         rows = jnp.where((perm.experts < perm.num_experts)[:, None], rows, 0)
-        sums = rows.reshape(-1, perm.tile_m, rows.shape[1]).sum(axis=1)
+        tile_sums = rows.reshape(-1, perm.tile_m, rows.shape[1]).sum(axis=1)
         # A scatter would add atomically, in an order that changes from run to run.
         is_own = _schedule(perm).tile_experts == jnp.arange(perm.num_experts)[:, None]
-        return jnp.where(is_own[..., None], sums, 0).sum(axis=1)
+        return jnp.where(is_own[..., None], tile_sums, 0).sum(axis=1)
 
     def combine(self, outputs: jax.Array, perm: Permutation) -> jax.Array:
-        """Each token's float32 sum of its rows."""
+        """Sums each token's rows of `outputs [M, N]`, and returns float32 `[T, N]`."""
         return take_or_zero(outputs, perm.rows).sum(axis=1, dtype=jnp.float32)
 
-    def _backward_terms(
-        self, rows: Sequence[MaybeQuantized], weights: Sequence[Operand], dtype: np.dtype
-    ) -> list[Term]:
-        pairs = list(zip(rows, weights, strict=True))
-        if operands.multiply_as_fp8(rows, weights, turned=True):
-            return [Term(operands.as_matrix(x), [operands.as_matrix(w)]) for x, w in pairs]
-        return [
-            Term(Matrix(dequantize(x, dtype)), [Matrix(dequantize(w, dtype))]) for x, w in pairs
-        ]
 
-
-def make_kernels(architecture: Literal["hopper", "tpu"], context: BackendContext) -> Kernels:
-    """Returns one architecture's kernels for the context's device, or for its interpreter."""
+def make_kernels(architecture: str, context: BackendContext) -> Kernels:
+    """Returns the kernels in one folder of `pallas_kernels`, for the context's device."""
     num_cores = _INTERPRETED_CORES if context.interpreter else context.device.num_cores
     return Kernels(architecture, Target(context.device.device_kind, num_cores), context.interpreter)
 
 
-def decoding_tile_m(spec: ExpertsSpec, heights: tuple[int, ...]) -> int | None:
-    """A height that holds all tokens, so that each active expert has one tile and is read once."""
-    return next((rows for rows in heights if spec.num_tokens <= rows), None)
+def decoding_tile_m(spec: ExpertsSpec, choices: tuple[int, ...]) -> int | None:
+    """Returns the first of `choices` that holds all the tokens, or `None` if there are too many.
+
+    Each expert then has at most one tile, so a kernel reads each chosen expert's weights once.
+    """
+    return next((tile_m for tile_m in choices if spec.num_tokens <= tile_m), None)
 
 
-def _is_fp8_wgrad(formats: Sequence[Format | None]) -> bool:
-    return all(format and operands.is_fp8_factor(transposed(format)) for format in formats)
-
-
-def _forward_term(x: MaybeQuantized, weights: Sequence[Operand], *, as_fp8: bool = False) -> Term:
-    left = operands.as_matrix(x)
+def _forward_term(
+    x: MaybeQuantized, weights: Sequence[Operand], *, as_fp8: bool = False
+) -> Term[jax.Array]:
+    """Returns the operands of a forward GEMM. `as_fp8` says that `x` stands in for FP8 codes."""
+    lhs = operands.as_matrix(x)
     if format_of(weights[0]) is None:
-        return Term(left, [Matrix(dequantize(w, left.values.dtype)) for w in weights])
-    is_widened = left.scales is None and not as_fp8
-    return Term(left, [operands.as_matrix(w, keep_exponents=is_widened) for w in weights])
+        return Term(lhs, [Matrix(dequantize(w, lhs.values.dtype)) for w in weights])
+    is_weight_only = lhs.scales is None and not as_fp8
+    return Term(lhs, [operands.as_matrix(w, keep_exponents=is_weight_only) for w in weights])
 
 
-def _schedule(perm: Permutation) -> Schedule:
+def _dgrad_terms(
+    rows: Sequence[MaybeQuantized], weights: Sequence[Operand], dtype: np.dtype
+) -> list[Term[jax.Array]]:
+    """Pairs each of `rows` with its weight, as FP8 codes if all allow it, and else in `dtype`."""
+    pairs = list(zip(rows, weights, strict=True))
+    if operands.is_fp8_dgrad([format_of(x) for x in rows], [format_of(w) for w in weights]):
+        return [Term(operands.as_matrix(x), [operands.as_matrix(w)]) for x, w in pairs]
+    return [Term(Matrix(dequantize(x, dtype)), [Matrix(dequantize(w, dtype))]) for x, w in pairs]
+
+
+def _schedule(perm: Permutation) -> TileSchedule[jax.Array]:
     return make_schedule(perm.sizes, perm.num_rows, perm.tile_m)
 
 
-def _product(
-    terms: list[Term],
+def _gemm_call(
+    terms: list[Term[jax.Array]],
     perm: Permutation,
     epilogue: Epilogue,
     *,
-    by_token: bool = False,
-    **options: Any,
-) -> Product:
-    if by_token:
+    gather: bool = False,
+    transposed: bool = False,
+    requantize: Requantize | None = None,
+) -> GemmCall:
+    """Describes a GEMM over the rows of `perm`. `make_gemm_call` explains the other arguments.
+
+    With `gather`, each lhs is `[T, K]`. Its scales are gathered here, and its values by the kernel.
+    """
+    if gather:
         terms = [
-            Term(dataclasses.replace(x, scales=take(x.scales, perm.tokens)), weights)
-            for x, weights in terms
+            Term(dataclasses.replace(lhs, scales=take(lhs.scales, perm.tokens)), weights)
+            for lhs, weights in terms
         ]
-    return make_product(
+    return make_gemm_call(
         terms,
         _schedule(perm),
-        tile_rows=perm.tile_m,
+        tile_m=perm.tile_m,
         epilogue=epilogue.function,
         per_row=epilogue.per_row,
         per_expert=epilogue.per_expert,
-        tokens=perm.tokens if by_token else None,
-        **options,
+        tokens=perm.tokens if gather else None,
+        transposed=transposed,
+        requantize=requantize,
     )
 
 
-def _narrowed(epilogue: Epilogue, dtype: np.dtype) -> Epilogue:
+def _downcast(epilogue: Epilogue, dtype: np.dtype) -> Epilogue:
+    """Makes an epilogue with a single result store that result in `dtype`."""
     return dataclasses.replace(epilogue, function=lambda *a: epilogue.function(*a).astype(dtype))
 
 
 def _zero_in_padding(epilogue: Epilogue, perm: Permutation) -> Epilogue:
-    """A weight gradient sums whole tiles of these results."""
+    """Makes an epilogue store zeros in the padding rows, since a wgrad sums whole tiles."""
 
-    def function(products: list[jax.Array], per_row: Any, per_expert: Any) -> Any:
-        is_row, others = per_row
+    def function(accumulators: Arrays, per_row: PyTree, per_expert: PyTree) -> PyTree:
+        has_expert, own_per_row = per_row
 
-        def mask(x: Any) -> Any:
-            return jnp.where(is_row > 0, x, 0) if isinstance(x, jax.Array) else x
+        def mask(result: jax.Array | RowSum) -> jax.Array | RowSum:
+            return result if isinstance(result, RowSum) else jnp.where(has_expert > 0, result, 0)
 
-        return jax.tree.map(mask, epilogue.function(products, others, per_expert))
+        return jax.tree.map(mask, epilogue.function(accumulators, own_per_row, per_expert))
 
-    is_row = perm.experts < perm.num_experts
-    return dataclasses.replace(epilogue, function=function, per_row=(is_row, epilogue.per_row))
+    has_expert = perm.experts < perm.num_experts
+    return dataclasses.replace(epilogue, function=function, per_row=(has_expert, epilogue.per_row))

@@ -12,12 +12,13 @@ from jmoe.backends.grouped.mlp import GroupedMlp
 from jmoe.backends.grouped.permute import Permutation, take_or_zero
 from jmoe.backends.pallas.gemm import PallasGemm, decoding_tile_m, make_kernels
 
-_GATHERED_BYTES = 2**23  # Doubled at most, by rounding the tokens up to a power of two.
+# The bytes that `combine` gathers at once. Rounding its tokens up to a power of two may double it.
+_GATHERED_BYTES = 2**23
 
 
 @dataclasses.dataclass(frozen=True)
 class TpuGemm(PallasGemm):
-    """TPU v5e and later."""
+    """The grouped GEMMs on TPU v5e and later."""
 
     dtypes = ("bfloat16", "float32")
     device_kinds = r"^TPU ?v?([5-9]|\d\d)"
@@ -28,14 +29,19 @@ class TpuGemm(PallasGemm):
         return "TPU kernels have no float16" if spec.dtype == jnp.float16 else None
 
     def tile_m(self, spec: ExpertsSpec) -> int:
-        # Up to 256 rows, a tile's time goes to loading its weights into the MXU. So tiles are tall
-        # enough for most experts to need one. The lowest are one vector register.
-        lowest = (32, 64) if spec.recipe.activations else (16, 32, 64)
-        heights = (rows for rows in (32, 64, 128) if 3 * spec.rows_per_expert <= 2 * rows)
-        return decoding_tile_m(spec, lowest) or next(heights, 256)
+        # Up to 256 rows, a tile's time goes to loading its weights into the MXU. So a tile has room
+        # for 1.5 times an expert's even share, and most experts need only one. The shortest tile is
+        # one vector register, which holds 16 rows of bfloat16 or 32 of FP8.
+        for_decoding = (32, 64) if spec.recipe.activations else (16, 32, 64)
+        roomy = (tile_m for tile_m in (32, 64, 128) if 3 * spec.rows_per_expert <= 2 * tile_m)
+        return decoding_tile_m(spec, for_decoding) or next(roomy, 256)
 
     def combine(self, outputs: jax.Array, perm: Permutation) -> jax.Array:
-        # XLA:TPU stores what it gathers before it sums, so all at once would take T x k x H.
+        """Sums each token's rows of `outputs [M, N]`, for one batch of tokens at a time.
+
+        On TPU, XLA stores what it gathers before it sums. All tokens at once would take T x k x N.
+        """
+
         def one_token(rows: jax.Array) -> jax.Array:
             return take_or_zero(outputs, rows).sum(axis=0, dtype=jnp.float32).astype(outputs.dtype)
 
