@@ -1,14 +1,18 @@
-"""The Hopper kernels through NVIDIA's compiler, down to SASS. No GPU is needed."""
+"""Compiles the Hopper kernels with NVIDIA's compiler, down to SASS. No GPU is needed.
+
+SASS is the GPU's machine code. In it, a wgmma is `HGMMA` for 16-bit floats and `QGMMA` for FP8.
+"""
 
 import dataclasses
+import itertools
 import re
 
 import jax.numpy as jnp
 import pytest
-import wide
-from aot import compile_layer, gpus, temporary_mib
-from problems import SHAPES
 
+from benchmarks.common.aot import compile_layer, gpus, temporary_mib
+from benchmarks.common.shapes import SHAPES
+from benchmarks.parallel import deepseek_v3
 from jmoe.quant import FP8_BLOCK, MXFP8, Recipe
 from jmoe.routing import TopK
 
@@ -17,14 +21,14 @@ pytestmark = pytest.mark.hopper_compiler
 
 @pytest.fixture
 def check(tmp_path, monkeypatch):
-    """Compiles a layer with `backend="auto"`, and reads what became of each kernel."""
+    """Compiles a layer with `backend="auto"`, and checks the compiler's report on each kernel."""
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
 
     def run(config, num_tokens, instructions, *, num_gpus=1, **keywords):
         compiled = compile_layer(gpus()[:num_gpus], config, num_tokens, **keywords)
         calls = re.findall(r'custom_call_target="mosaic_gpu', compiled.as_text())
         weight_gradients = 2 if config.activation == "relu2" else 3
-        copies = 3 if num_gpus > 1 else 1  # Two halves, and the rounds for what overflows.
+        copies = 3 if num_gpus > 1 else 1  # The batch's two halves, and the overflow rounds.
         assert len(calls) == copies * (4 + weight_gradients if keywords["train"] else 2)
         reports = [path.read_text() for path in tmp_path.glob("*.ptxas")]
         assert len(reports) >= 2
@@ -35,21 +39,35 @@ def check(tmp_path, monkeypatch):
         listings = {path.name.split(".")[0]: path.read_text() for path in tmp_path.glob("*.sass*")}
         assert set(re.findall(r"\b[HQ]GMMA", "".join(listings.values()))) == {instructions}
         for name, listing in listings.items():
-            if "USETMAXREG" in listing:  # With fewer registers to share out, the kernel would hang.
+            if (
+                "USETMAXREG" in listing
+            ):  # With fewer registers to hand on, the consumers would hang.
                 assert "Used 168 registers" in (tmp_path / f"{name}.ptxas").read_text()
         return compiled
 
     return run
 
 
+# The batch sets `tile_m` to 16, 64 or 128, and each of those is compiled in both precisions. Every
+# case has a kernel whose tiles, stages or epilogue no other has. `--exhaustive` adds the rest.
+COVERING = {
+    ("qwen3", 1, "fp8_block"),
+    ("qwen3", 128, None),
+    ("qwen3", 8192, None),
+    ("qwen3", 8192, "fp8_block"),
+    ("deepseek", 1, None),
+    ("deepseek", 128, "fp8_block"),
+    ("mixtral", 1, "fp8_block"),
+    ("gpt_oss", 1, None),
+    ("gpt_oss", 128, "fp8_block"),
+    ("gpt_oss", 8192, None),
+}
+
+
 def training_cases():
-    """Every shape and batch. The two recipes alternate, and `--exhaustive` adds the other."""
-    for i, shape in enumerate(["qwen3", "deepseek", "mixtral", "gpt_oss"]):
-        for j, num_tokens in enumerate([1, 128, 8192]):
-            for k, recipe in enumerate([None, "fp8_block"]):
-                is_usual = (i + j + k) % 2 or (shape, num_tokens) == ("qwen3", 8192)
-                marks = [] if is_usual else [pytest.mark.exhaustive]
-                yield pytest.param(shape, num_tokens, recipe, marks=marks)
+    shapes = "qwen3", "deepseek", "mixtral", "gpt_oss"
+    for case in itertools.product(shapes, [1, 128, 8192], [None, "fp8_block"]):
+        yield pytest.param(*case, marks=[] if case in COVERING else [pytest.mark.exhaustive])
 
 
 @pytest.mark.parametrize(("shape", "num_tokens", "recipe"), list(training_cases()))
@@ -61,11 +79,13 @@ def test_training_step(check, shape, num_tokens, recipe):
 
 
 def small(activation):
+    """Returns a small layer that applies its routing weights to the experts' inputs."""
     routing = TopK(1, weigh_inputs=True)
     return dataclasses.replace(SHAPES["granite"], activation=activation, routing=routing)
 
 
 def variant(name, config, num_tokens, instructions, *, usual=False, train=False, **keywords):
+    """Returns a case of `test_variants`, which needs `--exhaustive` unless it is `usual`."""
     marks = [] if usual else [pytest.mark.exhaustive]
     arguments = config, num_tokens, instructions, {"train": train, **keywords}
     return pytest.param(*arguments, id=name, marks=marks)
@@ -109,4 +129,4 @@ def test_ragged_dispatch_uses_the_real_collective():
 
 @pytest.mark.exhaustive
 def test_deepseek_fits_eight_h100s():
-    assert wide.total_gib(wide.on_gpus("fp8_block")) < 79
+    assert deepseek_v3.total_gib(deepseek_v3.on_gpus("fp8_block")) < 79

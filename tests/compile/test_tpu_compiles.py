@@ -1,6 +1,6 @@
-"""The TPU kernels, lowered to Mosaic by jax and compiled by libtpu. No TPU is needed.
+"""Lowers the TPU kernels to Mosaic with jax, and compiles them with libtpu. No TPU is needed.
 
-Lowering checks block shapes and operations. Only the compiler checks alignment and memory.
+Lowering checks the `BlockSpec`s and the operations. Only the compiler checks alignment and memory.
 """
 
 import dataclasses
@@ -10,13 +10,13 @@ from unittest import mock
 
 import jax.numpy as jnp
 import pytest
-import wide
-from aot import compile_layer, described_tpus, lower_layer, temporary_mib, tpus
-from problems import SHAPES
 
+from benchmarks.common.aot import compile_layer, described_tpus, lower_layer, temporary_mib, tpus
+from benchmarks.common.shapes import SHAPES
+from benchmarks.parallel import deepseek_v3
 from jmoe.quant import MXFP8, Recipe
 
-# Each generation, shape, batch and recipe at least once. `--exhaustive` adds the rest.
+# These have each generation, shape, batch and recipe at least once. `--exhaustive` adds the rest.
 COVERING = {
     ("v5e", "gpt_oss", 1, "fp8_block"),
     ("v5p", "mixtral", 8192, None),
@@ -36,7 +36,8 @@ def training_cases():
 
 
 def lowered_text(generation, num_chips, *arguments, **keywords):
-    # The two places that ask a mesh for its devices. This one has none, and its axis is Auto.
+    # These two functions ask a mesh for its devices. An abstract mesh has none, and neither
+    # function is needed here, because the mesh's axis is already Auto.
     with (
         mock.patch("jmoe.parallel.expert_parallel._check_axes"),
         mock.patch("jmoe.utils.meshes.auto_mesh", lambda mesh: mesh),
@@ -55,10 +56,12 @@ def compiled_text(generation, num_chips, *arguments, **keywords):
     ]
 )
 def program(request):
+    """A function that returns the text of a layer's program, either lowered or compiled."""
     return request.param
 
 
 def kernels(text):
+    """Returns the sorted names of the kernels that a program calls. "rows" is the GEMM kernel."""
     lines = [x for x in text.splitlines() if re.search('(_target="|@)tpu_custom_call', x)]
     return sorted(re.search(r"jmoe_(mlp|rows|weight_gradient)", line)[1] for line in lines)
 
@@ -70,7 +73,7 @@ def test_training_step(program, generation, shape, num_tokens, recipe):
     text = program(generation, num_chips, SHAPES[shape], num_tokens, train=True, recipe=recipe)
     backward = ["rows"] * 2 + ["weight_gradient"] * 3
     if num_chips > 1 and num_tokens == 8192:
-        # Two halves, and the rounds for what overflows, which compute gate and up again.
+        # The batch's two halves, and the overflow rounds, which also recompute gate and up.
         assert kernels(text) == sorted(["rows", "rows", *backward] * 3 + ["rows"])
     else:
         assert kernels(text) in (["mlp", *backward], ["rows", "rows", *backward])
@@ -78,7 +81,7 @@ def test_training_step(program, generation, shape, num_tokens, recipe):
 
 @pytest.mark.tpu_compiler
 def test_memory_of_a_training_step():
-    """Sort, gather and megablox need 852 MiB."""
+    """The usual layer, which sorts, gathers and calls megablox, needs 852 MiB for this step."""
     compiled = compile_layer(tpus("v6e")[:1], SHAPES["qwen3"], 4096, train=True)
     assert "mlp" in kernels(compiled.as_text())
     assert temporary_mib(compiled) <= 0.6 * 852
@@ -124,7 +127,7 @@ def test_ragged_dispatch_uses_the_real_collective():
 @pytest.mark.exhaustive
 @pytest.mark.timeout(2400)
 def test_deepseek_on_256_chips_fits_and_overlaps():
-    compiled = wide.on_tpus("fp8_block")
-    assert wide.total_gib(compiled) < 31
-    counts = wide.products_in_flight(compiled.as_text())
-    assert min(sum(counts[:2]), sum(counts[2:])) > 0  # Two halves in each pass.
+    compiled = deepseek_v3.on_tpus("fp8_block")
+    assert deepseek_v3.total_gib(compiled) < 31
+    counts = deepseek_v3.products_in_flight(compiled.as_text())
+    assert min(sum(counts[:2]), sum(counts[2:])) > 0  # Each pass has two halves.

@@ -5,17 +5,22 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
+import jax
 import pytest
-from helpers import PALLAS_BACKENDS, ROOT
 
 from benchmarks.common.worker import Worker
+from jmoe.pallas_kernels.hopper import MINIMUM_JAX
 
+ROOT = Path(__file__).parents[2]
 PEERS_ON_GPU = ("ragged_dot_mgpu", "torch grouped_mm")
 
 
-@pytest.mark.parametrize("backend", PALLAS_BACKENDS[1:])
-def test_dry_run(backend):
+@pytest.mark.skipif(
+    jax.version.__version_info__ < MINIMUM_JAX, reason="needs a newer jax: make test-kernels"
+)
+def test_dry_run_of_the_hopper_benchmark():
     command = [sys.executable, "-m", "benchmarks.gpu.kernels", "--dry-run"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -23,7 +28,7 @@ def test_dry_run(backend):
     errors = {row[1]: row[2] for row in rows}
     recipes = ["jmoe bfloat16", "jmoe fp8_block"]
     tiled = [f"{name}, tiles 128 x 64" for name in recipes]
-    checked = {f"jmoe {backend}", "lax.ragged_dot", *recipes, *tiled}
+    checked = {"jmoe hopper", "lax.ragged_dot", *recipes, *tiled}
     assert errors.keys() - checked == {"dense matmul", "jmoe xla", *PEERS_ON_GPU}
     assert all(float(errors[name]) < 1e-2 for name in checked)
     assert errors["ragged_dot_mgpu"].startswith("FAILED")  # It cannot run on a CPU.
