@@ -39,11 +39,11 @@ def hang():
 assert survivors.run(step, {1: lambda: time.sleep(2.5)}) == 3
 assert calls == [3]
 
-# All raise, and can go on, since no step was left running.
+# Every process raises, and can then go on, since no step was left running.
 with pytest.raises(ZeroDivisionError if me == 1 else RuntimeError, match="by zero"):
     survivors.run(step, {1: lambda: 1 / 0})
 
-# Different tables would give the next step's collectives different counts.
+# Different placements would give the next step's collectives different counts.
 parallel = ExpertParallel(jax.make_mesh((3,), ("expert",)))
 check_hosts_agree(parallel, np.arange(6))
 with pytest.raises(ValueError, match="different placements"):
@@ -60,5 +60,5 @@ with pytest.raises(TimeoutError, match=r"still running on \[.*1\]"):
 with pytest.raises(RuntimeError, match="left running"):
     survivors.run(step, {})
 
-time.sleep(me)  # The coordinator is ready to go first, and must not.
+time.sleep(me)  # The coordinator is ready to exit first, and must wait for the other.
 survivors.exit(40 + me)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from placement import POLICIES, after_drift, max_over_mean, sample_layers
 
+from benchmarks.parallel.placement import POLICIES, after_drift, max_over_mean, sample_layers
 from jmoe.parallel import Placement, plan_placement
 
 
@@ -72,15 +72,17 @@ def test_few_slots_move_when_ranks_have_only_one_or_two(num_ranks):
 
 @st.composite
 def problems(draw):
-    """A load, the sizes, the live ranks, and any placement at all to start from."""
+    """Draws a load, the sizes, the live ranks, and any placement at all to start from."""
     num_groups, num_nodes = draw(st.integers(1, 5)), draw(st.integers(1, 3))
     num_experts = num_groups * draw(st.integers(1, 5))
     num_ranks = num_nodes * draw(st.integers(1, 4))
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     alive, was_alive = rng.random((2, num_ranks)) < draw(st.sampled_from([1, 0.7]))
     alive[rng.integers(num_ranks)] = was_alive[rng.integers(num_ranks)] = True
-    width = -(-num_experts // alive.sum()) + draw(st.integers(0, 3))
-    table = np.where(was_alive[:, None], rng.integers(num_experts, size=(num_ranks, width)), -1)
+    slots_per_rank = -(-num_experts // alive.sum()) + draw(st.integers(0, 3))
+    table = np.where(
+        was_alive[:, None], rng.integers(num_experts, size=(num_ranks, slots_per_rank)), -1
+    )
     previous = Placement(table.reshape(-1), num_experts=num_experts, num_ranks=num_ranks)
     load = rng.lognormal(0, draw(st.sampled_from([0, 1, 3])), num_experts)
     load[rng.random(num_experts) < draw(st.sampled_from([0, 0.5, 1]))] = 0

@@ -1,4 +1,4 @@
-"""The table of which expert lives where, and its file."""
+"""`Placement` as a value, and its file format."""
 
 import copy
 import json

@@ -7,12 +7,12 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-import recovery
 import train_hosts
 from helpers import assert_close
 from jax.sharding import Mesh
 from launch import launch
 
+from benchmarks.parallel import recovery
 from jmoe.parallel import Survivors
 
 

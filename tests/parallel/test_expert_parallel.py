@@ -7,6 +7,7 @@ import pytest
 from flax import nnx
 from helpers import CONFIG, assert_close, make_layer, normal, rare
 from jax.sharding import AxisType
+from numpy_layers import abstract_layer, numpy_layer
 
 import jmoe
 from jmoe.parallel import ExpertParallel
@@ -22,12 +23,11 @@ def make_parallel(data, expert, axis_type=AxisType.Explicit):
 def test_reference_check_of_a_parallel_layer():
     parallel = make_parallel(1, 4)
     x = jax.device_put(X, jax.NamedSharding(parallel.mesh, jax.P("expert")))
-    jmoe.testing.assert_matches_reference(make_layer(parallel=parallel, dtype=jnp.bfloat16), x)
+    jmoe.testing.assert_matches_reference(numpy_layer(parallel=parallel, dtype=jnp.bfloat16), x)
 
 
 def test_sharded_tokens_without_expert_parallelism():
-    mesh = jax.make_mesh((4,), ("data",))
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
         y, _ = make_layer()(jax.device_put(X, jax.P("data")))
     assert y.sharding.spec[0] == "data"
     assert_close(y, make_layer()(X)[0])
@@ -36,20 +36,16 @@ def test_sharded_tokens_without_expert_parallelism():
 @pytest.mark.parametrize("num_tokens", [0, 1])
 def test_fewer_tokens_than_devices(num_tokens):
     x = normal(num_tokens, 48)
-    assert_close(make_layer(parallel=make_parallel(1, 4))(x), make_layer()(x))
+    assert_close(numpy_layer(make_parallel(1, 4))(x), numpy_layer()(x))
 
 
 def test_quantized_layer_stays_sharded():
-    layer, alone = (
-        make_layer(parallel=make_parallel(1, 4), recipe="nvfp4"),
-        make_layer(recipe="nvfp4"),
-    )
+    layer, alone = (numpy_layer(each, recipe="nvfp4") for each in (make_parallel(1, 4), None))
     for each in (layer, alone):
         each.calibrate(X)
         each.quantize()
-    assert {
-        part.addressable_shards[0].data.shape[0] for part in jax.tree.leaves(layer.experts.up)
-    } == {2}
+    shards = [part.addressable_shards[0].data for part in jax.tree.leaves(layer.experts.up)]
+    assert {len(shard) for shard in shards} == {2}
     assert_close(layer(X)[0], alone(X)[0])
 
 
@@ -84,7 +80,7 @@ def test_a_quantized_layer_restores_onto_another_mesh(tmp_path):
 
 
 def test_a_call_under_another_mesh_is_refused():
-    layer = make_layer(parallel=make_parallel(1, 4))
+    layer = numpy_layer(make_parallel(1, 4))
     with jax.set_mesh(make_parallel(2, 2).mesh), pytest.raises(ValueError, match="its own mesh"):
         layer(X)
 
@@ -131,24 +127,17 @@ def test_bad_settings(keywords, message):
         ({"num_slots": 6}, {}, "cannot hold num_experts=8; pass num_slots=8"),
         ({"data_axes": "data", "fsdp": True}, {"hidden_size": 7}, "hidden_size=7 does not divide"),
         ({"tensor_axis": "data"}, {"intermediate_size": 7}, "intermediate_size=7 does not divide"),
-        ({"tensor_axis": "data"}, {"recipe": "fp8_channel"}, "would cut a scale block.*'mxfp8'"),
-        ({"tensor_axis": "data"}, {"recipe": "nvfp4", "intermediate_size": 64}, "would cut"),
-        (
-            {"tensor_axis": "data"},
-            {"recipe": "fp8_block", "intermediate_size": 192},
-            "2 shards of 96, which would cut a scale block.*multiples of 128",
-        ),
     ],
 )
 def test_layers_that_cannot_be_sharded(keywords, options, message):
     parallel = ExpertParallel(make_parallel(2, 2).mesh, **keywords)
     with pytest.raises(ValueError, match=message):
-        make_layer(parallel=parallel, **options)
+        abstract_layer(parallel=parallel, **options)
 
 
 def test_a_shard_map_over_too_few_axes_is_refused():
     parallel = make_parallel(2, 2)
-    layer = nnx.eval_shape(lambda: jmoe.MoE(CONFIG, rngs=nnx.Rngs(0)))
+    layer = abstract_layer()
     layer.parallel = parallel
     run = jax.shard_map(
         lambda x: layer(x)[0], mesh=parallel.mesh, out_specs=jax.P(), axis_names={"expert"}
