@@ -1,4 +1,4 @@
-"""Expert parallelism. Each file is a script.
+"""Benchmarks of expert parallelism. Run one as `python -m benchmarks.parallel.dispatch`.
 
 dispatch.py     each dispatcher's time, traffic and memory
 placement.py    the planner's balance and speed, beside EPLB's

@@ -20,21 +20,24 @@ from jmoe.parallel.expert_parallel import token_axes
 
 CONFIG = dataclasses.replace(SHAPES["deepseek"], shared_intermediate_size=2048, selection_bias=True)
 TOKENS_PER_DEVICE = 4096
+Moments = tuple[nnx.State, nnx.State]  # Adam's first and second.
 
 
 def compile_step(parallel: ExpertParallel, recipe: str | None, **compiler_options: Any) -> Compiled:
-    """Both passes in bfloat16 or under a recipe, and Adam on float32 master weights."""
+    """Compiles both passes, in bfloat16 or under `recipe`, and Adam on float32 master weights."""
     layer = abstract_layer(CONFIG, parallel, recipe=recipe, dtype=jnp.bfloat16)
     graph, parameters, rest = nnx.split(layer, nnx.Param, ...)
     by_token = NamedSharding(parallel.mesh, PartitionSpec(token_axes(parallel)))
     shape = (TOKENS_PER_DEVICE * parallel.mesh.size, CONFIG.hidden_size)
     x = jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=by_token)
 
-    def loss(parameters: Any, x: jax.Array, rest: Any) -> jax.Array:
+    def loss(parameters: nnx.State, x: jax.Array, rest: nnx.State) -> jax.Array:
         y, stats = nnx.merge(graph, parameters, rest)(x)
         return jnp.mean(y.astype(jnp.float32) ** 2) + 1e-3 * stats.balance_loss
 
-    def step(parameters: Any, moments: Any, x: jax.Array, rest: Any) -> Any:
+    def step(
+        parameters: nnx.State, moments: Moments, x: jax.Array, rest: nnx.State
+    ) -> tuple[nnx.State, Moments, jax.Array]:
         gradients, dx = jax.grad(loss, (0, 1))(parameters, x, rest)
         state = optax.ScaleByAdamState(jnp.ones((), jnp.int32), *moments)
         updates, state = optax.scale_by_adam().update(gradients, state)
@@ -46,25 +49,26 @@ def compile_step(parallel: ExpertParallel, recipe: str | None, **compiler_option
 
 
 def on_gpus(recipe: str | None) -> Compiled:
+    """Compiles the step for 8 H100s, all on the expert axis."""
     return compile_step(ExpertParallel(Mesh(gpus(), ("expert",))), recipe)
 
 
 def on_tpus(recipe: str | None) -> Compiled:
-    """Four replicas of 64 ranks, on a v6e pod."""
+    """Compiles the step for a v6e pod, as 4 data replicas of 64 ranks."""
     mesh = Mesh(np.reshape(tpus("v6e pod"), (4, 64)), ("data", "expert"))
     parallel = ExpertParallel(mesh, data_axes=("data",))
     return compile_step(parallel, recipe, xla_tpu_enable_async_all_to_all=True)
 
 
 def total_gib(compiled: Compiled) -> float:
-    """A device's arguments, results and temporaries."""
+    """Returns the GiB that one device needs for its arguments, results and temporaries."""
     sizes = compiled.memory_analysis()
     held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return (held + sizes.temp_size_in_bytes) / 2**30
 
 
 def products_in_flight(program: str) -> list[int]:
-    """For each dispatch of a scheduled program, the kernels between its start and its end."""
+    """Counts the GEMM kernels that run during each dispatch of a scheduled HLO `program`."""
     entry = program[program.index("\nENTRY") :]
     spans = (
         entry[start.end() : entry.index(f"all-to-all-done({start[1]})")]
@@ -78,7 +82,7 @@ def main() -> None:
     parser.add_argument("machine", choices=("gpu", "tpu"))
     compiled = (on_gpus if parser.parse_args().machine == "gpu" else on_tpus)("fp8_block")
     print(f"jax {jax.__version__}: {total_gib(compiled):.1f} GiB on each device")
-    print(f"products during each dispatch: {products_in_flight(compiled.as_text())}")
+    print(f"GEMMs during each dispatch: {products_in_flight(compiled.as_text())}")
 
 
 if __name__ == "__main__":

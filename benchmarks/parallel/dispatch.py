@@ -1,7 +1,7 @@
-"""Time, bytes and memory of each dispatcher, over all devices of this host.
+"""Measures each dispatcher's time, bytes sent and memory, over all devices of this host.
 
-Without accelerators it simulates eight devices on the CPU, whose times say nothing about a network.
-`--ranks` compiles a DeepSeek-V3 layer for that many simulated devices, and runs nothing.
+Without accelerators, it simulates eight CPU devices, whose times say nothing about a network.
+With `--ranks`, it compiles a DeepSeek-V3 layer for that many simulated devices and runs nothing.
 """
 
 import argparse
@@ -10,7 +10,8 @@ import math
 import re
 import statistics
 import time
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,13 +26,21 @@ from benchmarks.common.shapes import SHAPES
 from jmoe.parallel import ExpertParallel
 
 DISPATCHES = ("all_gather", "low_latency", "all_to_all", "ragged")
+Case = tuple[str, int]  # A dispatch, and the index of a load.
 _COLLECTIVE = re.compile(
     r"= (\(.*?\)|\S+) ((?:ragged-)?all-to-all|all-gather|reduce-scatter)(?:-start)?\((.*)"
 )
 
 
 class Collective(NamedTuple):
-    """One of a compiled program's, with the bytes of its result on one device."""
+    """A collective in a compiled program.
+
+    Attributes:
+      kind: Its HLO operation, such as `"all-to-all"`.
+      dtype: The HLO type of its result, such as `"u8"`.
+      size: The bytes of its result on one device.
+      scope: The names of the profiler scopes around it.
+    """
 
     kind: str
     dtype: str
@@ -40,6 +49,7 @@ class Collective(NamedTuple):
 
 
 def collectives(compiled: Compiled) -> list[Collective]:
+    """Returns the collectives that can carry tokens, read from the program's HLO text."""
     found = []
     for types, kind, rest in _COLLECTIVE.findall(compiled.as_text()):
         parts = re.findall(r"([a-z]+)(\d*)\w*\[([\d,]*)\]", types)
@@ -53,8 +63,9 @@ def collectives(compiled: Compiled) -> list[Collective]:
 
 
 def lowered_forward(
-    config: jmoe.MoEConfig, parallel: ExpertParallel, tokens_per_rank: int, recipe: Any
+    config: jmoe.MoEConfig, parallel: ExpertParallel, tokens_per_rank: int, recipe: str | None
 ) -> Lowered:
+    """Lowers the forward pass of a bfloat16 layer, without allocating its weights."""
     by_token = NamedSharding(parallel.mesh, PartitionSpec("expert"))
     shape = (tokens_per_rank * parallel.mesh.size, config.hidden_size)
     x = jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=by_token)
@@ -64,7 +75,7 @@ def lowered_forward(
 
 
 def footprint(compiled: Compiled) -> tuple[int, int]:
-    """The bytes that a device receives into in the first round, and all its temporaries."""
+    """Returns the bytes of one device's receive buffers in the first round, and of temporaries."""
     first = [c for c in collectives(compiled) if "experts" in c.scope and "overflow" not in c.scope]
     return sum(c.size for c in first), compiled.memory_analysis().temp_size_in_bytes
 
@@ -82,15 +93,17 @@ def _report_sizes(dispatches: list[str]) -> None:
 
 
 def _zipf_ids(config: jmoe.MoEConfig, num_tokens: int, exponent: float) -> np.ndarray:
+    """Draws expert ids `[num_tokens, k]` from a Zipf distribution. An `exponent` of 0 is even."""
     rng = np.random.default_rng(0)
     costs = exponent * np.log(1 + rng.permutation(config.num_experts))
     noise = rng.gumbel(size=(num_tokens, config.num_experts))
     return np.argsort(costs - noise, axis=1)[:, : config.routing.k].astype(np.int32)
 
 
-def _median_times(calls: dict[Any, Any], repeats: int) -> dict[Any, float]:
-    times: dict[Any, list[float]] = {key: [] for key in calls}
-    for _ in range(repeats + 1):  # In turns, so that a slow spell costs all alike.
+def _median_times(calls: dict[Case, Callable[[], jax.Array]], repeats: int) -> dict[Case, float]:
+    """Returns the median seconds of each call, after one run to warm it up."""
+    times: dict[Case, list[float]] = {key: [] for key in calls}
+    for _ in range(repeats + 1):  # The calls take turns, so that noise affects all alike.
         for key, call in calls.items():
             start = time.perf_counter()
             jax.block_until_ready(call())
@@ -137,7 +150,7 @@ def main() -> None:
     if options.ranks:
         return _report_sizes(options.dispatch.split(","))
     config = dataclasses.replace(SHAPES["granite"], routing=jmoe.routing.TopK(2))
-    print("| Tokens a rank | Dispatch | Even, ms | Zipf, ms | Sent, MiB | Temporaries, MiB |")
+    print("| Tokens per rank | Dispatch | Even, ms | Zipf, ms | Sent, MiB | Temporaries, MiB |")
     print("|---|---|---|---|---|---|")
     for tokens in options.tokens:
         _report_runs(config, tokens, options.repeats)

@@ -1,6 +1,6 @@
-"""The planner's balance against EPLB's, its moves after a drift, and its time.
+"""Measures the planner's balance beside EPLB's, its moves after a drift in load, and its time.
 
-With --granite, also the balance that it gives Granite's routing of real text. That needs PyTorch,
+With --granite, it also measures the balance of Granite's routing on real text. That needs PyTorch,
 transformers and the 2.7 GB checkpoint.
 """
 
@@ -24,13 +24,23 @@ GRANITE_TOKENS, GRANITE_RANKS = 1024, 8
 
 
 class Layer(NamedTuple):
+    """A synthetic layer's load, with the balance that DeepSeek's EPLB reached on it.
+
+    Attributes:
+      case: The name of the family of layers that it belongs to.
+      load: `[E]`, each expert's load.
+      sizes: The keywords for `plan_placement`.
+      eplb: The `max_over_mean` of EPLB's plan.
+    """
+
     case: str
     load: np.ndarray
-    sizes: dict[str, int]  # The keywords of `plan_placement`.
+    sizes: dict[str, int]
     eplb: float
 
 
 def sample_layers(policy: str) -> Iterator[Layer]:
+    """Yields the stored layers, with the sizes and EPLB's result under one of `POLICIES`."""
     names = ["num_ranks", "num_slots"] + ["num_groups", "num_nodes"] * (policy == "hierarchical")
     for case in json.loads(CASES.read_text())["cases"]:
         for load, eplb in zip(case["loads"], case["max_over_mean"][policy], strict=True):
@@ -38,14 +48,17 @@ def sample_layers(policy: str) -> Iterator[Layer]:
 
 
 def max_over_mean(placement: Placement, load: np.ndarray) -> float:
+    """Returns the balance: the busiest rank's load over the mean of the live ranks."""
     totals = placement.rank_load(load)[placement.alive]
     return totals.max() / totals.mean()
 
 
 def after_drift(layer: Layer, rng: np.random.Generator) -> tuple[float, float, float]:
-    """The slots that move with `previous` and without, and the first's balance over the second's.
+    """Changes each expert's load at random, by a standard deviation of 10%, and plans again.
 
-    Each expert's load changes by a normal draw with a standard deviation of 10%.
+    Returns:
+      The fraction of the slots that move with `previous=`, the fraction that move without it, and
+      the balance of the first plan divided by that of the second.
     """
     old = plan_placement(layer.load, **layer.sizes)
     load = layer.load * rng.normal(1, 0.1, layer.load.size)
@@ -55,6 +68,7 @@ def after_drift(layer: Layer, rng: np.random.Generator) -> tuple[float, float, f
 
 
 def milliseconds(layer: Layer, previous: Placement | None) -> float:
+    """Returns the process time that one plan takes."""
     start = time.process_time()
     plan_placement(layer.load, previous=previous, **layer.sizes)
     return 1e3 * (time.process_time() - start)
@@ -91,7 +105,7 @@ def report(policy: str) -> None:
 
 
 def granite_loads() -> dict[str, np.ndarray]:
-    """For each of three texts, the load `[layers, E]`."""
+    """Runs Granite on three texts, and returns the experts' load `[layers, E]` on each."""
     import torch
     import transformers
 
@@ -106,8 +120,8 @@ def granite_loads() -> dict[str, np.ndarray]:
     }
     loads = []
 
-    def count(block: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
-        (router,) = block.router.parameters()
+    def count(moe: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
+        (router,) = moe.router.parameters()
         chosen = (inputs[0][0] @ router.T).topk(model.config.num_experts_per_tok).indices
         loads.append(np.bincount(chosen.reshape(-1), minlength=len(router)))
 

@@ -1,7 +1,7 @@
 """Kills one of four serving processes during a step, many times, and checks every output.
 
-Each run kills another worker at another point of the step. The time to recover is that of the
-batch during which it died: noticing the death, building and compiling again, and the step itself.
+Each run kills a worker at a random point of the step. The time to recover is that of the
+interrupted batch. It includes noticing the death, building and compiling again, and the step.
 """
 
 import argparse
@@ -24,7 +24,16 @@ PROCESSES, BATCHES, TOLERANCE = 4, 10, 1e-5
 
 
 def serve_through_a_death(victim: int, kill_at: float, heartbeat: int) -> dict[int, dict]:
-    """Each survivor's `outputs` and `seconds`, batch by batch."""
+    """Runs the serving example, in which one process is killed during the middle batch.
+
+    Args:
+      victim: The index of the process to kill, which must not be 0.
+      kill_at: When to kill it, as a fraction of a step's time.
+      heartbeat: The seconds for which a death goes unnoticed.
+
+    Returns:
+      For each surviving process, the `outputs` and the `seconds` of every batch.
+    """
     with tempfile.TemporaryDirectory() as folder:
         options = {"batches": BATCHES, "kill": victim, "kill-at": kill_at, "heartbeat": heartbeat}
         command = [serve_hosts.__file__, *(f"--{k}={v}" for k, v in options.items())]
@@ -37,7 +46,7 @@ def serve_through_a_death(victim: int, kill_at: float, heartbeat: int) -> dict[i
 
 
 def worst_error(results: dict[int, dict]) -> float:
-    """The largest relative error of any batch, against the reference on one device."""
+    """Returns the largest relative error of any batch, against the reference on one device."""
     layer = nnx.eval_shape(lambda: jmoe.MoE(serve_hosts.CONFIG, rngs=nnx.Rngs(0)))
     nnx.update(layer, serve_hosts.host_weights())
     tokens = np.array([[serve_hosts.request(p, i) for i in range(BATCHES)] for p in results])
