@@ -87,9 +87,9 @@ def decide_overlap(
       needs_all_rows: Whether each expert must see all of its rows at once.
     """
     against_both = {
-        "no token travels": not dispatches,
+        "no token leaves its device": not dispatches,
         "overlap=False": asked is False,
-        "a CPU runs collectives and products in turn": asked is None and platform == "cpu",
+        "a CPU cannot overlap collectives with computation": asked is None and platform == "cpu",
     }
     fewest = 2 if asked else _FEWEST_TO_SPLIT
     against_shared = {"there is no shared expert": not has_shared}
@@ -104,7 +104,7 @@ def decide_overlap(
 
     return Overlap(
         decide(against_shared, "it runs during the dispatch"),
-        decide(against_micro_batches, "one half travels while the other is multiplied"),
+        decide(against_micro_batches, "one half is sent while the other is computed"),
     )
 
 

@@ -28,7 +28,7 @@ USUAL |= {"num_tokens": 4096, "needs_all_rows": False}
         (True, {"platform": "cpu", "num_tokens": 2}, True, True),
         (True, {"num_tokens": 1}, True, "fewer than 2 tokens"),
         (True, {"needs_all_rows": True}, True, "per-tensor scale"),
-        (True, {"dispatches": False}, "no token travels", "no token travels"),
+        (True, {"dispatches": False}, "no token leaves its device", "no token leaves its device"),
     ],
 )
 def test_overlap(asked, change, shared, micro_batches):
