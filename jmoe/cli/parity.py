@@ -136,10 +136,8 @@ def _attach_hooks(model: Any, stored: StoredLayer) -> _Recording:
     module = next(modules[prefix[:-1]] for prefix, _ in candidates if prefix[:-1] in modules)
 
     def on_module(_: Any, arguments: Any, output: Any) -> None:
-        recording.x, recording.y = (
-            _as_rows(arguments[0]),
-            _as_rows(output if is_torch(output) else output[0]),
-        )
+        recording.x = _as_rows(arguments[0])
+        recording.y = _as_rows(output if is_torch(output) else output[0])
 
     module.register_forward_hook(on_module)
     for child in module.children():

@@ -68,11 +68,8 @@ class Converter:
             yield from self._convert_moe_tensor(name, tensor, role)
             return
         module = self._roles.dense_module(name) if self._dense else None
-        if (
-            module
-            and not self._is_excluded(module)
-            and self._has_whole_blocks(tensor.shape, dense=True)
-        ):
+        is_wanted = module is not None and not self._is_excluded(module)
+        if is_wanted and self._has_whole_blocks(tensor.shape, dense=True):
             yield from self._quantize({name: tensor})
         else:
             yield self._keep(name, tensor)
@@ -166,9 +163,8 @@ class Converter:
             )
         if tensor.ndim != (3 if self.scheme.only_for else 2):
             raise ValueError(f"{name!r} has shape {list(tensor.shape)}; pass the whole matrix")
-        if not self._has_whole_blocks(
-            tensor.shape, dense=self._roles.dense_module(name) is not None
-        ):
+        is_dense = self._roles.dense_module(name) is not None
+        if not self._has_whole_blocks(tensor.shape, dense=is_dense):
             raise ValueError(
                 f"{name!r} of shape {list(tensor.shape)} ends in a partial block of format "
                 f"'{self._format}', which {self._target} misreads or refuses; choose a format "
@@ -179,7 +175,7 @@ class Converter:
         return matrix
 
     def _has_whole_blocks(self, shape: tuple[int, ...], *, dense: bool) -> bool:
-        """Returns whether the target accepts a matrix of `shape`. `dense` means not an expert's."""
+        """Returns whether the target accepts a matrix of `shape`. `dense` marks a non-expert."""
         rows, columns = (extent or 1 for extent in self._format.block)
         rows = 1 if dense and self.scheme.partial_rows else rows
         columns = max(columns, self.scheme.column_multiple)
@@ -211,7 +207,7 @@ def _split(
     stack = tensor if role.is_stacked else tensor[None]
     shape, count = list(stack.shape), len(role.paths)
     if role.paths[0] in role.naming.transposed:
-        shape[-2:] = shape[:-3:-1]
+        shape[-2:] = reversed(shape[-2:])
     if len(shape) != (2 if role.paths[0].endswith("_bias") else 3) or shape[1] % count:
         raise ValueError(
             f"{name!r} has shape {list(tensor.shape)}, which is not that of "

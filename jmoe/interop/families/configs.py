@@ -6,7 +6,7 @@ index of a layer. A key that is absent has the default that transformers gives i
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ _UNGATED_ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
+_CLAMPED_FUNCTIONS: dict[str, Literal["silu", "gelu"]] = {"silu": "silu", "gelu": "gelu"}
 _SCORES = {"sqrtsoftplus": "sqrt_softplus", "sigmoid": "sigmoid"}
 _MOE_SIZE = "moe_intermediate_size"
 
@@ -197,7 +198,7 @@ def deepseek_v4(hf: HFConfig, layer: int) -> MoEConfig:
         # These zeros give only the shape. `StoredLayer` replaces them with the stored table.
         shape = hf.integer("vocab_size"), hf.integer("num_experts_per_tok")
         routing = Hash(np.zeros(shape, np.int32), **weighting)
-    function = _choose(hf, "hidden_act", "silu", {"silu": "silu", "gelu": "gelu"})
+    function = _choose(hf, "hidden_act", "silu", _CLAMPED_FUNCTIONS)
     return _moe_config(
         hf,
         routing,

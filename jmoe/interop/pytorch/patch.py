@@ -187,7 +187,8 @@ def _output(
     fill_layer(layer, weights, nnx.Rngs(jax.random.key(extras.get("seed", 0))))
     layer.set_view(deterministic=not program.training)
     mask = jnp.arange(len(x)) < extras["count"]
-    return layer(x, mask=mask, token_ids=extras.get("token_ids"))[0]
+    token_ids = jnp.asarray(extras["token_ids"]) if "token_ids" in extras else None
+    return layer(x, mask=mask, token_ids=token_ids)[0]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
