@@ -110,7 +110,11 @@ def test_variants(program, generation, shape, num_chips, keywords):
     )
 
 
-@pytest.mark.parametrize("activation", ["geglu", "geglu_tanh", "relu", "relu2"])
+# "relu2" is the square of "relu", and so has all its operations.
+@pytest.mark.parametrize(
+    "activation",
+    ["geglu", "geglu_tanh", "relu2", pytest.param("relu", marks=pytest.mark.exhaustive)],
+)
 def test_activations(program, activation):
     config = dataclasses.replace(SHAPES["tiny"], activation=activation)
     assert "mlp" in kernels(program("v6e", 1, config, 16, train=True))
