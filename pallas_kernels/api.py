@@ -172,7 +172,7 @@ class Kernels:
             second.result_tree.unflatten(results),
         )
 
-    def weight_gradient(self, operands: WgradOperands, dtype: np.dtype) -> Array:
+    def wgrad(self, operands: WgradOperands, dtype: np.dtype) -> Array:
         """Returns `lhs.T @ rhs` over each expert's rows, as `[E, N, K]` in `dtype`."""
         num_experts = len(operands.schedule.first_tiles) - 1
         shape = num_experts, operands.lhs.values.shape[1], operands.rhs.values.shape[1]

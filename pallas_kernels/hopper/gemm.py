@@ -1,9 +1,9 @@
 """The Hopper GEMM kernel, which runs gate and up, down, and the gradients of their inputs.
 
-A row tile of 128 rows is usually split between two consumers. Shorter tiles are for decoding. They
-have one consumer, and are narrow enough that every SM streams weights. A wgmma always has 64 rows,
-but only the tile's own rows are copied in and out. The other rows hold garbage, which is never
-stored as a matrix, and whose row sums and scales `_result` slices off.
+A row tile of 128 rows is usually split between two consumers. Shorter tiles, as in decoding, have
+one consumer, and are narrow enough that every SM streams weights. A wgmma always has 64 rows, but
+only the tile's own rows are copied in and out. The other rows hold garbage. They are not stored,
+and `_result` slices off their row sums and scales.
 
 `pipeline.py` explains the ring. Three more kinds of buffer in shared memory need synchronising:
 

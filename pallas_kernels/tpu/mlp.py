@@ -25,7 +25,7 @@ from jmoe.pallas_kernels.tpu.tiling import Inputs, Tiling
 
 
 def fits(gemms: GemmPair, operands: OperandsPair, target: Target) -> bool:
-    """Returns whether the fused kernel can run these GEMMs, which needs two experts in VMEM."""
+    """Returns whether these GEMMs can be fused. VMEM must hold a whole expert, double-buffered."""
     chip, (up, down) = chip_of(target), _tilings(gemms, operands)
     if chip.cores > 1:  # A single column tile would leave the second core idle.
         return False

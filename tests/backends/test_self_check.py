@@ -98,7 +98,7 @@ class TestAFaultyKernel:
 
     @pytest.mark.exhaustive
     def test_that_writes_nan(self, monkeypatch):
-        spoil(monkeypatch, "chain", lambda x: x.at[0].set(jnp.nan))
+        spoil(monkeypatch, "fused_mlp", lambda x: x.at[0].set(jnp.nan))
         assert_one_warning_and_xla("differs from xla by nan")
 
     def test_that_does_not_compile(self):
@@ -107,7 +107,7 @@ class TestAFaultyKernel:
 
     def test_whose_weight_gradients_are_zeros_fails_the_doctor(self, monkeypatch, capsys):
         monkeypatch.setattr(importlib.import_module("jmoe.cli.doctor"), "_RECIPES", [None])
-        spoil(monkeypatch, "weight_gradient", jnp.zeros_like)
+        spoil(monkeypatch, "wgrad", jnp.zeros_like)
         assert cli.main(["doctor"]) == 1
         plain_tpu, plain_xla = capsys.readouterr().out.splitlines()[2:]
         assert plain_tpu.startswith("tpu     bfloat16   FAILED: error 1.0e+00")

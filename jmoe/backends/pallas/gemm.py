@@ -191,7 +191,7 @@ class PallasGemm(GroupedGemm):
 
         (lhs, lhs_tokens), (rhs, rhs_tokens) = prepare(cotangent), prepare(activation)
         arrays = WgradOperands(schedule, lhs, rhs, (lhs_tokens, rhs_tokens))
-        return self.kernels.weight_gradient(arrays, out_dtype)
+        return self.kernels.wgrad(arrays, out_dtype)
 
     def bias_gradient(
         self, cotangent: WgradOperand, row_weights: jax.Array, perm: Permutation
