@@ -16,6 +16,7 @@ TPU_PYTHON = TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu ALLOW_MULTIPLE_LIBTPU_LOAD=1
 HOPPER_COMPILES = -m hopper_compiler tests/compile
 TPU_LOWERS = -m tpu_lowering tests/compile
 TPU_COMPILES = -m tpu_compiler tests/compile
+GRANITE_KERNELS = tests/backends/test_granite_kernels.py
 # One library of CPU kernels serves every environment.
 LIBRARY = jmoe/backends/cpu/_kernels.abi3.so
 CPP_FILES := $(shell find cpu_kernels benchmarks tests -name '*.cc' -o -name '*.h')
@@ -26,13 +27,13 @@ CPP_FILES := $(shell find cpu_kernels benchmarks tests -name '*.cc' -o -name '*.
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/train_lm.py
 
+# The tests of the self-check are slow, and run in test-newest.
 test: .venv/ready
-	.venv/bin/python $(PYTEST) --ignore tests/test_self_check.py
+	.venv/bin/python $(PYTEST) --ignore tests/backends/test_self_check.py
 
 # Where the CPU kernels are built, `auto` takes them. These tests must hold on `xla` too.
 test-xla: .venv/ready
-	.venv/bin/python $(PYTEST) --without-cpu \
-		tests/test_recipes.py tests/test_functional.py tests/test_known_faults.py
+	.venv/bin/python $(PYTEST) --without-cpu tests/ops tests/nn/test_apply_recipe.py
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -48,17 +49,18 @@ docs: .venv/ready
 
 # The Hopper interpreter needs a newer jax than the environment with PyTorch may have.
 test-model: .venv/ready .venv-hopper/ready
-	.venv/bin/python $(PYTEST) -m model tests/oracles tests/project
+	.venv/bin/python $(PYTEST) -m model --ignore $(GRANITE_KERNELS)
 	mkdir -p build && .venv/bin/python -m benchmarks.accuracy.granite_inputs build/granite.npz
-	.venv-hopper/bin/python $(PYTEST) -m model tests/test_granite_kernels.py
+	.venv-hopper/bin/python $(PYTEST) -m model $(GRANITE_KERNELS)
 
 test-newest: .venv-newest/ready
 	.venv-newest/bin/python $(PYTEST) --no-skips --dma eager -m newest --ignore tests/oracles
 	.venv-newest/bin/python $(PYTEST) --no-skips $(TPU_LOWERS)
 
+# Counting kernels only traces them, and test-newest does that.
 test-kernels: .venv-hopper/ready
 	.venv-hopper/bin/python $(PYTEST) --no-skips -k hopper \
-		tests/test_backends.py tests/test_selection.py tests/test_kernel_benchmark.py
+		tests/backends tests/project --ignore tests/backends/test_kernel_counts.py
 	.venv-hopper/bin/python $(PYTEST) --no-skips $(HOPPER_COMPILES)
 
 test-tpu: .venv-tpu/ready

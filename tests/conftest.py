@@ -71,7 +71,7 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture
 def backend(request):
-    """The name of one of `helpers.BACKENDS`, for a test that is parametrized indirectly."""
+    """Turns an indirect parameter such as "cpu-avx2" into "cpu", and forces the instruction set."""
     name, _, instruction_set = request.param.partition("-")
     with forced_instruction_set(instruction_set):
         yield name
