@@ -3,9 +3,11 @@
 // It prints the names of the limits that it can measure. Then it answers each name on its standard
 // input with the seconds that all threads together need for one byte, or for one FLOP.
 
+#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <cstdlib>
@@ -52,13 +54,36 @@ void Hide(Vector& vector) {
 #endif
 }
 
+// Linux often starts a thread on its parent's core, and a short run would end before it is moved.
+void PinToCore([[maybe_unused]] int index) {
+#if defined(__linux__)
+  cpu_set_t allowed, one;
+  sched_getaffinity(getpid(), sizeof allowed, &allowed);
+  CPU_ZERO(&one);
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &allowed) && index-- == 0) CPU_SET(core, &one);
+  }
+  sched_setaffinity(0, sizeof one, &one);
+#endif
+}
+
+// The clock starts once every thread is running on its own core.
 double SecondsOnAll(int threads, const std::function<void(int)>& work) {
-  const auto start = std::chrono::steady_clock::now();
-  std::vector<std::thread> others;
-  for (int thread = 1; thread < threads; ++thread) others.emplace_back(work, thread);
-  work(0);
-  for (std::thread& other : others) other.join();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  using Clock = std::chrono::steady_clock;
+  std::atomic<int> waiting = threads;
+  std::vector<Clock::time_point> starts(threads), ends(threads);
+  std::vector<std::thread> workers;
+  for (int thread = 0; thread < threads; ++thread) {
+    workers.emplace_back([&, thread] {
+      PinToCore(thread);
+      for (--waiting; waiting > 0;) std::this_thread::yield();
+      starts[thread] = Clock::now();
+      work(thread);
+      ends[thread] = Clock::now();
+    });
+  }
+  for (std::thread& worker : workers) worker.join();
+  return std::chrono::duration<double>(std::ranges::max(ends) - std::ranges::min(starts)).count();
 }
 
 // Reads `count` lines as `kStreams` parts side by side, and prefetches `kAhead` lines ahead.

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parent
-FLAGS = ("-std=c++17", "-O2", "-march=native", "-pthread", "-Wall", "-Wextra")
+FLAGS = ("-std=c++20", "-O2", "-march=native", "-pthread", "-Wall", "-Wextra")
 
 
 def num_cores() -> int:
