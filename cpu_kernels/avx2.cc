@@ -9,5 +9,5 @@ JMOE_BEGIN_TARGET("avx2,fma,f16c")
 #include "kernels/maxima.h"
 JMOE_END_TARGET
 
-const jmoe::Kernels jmoe::kAvx2 = {multiply<Float32Dot>, block_maxima};
+const jmoe::Kernels jmoe::kAvx2 = {multiply<Float32Dot>, write_rows, block_maxima};
 #endif

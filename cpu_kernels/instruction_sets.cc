@@ -15,7 +15,7 @@ std::vector<InstructionSet> detect() {
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
                           __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (has_avx512 && __builtin_cpu_supports("avx512bf16")) {
+  if (has_avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
     found.push_back({"avx512_bf16", &kAvx512Bf16});
   }
   if (has_avx512) found.push_back({"avx512", &kAvx512});

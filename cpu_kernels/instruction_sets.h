@@ -11,6 +11,9 @@ namespace jmoe {
 
 struct Kernels {
   void (*multiply)(const Gemm& gemm);
+  // Writes a rectangle of a product, whose rows lie `stride` apart in `sums`. A vector of floats
+  // must be readable at each of those, unless the output has `tokens`.
+  void (*write)(const Output& output, Range rows, Range columns, const float* sums, Index stride);
   // Writes the largest magnitude in each block of `format`, row by row. It is NaN if any value is.
   void (*block_maxima)(const Matrix& matrix, const Format& format, float* maxima);
 };

@@ -88,6 +88,8 @@ struct Gemm {
   Precision precision = Precision::kFloat32;
   Range rows;     // Begins at an even row if `lhs` is transposed.
   Range columns;  // Begins at an even column.
+  // A right operand of the same shape that this thread will take next, if one is known.
+  const Matrix* next_rhs = nullptr;
 
   Index all_rows() const { return is_lhs_transposed ? lhs.columns : lhs.rows; }
   Index depth() const { return is_lhs_transposed ? lhs.rows : lhs.columns; }

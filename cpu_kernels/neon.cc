@@ -7,5 +7,5 @@
 #include "kernels/gemm.h"
 #include "kernels/maxima.h"
 
-const jmoe::Kernels jmoe::kNeon = {multiply<Float32Dot>, block_maxima};
+const jmoe::Kernels jmoe::kNeon = {multiply<Float32Dot>, write_rows, block_maxima};
 #endif

@@ -1,6 +1,7 @@
 #include "products.h"
 
 #include <cstring>
+#include <memory>
 #include <utility>
 
 #include "pages.h"
@@ -10,6 +11,9 @@
 
 namespace jmoe {
 namespace {
+
+// Up to so many products of rows fit the L2 cache, and may wait there to be added to their tokens.
+constexpr Index kMostBufferedValues = 1 << 18;
 
 // Each expert's part of an operand. It is rounded if that was asked, but only where it is used.
 class Parts {
@@ -83,6 +87,79 @@ const float* optional_floats(const char* name, const Array& array, std::vector<I
   return static_cast<const float*>(array.data);
 }
 
+// Sets each output's rows to their products with the expert's matrix of one of `rhs`.
+void multiply_by_expert(const Call& call, const Parts& lhs, std::span<const Parts> rhs,
+                        bool is_transposed, std::span<const Output> outputs) {
+  std::vector<GemmShape> shapes;
+  for (Index expert = 0; expert < call.groups.num_experts(); ++expert) {
+    shapes.push_back({lhs[expert].rows, lhs.columns(), outputs[0].columns});
+  }
+  const std::vector<Task> tasks = make_tasks(shapes, call.pool.num_threads);
+  call.pool.run(std::ssize(tasks), [&](Index index) {
+    const auto& [expert, rows, columns] = tasks[index];
+    std::vector<Product> products;
+    for (std::size_t i = 0; i < rhs.size(); ++i) {
+      products.push_back({rhs[i][expert], from_row(outputs[i], call.groups.rows(expert).begin)});
+    }
+    call.kernels.multiply({.lhs = lhs[expert],
+                           .products = products,
+                           .is_rhs_transposed = is_transposed,
+                           .precision = call.precision,
+                           .rows = rows,
+                           .columns = columns});
+  });
+}
+
+// Adds each row's product to its token. A number gets its terms in the same order in both ways.
+struct Combine {
+  const Call& call;
+  const Parts& lhs;
+  const Parts& rhs;
+  bool is_transposed;
+  Output total;  // Its bias is that of the first expert.
+
+  Output output_for(Index expert) const {
+    Output output = total;
+    output.tokens += call.groups.rows(expert).begin;
+    if (output.weights) output.weights += call.groups.rows(expert).begin;
+    if (output.bias) output.bias += expert * total.columns;
+    return output;
+  }
+
+  // For few rows. A task reads a long run of one expert's weights, and one thread adds up.
+  void by_expert() const {
+    const Index width = total.columns;
+    const std::unique_ptr<float[]> rows(new float[call.groups.num_filled() * width]);
+    const Output products = {Element::kFloat32, reinterpret_cast<std::uint8_t*>(rows.get()), width};
+    multiply_by_expert(call, lhs, {&rhs, 1}, is_transposed, {&products, 1});
+    call.pool.run(1, [&](Index) {
+      for (Index expert = 0; expert < call.groups.num_experts(); ++expert) {
+        const Range own = call.groups.rows(expert);
+        call.kernels.write(output_for(expert), {0, own.size()}, {0, width},
+                           rows.get() + own.begin * width, width);
+      }
+    });
+  }
+
+  // A task owns some columns of all tokens and takes the experts in order, so it needs no atomics.
+  void by_columns(Range columns) const {
+    const Index num_experts = call.groups.num_experts();
+    for (Index expert = 0; expert < num_experts; ++expert) {
+      const Product product = {rhs[expert], output_for(expert)};
+      const bool has_next = expert + 1 < num_experts && lhs[expert + 1].rows > 0;
+      for (Range rows : row_blocks(lhs[expert].rows, lhs.columns())) {
+        call.kernels.multiply({.lhs = lhs[expert],
+                               .products = {&product, 1},
+                               .is_rhs_transposed = is_transposed,
+                               .precision = call.precision,
+                               .rows = rows,
+                               .columns = columns,
+                               .next_rhs = has_next ? &rhs[expert + 1] : nullptr});
+      }
+    }
+  }
+};
+
 }  // namespace
 
 void to_rows(const Call& call, const Operand& x, const Weights& weights, Element element,
@@ -98,25 +175,7 @@ void to_rows(const Call& call, const Operand& x, const Weights& weights, Element
     outputs.push_back(output_of(results[i], element, {groups.num_rows(), width}));
     clear(outputs[i], {groups.num_filled(), groups.num_rows()}, {0, width});
   }
-
-  std::vector<GemmShape> shapes;
-  for (Index expert = 0; expert < groups.num_experts(); ++expert) {
-    shapes.push_back({lhs[expert].rows, lhs.columns(), width});
-  }
-  const std::vector<Task> tasks = make_tasks(shapes, call.pool.num_threads);
-  call.pool.run(std::ssize(tasks), [&](Index index) {
-    const auto& [expert, rows, columns] = tasks[index];
-    std::vector<Product> products;
-    for (std::size_t i = 0; i < rhs.size(); ++i) {
-      products.push_back({rhs[i][expert], from_row(outputs[i], groups.rows(expert).begin)});
-    }
-    call.kernels.multiply({.lhs = lhs[expert],
-                           .products = products,
-                           .is_rhs_transposed = weights.is_transposed,
-                           .precision = call.precision,
-                           .rows = rows,
-                           .columns = columns});
-  });
+  multiply_by_expert(call, lhs, rhs, weights.is_transposed, outputs);
 }
 
 void to_tokens(const Call& call, std::span<const Operand> rows, const Weights& weights,
@@ -132,32 +191,25 @@ void to_tokens(const Call& call, std::span<const Operand> rows, const Weights& w
     require(width_of(lhs[i], rhs[i], weights.is_transposed) == width,
             "the weights do not give a result of ", width, " columns");
   }
-  const Output total = output_of(result, Element::kFloat32, result.shape);
-  const std::int32_t* tokens = groups.tokens(num_tokens);
-  const float* factors = optional_floats("row weights", row_weights, {groups.num_rows()});
-  const float* biases = optional_floats("the bias", bias, {groups.num_experts(), width});
+  Output total = output_of(result, Element::kFloat32, result.shape);
+  const Output by_token = total;
+  total.tokens = groups.tokens(num_tokens);
+  total.weights = optional_floats("row weights", row_weights, {groups.num_rows()});
+  total.bias = optional_floats("the bias", bias, {groups.num_experts(), width});
+  std::vector<Combine> terms;
+  for (std::size_t i = 0; i < rhs.size(); ++i, total.bias = nullptr) {
+    terms.push_back({call, lhs[i], rhs[i], weights.is_transposed, total});
+  }
 
-  // A task owns some columns of all tokens and takes the experts in order, so it needs no atomics.
+  if (groups.num_filled() * width <= kMostBufferedValues) {
+    if (!adds) clear(by_token, {0, num_tokens}, {0, width});
+    for (const Combine& term : terms) term.by_expert();
+    return;
+  }
   const std::vector<Range> tasks = column_blocks(width, call.pool.num_threads);
   call.pool.run(std::ssize(tasks), [&](Index index) {
-    if (!adds) clear(total, {0, num_tokens}, tasks[index]);
-    for (Index expert = 0; expert < groups.num_experts(); ++expert) {
-      const Range own = groups.rows(expert);
-      for (std::size_t i = 0; i < rhs.size(); ++i) {
-        Product product = {rhs[i][expert], total};
-        product.output.tokens = tokens + own.begin;
-        if (factors) product.output.weights = factors + own.begin;
-        if (biases && i == 0) product.output.bias = biases + expert * width;
-        for (Range block : row_blocks(own.size(), lhs[i].columns())) {
-          call.kernels.multiply({.lhs = lhs[i][expert],
-                                 .products = {&product, 1},
-                                 .is_rhs_transposed = weights.is_transposed,
-                                 .precision = call.precision,
-                                 .rows = block,
-                                 .columns = tasks[index]});
-        }
-      }
-    }
+    if (!adds) clear(by_token, {0, num_tokens}, tasks[index]);
+    for (const Combine& term : terms) term.by_columns(tasks[index]);
   });
 }
 

@@ -1,30 +1,33 @@
-// The ways in which `float_dots` widens a step of one row of weights, two vectors at a time.
+// The ways in which `float_dots` reads a step of one row of weights, two vectors at a time.
 //
 // Taking even and odd columns apart needs no shuffle, which is the cheapest way where there is one.
 // The left operand is then packed to match: a vector of even columns, and one of odd ones, in turn.
 #pragma once
 
 #include "kernels/elements.h"
+#include "kernels/float32_dot.h"
 
 namespace jmoe {
 namespace {
 
 template <Element kStored>
 struct InOrder {
+  using Dot = Float32Dot;
   static constexpr Element kElement = kStored;
   static constexpr int kParts = 1;
 
-  JMOE_INLINE void widen(const std::uint8_t* from, int, Floats (&out)[2]) {
+  JMOE_INLINE void read(const std::uint8_t* from, int, Floats (&out)[2]) {
     decode<kElement>(from, out);
   }
   bool has_missed_nan() const { return false; }
 };
 
 struct SplitBfloat16 {
+  using Dot = Float32Dot;
   static constexpr Element kElement = Element::kBfloat16;
   static constexpr int kParts = 1;
 
-  JMOE_INLINE void widen(const std::uint8_t* from, int, Floats (&out)[2]) {
+  JMOE_INLINE void read(const std::uint8_t* from, int, Floats (&out)[2]) {
     const Words pairs = load<Words>(from);
     out[0] = Floats(pairs << 16);
     out[1] = Floats(pairs & 0xFFFF0000);
@@ -34,10 +37,11 @@ struct SplitBfloat16 {
 
 // Part 0 is the even columns, and part 1 the odd ones. NaN reads as a number, and is noted.
 struct SplitE4m3 {
+  using Dot = Float32Dot;
   static constexpr Element kElement = Element::kE4m3;
   static constexpr int kParts = 2;
 
-  JMOE_INLINE void widen(const std::uint8_t* from, int part, Floats (&out)[2]) {
+  JMOE_INLINE void read(const std::uint8_t* from, int part, Floats (&out)[2]) {
     HalfWords pairs = load<HalfWords>(from);
     if (part == 0) {
       const Bytes negative = Bytes(pairs) | 0x80;
@@ -49,6 +53,24 @@ struct SplitE4m3 {
   bool has_missed_nan() const { return largest(Ints(Words(highest == 0xFF) >> 1)) != 0; }
 
   Bytes highest = {};  // Of the codes with their signs set. Only NaN reaches 0xFF.
+};
+
+// For a `Dot` that multiplies pairs of bfloat16, which holds every e4m3 code exactly.
+template <class PairDot, Element kStored>
+struct InPairs {
+  using Dot = PairDot;
+  static constexpr Element kElement = kStored;
+  static constexpr int kParts = 1;
+
+  JMOE_INLINE void read(const std::uint8_t* from, int, Floats (&out)[2]) {
+    if constexpr (kElement == Element::kE4m3) {
+      Dot::decode_e4m3(from, out);
+    } else {
+      out[0] = load(from);
+      out[1] = load(from + kVectorBytes);
+    }
+  }
+  bool has_missed_nan() const { return false; }
 };
 
 inline bool holds_e4m3_nan(const std::uint8_t* codes, Index count) {

@@ -39,6 +39,8 @@ void multiply_block(const Gemm& gemm, const Output& output, const Block& block, 
   const Index num_words = ceil_div(block.depth.size(), Dot::kPerWord);
   const bool is_first = block.depth.begin == 0, is_last = block.depth.end == gemm.depth();
   Index tiles_left = ceil_div(gemm.rows.size(), kTileRows);
+  const Index steps = tiles_left * ceil_div(block.columns.size(), kPanel) * (num_words / kUnrolled);
+  wanted.per_step = ceil_div(wanted.end - wanted.next, std::max<Index>(steps, 1));
   for (Index row = gemm.rows.begin; row < gemm.rows.end; --tiles_left) {
     // The tiles are of even height, because a low one cannot keep the multipliers busy.
     const Range rows = {row, row + ceil_div(gemm.rows.end - row, tiles_left)};
@@ -74,14 +76,18 @@ void multiply_many_rows(const Gemm& gemm) {
   }
 
   const auto pack = gemm.is_rhs_transposed ? pack_transposed_rhs<Dot> : pack_rhs<Dot>;
+  const Block first = block_at(0, gemm.columns.begin);
   for (const Product& product : gemm.products) {
-    for (Block block = block_at(0, gemm.columns.begin); block.columns.size() > 0;) {
+    const Matrix* next_rhs = &product == &gemm.products.back() ? gemm.next_rhs : &(&product)[1].rhs;
+    for (Block block = first; block.columns.size() > 0;) {
       const Block next = block.depth.end < depth ? block_at(block.depth.end, block.columns.begin)
                                                  : block_at(0, block.columns.end);
+      const Wanted wanted = next.columns.size() > 0 ? lines_of(gemm, product.rhs, next)
+                            : next_rhs              ? lines_of(gemm, *next_rhs, first)
+                                                    : Wanted{};
       pack(product.rhs, block.depth, block.columns, rhs);
       multiply_block<Dot>(gemm, product.output, block,
-                          lhs + block.depth.begin / block_depth * lhs_size, rhs, sums,
-                          next.columns.size() > 0 ? lines_of(gemm, product.rhs, next) : Wanted{});
+                          lhs + block.depth.begin / block_depth * lhs_size, rhs, sums, wanted);
       block = next;
     }
   }

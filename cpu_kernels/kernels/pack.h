@@ -14,28 +14,23 @@ constexpr Index kPanel = kTileVectors * kLanes;  // The columns of a tile.
 // One word more keeps the panels from competing for the same cache sets as they are packed.
 constexpr Index kPanelWords = kBlockWords + 1;
 constexpr Index kBlockColumns = 128;
-
-// Reads some columns of a row as words, and writes zeros up to a multiple of `kLanes` words.
-template <class Dot>
-void read_words(const Matrix& matrix, Index row, Range columns, float* out) {
-  if constexpr (Dot::kPerWord == 1) {
-    read_row(matrix, row, columns, out);
-  } else {
-    alignas(kCacheLine) float values[2 * kBlockWords];
-    read_row(matrix, row, columns, values);
-    for (Index i = 0; i < round_up(columns.size(), kDecoded); i += kLanes) {
-      store_as(Element::kBfloat16, out + i / 2, load(values + i));
-    }
-  }
-}
+constexpr Index kRowsAhead = 2;  // The rows of an expert lie anywhere, so they are prefetched.
 
 // Reads a word for each of some columns, from `Dot::kPerWord` rows. Those past the last are zero.
 template <class Dot>
 void read_words_across(const Matrix& matrix, Index row, Range columns, float* out) {
+  const bool has_next = row + 1 < matrix.rows;
+  const bool is_whole = has_next && columns.size() % kLanes == 0;
+  if (Dot::kPerWord == 2 && is_whole && matrix.is_plain(Element::kBfloat16)) {
+    const std::uint8_t *low = matrix.row_values(row), *high = matrix.row_values(row + 1);
+    for (Index i = columns.begin; i < columns.end; i += kLanes, out += kLanes) {
+      store(out, Words(load_shorts(low + 2 * i)) | Words(load_shorts(high + 2 * i)) << 16);
+    }
+    return;
+  }
   read_row(matrix, row, columns, out);
   if constexpr (Dot::kPerWord == 2) {
     alignas(kCacheLine) float next[kBlockColumns];
-    const bool has_next = row + 1 < matrix.rows;
     if (has_next) read_row(matrix, row + 1, columns, next);
     for (Index i = 0; i < columns.size(); i += kLanes) {
       const Words high = has_next ? Words(round_to_bfloat16(load(next + i))) : Words{};
@@ -82,6 +77,7 @@ void pack_lhs(const Gemm& gemm, Range depth, float* out) {
   const Range rows = gemm.rows;
   if (!gemm.is_lhs_transposed) {
     for (Index i = 0; i < rows.size(); ++i) {
+      if (i + kRowsAhead < rows.size()) prefetch_row(gemm.lhs, rows.begin + i + kRowsAhead, depth);
       read_words<Dot>(gemm.lhs, rows.begin + i, depth, out + i * kBlockWords);
     }
     return;

@@ -60,5 +60,33 @@ inline void read_row(const Matrix& matrix, Index row, Range columns, float* out)
   std::fill(out + columns.size(), out + round_up(columns.size(), kDecoded), 0.0f);
 }
 
+// Reads some columns of a row as the words of a `Dot`, with zeros up to a multiple of `kLanes`.
+template <class Dot>
+void read_words(const Matrix& matrix, Index row, Range columns, float* out) {
+  if constexpr (Dot::kPerWord == 1) {
+    read_row(matrix, row, columns, out);
+  } else if (matrix.is_plain(Element::kBfloat16) && columns.size() % kDecoded == 0) {
+    const std::uint8_t* stored = matrix.row_values(row);
+    for (Index i = columns.begin; i < columns.end; i += kDecoded, out += kLanes) {
+      store(out, load(stored + 2 * i));
+    }
+  } else {
+    alignas(kCacheLine) float values[kRun];
+    for (Index begin = columns.begin; begin < columns.end; begin += kRun) {
+      const Range run = {begin, std::min(begin + kRun, columns.end)};
+      read_row(matrix, row, run, values);
+      for (Index i = 0; i < run.size(); i += kDecoded, out += kLanes) {
+        store(out, Dot::to_words(load(values + i), load(values + i + kLanes)));
+      }
+    }
+  }
+}
+
+inline void prefetch_row(const Matrix& matrix, Index row, Range columns) {
+  const Element element = matrix.format.element;
+  prefetch_bytes(matrix.row_values(row) + bytes_of(element, columns.begin),
+                 bytes_of(element, columns.size()));
+}
+
 }  // namespace
 }  // namespace jmoe

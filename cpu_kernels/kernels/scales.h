@@ -35,6 +35,12 @@ inline void decode_scales(const Matrix& matrix, Index first, Index count, float 
   }
 }
 
+// Fetches `count` of a matrix's scales from the `first` on. They may reach past its last.
+inline void prefetch_scales(const Matrix& matrix, Index first, Index count) {
+  const Index size = matrix.format.scale == ScaleKind::kFloat32 ? 4 : 1;
+  prefetch_bytes(matrix.scales + first * size, count * size);
+}
+
 // A division takes as long as decoding dozens of codes, and nearly all sizes are powers of two.
 JMOE_INLINE Index block_of(Index position, Index block_size) {
   const auto size = static_cast<std::uint64_t>(block_size);

@@ -1,23 +1,20 @@
 // The innermost loop of the GEMM for many rows: one tile of sums, which fills the registers.
 #pragma once
 
+#include "kernels/float32_dot.h"
 #include "kernels/pack.h"
 
 namespace jmoe {
 namespace {
 
-struct Float32Dot {
-  static constexpr int kPerWord = 1;
-  static JMOE_INLINE Floats accumulate(Floats a, Floats b, Floats sums) {
-    return multiply_add(a, b, sums);
-  }
-};
+constexpr int kUnrolled = 4;  // The words in one step of a tile.
 
-// The cache lines of the block that is packed next. They are fetched one by one between the
+// The cache lines of the block that is packed next. They are spread evenly between the
 // products, because a burst would stall those.
 struct Wanted {
   const std::uintptr_t* next = nullptr;
   const std::uintptr_t* end = nullptr;
+  Index per_step = 0;
 };
 
 template <class Dot, int kRows>
@@ -38,12 +35,12 @@ JMOE_INLINE void add_outer_product(const float* lhs, const float* panel,
 template <class Dot, int kRows>
 void multiply_tile(const float* lhs, const float* panel, Index num_words, bool adds, float* sums,
                    Wanted& wanted) {
-  constexpr int kUnrolled = 4;
   Floats tile[kRows][kTileVectors] = {};
   const std::uintptr_t* line = wanted.next;
   const std::uintptr_t* const last_line = wanted.end;
+  const Index per_step = wanted.per_step;
   for (; num_words >= kUnrolled; num_words -= kUnrolled) {
-    if (line != last_line) prefetch(*line++);
+    for (Index i = 0; i < per_step && line != last_line; ++i) prefetch(*line++);
     JMOE_UNROLL
     for (int i = 0; i < kUnrolled; ++i, ++lhs, panel += kPanel)
       add_outer_product<Dot>(lhs, panel, tile);

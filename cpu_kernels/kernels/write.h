@@ -30,12 +30,11 @@ inline void add_row(const float* sums, const float* bias, float weight, Index co
 inline void prefetch_rows(const Output& output, Range rows, Range columns) {
   const Index bytes = bytes_of(output.element, columns.size());
   for (Index row = rows.begin; row < rows.end; ++row) {
-    const std::uintptr_t begin = address_of(output.at(row, columns.begin));
-    for (Index offset = 0; offset < bytes; offset += kCacheLine) prefetch(begin + offset);
+    prefetch_bytes(output.at(row, columns.begin), bytes);
   }
 }
 
-// Writes a rectangle of a product, whose rows lie `stride` apart in `sums`.
+// Implements `Kernels::write`.
 inline void write_rows(const Output& output, Range rows, Range columns, const float* sums,
                        Index stride) {
   for (Index row = rows.begin; row < rows.end; ++row, sums += stride) {

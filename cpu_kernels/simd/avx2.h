@@ -54,12 +54,6 @@ JMOE_INLINE Floats permute(Floats x, Ints indices) {
   return _mm256_permutevar8x32_ps(x, __m256i(indices));
 }
 
-JMOE_INLINE float sum(Floats x) {
-  __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
-  half += _mm_movehl_ps(half, half);
-  return half[0] + half[1];
-}
-
 JMOE_INLINE std::int32_t largest(Ints x) {
   __m128i half = _mm256_extracti128_si256(__m256i(x), 1);
   half = _mm_max_epi32(half, _mm256_castsi256_si128(__m256i(x)));

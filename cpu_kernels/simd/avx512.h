@@ -57,8 +57,6 @@ JMOE_INLINE Floats permute(Floats x, Ints indices) {
   return _mm512_permutexvar_ps(__m512i(indices), x);
 }
 
-JMOE_INLINE float sum(Floats x) { return _mm512_reduce_add_ps(x); }
-
 JMOE_INLINE std::int32_t largest(Ints x) { return _mm512_reduce_max_epi32(__m512i(x)); }
 
 // Interleaving the first half of the rows with the second, four times over, transposes 16 rows.

@@ -44,8 +44,6 @@ JMOE_INLINE Floats permute(Floats x, Ints indices) {
   return Floats(vqtbl1q_u8(uint8x16_t(x), uint8x16_t(indices * 0x04040404 + 0x03020100)));
 }
 
-JMOE_INLINE float sum(Floats x) { return vaddvq_f32(x); }
-
 JMOE_INLINE std::int32_t largest(Ints x) { return vmaxvq_s32(x); }
 
 JMOE_INLINE void transpose(Ints (&rows)[kLanes]) {

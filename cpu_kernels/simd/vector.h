@@ -12,7 +12,7 @@
 //   store_shorts(p, x)            Ints from 0 to 65535, as 16 bits each.
 //   lookup(table, indices)        Each byte of `indices` replaced from 16 bytes. 0x80 gives zero.
 //   permute(x, indices)           The lanes of `x` that `indices` names.
-//   sum(x), largest(x)            Across the lanes of Floats, and of Ints.
+//   largest(x)                    Across the lanes of Ints.
 //   transpose(rows)               A square of Ints, in place.
 #pragma once
 
@@ -65,7 +65,11 @@ JMOE_INLINE std::uintptr_t address_of(const void* pointer) {
 }
 
 JMOE_INLINE void prefetch(std::uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
+
+JMOE_INLINE void prefetch_bytes(const void* from, Index count) {
+  for (Index offset = 0; offset < count; offset += kCacheLine) prefetch(address_of(from) + offset);
 }
 
 // Copies the end of an array to where a whole vector can be read, with zeros after it.

@@ -158,7 +158,7 @@ TEST_CASE("every number of rows, in both forms") {
   std::iota(sizes.begin(), sizes.end(), 0);
   sizes.insert(sizes.end(), {48, 49});
   for (Precision precision : {Precision::kFloat32, Precision::kInt16, Precision::kBfloat16}) {
-    for (const Format& format : {kBfloat16, kMxfp4}) {
+    for (const Format& format : {kBfloat16, kFp8Block, kMxfp4}) {
       check_to_rows({sizes, 64, 35, kBfloat16, format, precision});
     }
   }
@@ -170,8 +170,14 @@ TEST_CASE("weights in every format, along either axis") {
   for (const Format& format : formats) {
     for (bool is_transposed : {true, false}) {
       check_to_rows({{3, 0, 51}, 275, 37, kFloat32, format, Precision::kFloat32, is_transposed});
-      check_to_rows({{1, 51}, 128, 34, kBfloat16, format, Precision::kBfloat16, is_transposed});
+      check_to_rows({{1, 6, 51}, 200, 34, kBfloat16, format, Precision::kBfloat16, is_transposed});
     }
+  }
+}
+
+TEST_CASE("every width at which the streams of weights overlap") {
+  for (Index width = 1; width < 72; width += width < 10 ? 1 : 7) {
+    check_to_tokens({{1, 6}, 70, width, kFloat32, kNvfp4}, 1, true);
   }
 }
 
@@ -223,6 +229,8 @@ TEST_CASE("sums into tokens") {
   check_to_tokens({{3, 400}, 20, 41, kFloat32, kBfloat16, Precision::kFloat32, false}, 2, false);
   check_to_tokens({{51}, 400, 41, kFloat32, kFloat32, Precision::kFloat32, false}, 2, true);
   check_to_tokens({{0, 0}, 20, 41, kFloat32, kFloat32}, 1, true);
+  // Products that are too many to wait in a buffer are added by columns.
+  check_to_tokens({{2, 0, 60, 440}, 9, 530, kFloat32, kFloat32}, 2, true);
 }
 
 TEST_CASE("weight gradients") {

@@ -26,11 +26,14 @@ TEST_CASE("every code reads as its exact value") {
         inputs.sample({element, ScaleKind::kFloat32, kWhole, kWhole}, {1, count, 1}).operand;
     set_bits(w.scales, 0, std::bit_cast<std::uint32_t>(1.0f));
     for (Index code = 0; code < count; ++code) set_bits(w.values, code, code);
-    for (Index rows : {1, 51}) {
+    for (auto [rows, precision] : {std::pair{1, Precision::kFloat32},
+                                   {1, Precision::kBfloat16},
+                                   {51, Precision::kFloat32},
+                                   {51, Precision::kBfloat16}}) {
       const Operand x = inputs.sample(kFloat32, {rows, 1}).operand;
       set_bits(x.values, 0, std::bit_cast<std::uint32_t>(1.0f));
       for (const InstructionSet& set : instruction_sets()) {
-        const std::vector<double> read = multiply(set, x, w, Precision::kFloat32)[0];
+        const std::vector<double> read = multiply(set, x, w, precision)[0];
         for (Index code = 0; code < count; ++code) {
           INFO(doctest::String(set.name), ": code ", code, " of element ", element);
           const double expected = value_of(element, code);
