@@ -89,7 +89,11 @@ void pack_lhs(const Gemm& gemm, Range depth, float* out) {
       const Range part = {rows.begin + first,
                           std::min(rows.begin + first + kBlockColumns, rows.end)};
       for (Index i = 0; i < kLanes && k + i * Dot::kPerWord < depth.end; ++i) {
-        read_words_across<Dot>(gemm.lhs, k + i * Dot::kPerWord, part, strip[i]);
+        const Index row = k + i * Dot::kPerWord, ahead = row + kLanes * Dot::kPerWord;
+        for (Index r = ahead; r < std::min(ahead + Dot::kPerWord, gemm.lhs.rows); ++r) {
+          prefetch_row(gemm.lhs, r, part);
+        }
+        read_words_across<Dot>(gemm.lhs, row, part, strip[i]);
       }
       transpose_words(strip, sizeof strip[0], part.size(), out + first * kBlockWords + word,
                       kBlockWords);
