@@ -9,7 +9,7 @@ from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parent
 ROOT = FOLDER.parents[1]
-FLAGS = ("-std=c++17", "-O2", "-march=native", "-pthread", "-Wall", "-Wextra")
+FLAGS = ("-std=c++20", "-O2", "-march=native", "-pthread", "-Wall", "-Wextra")
 
 
 def num_cores() -> int:
