@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jmoe.backends.base import Backend, BackendContext, ExpertsSpec
-from jmoe.backends.cpu import library, primitive
+from jmoe.backends.cpu import epilogues, library, primitive
 from jmoe.backends.cpu.calls import (
     CombineCall,
     CombineOperands,
@@ -85,7 +85,7 @@ class CpuGemm(GroupedGemm):
             # Gate and up lie in one tensor, so one GEMM computes both.
             (fused,) = multiply(views[0])
             results = [view.select(fused) for view in views]
-        return _apply_epilogue(epilogue, results, perm)
+        return epilogues.apply_at_once(epilogue, results, perm)
 
     def gemm_combine(
         self,
@@ -144,7 +144,7 @@ class CpuGemm(GroupedGemm):
         # could overflow, and rounding to bfloat16 before a quantization would flip codes.
         as_bfloat16 = dtype == jnp.bfloat16 and not isinstance(dy, QuantizedArray)
         call = GatherCall(self._options(dtype), 0, dtype if as_bfloat16 else jnp.dtype(jnp.float32))
-        return _apply_epilogue(epilogue, self._run(call, perm, dy, [weight]), perm)
+        return epilogues.apply_in_windows(epilogue, self._run(call, perm, dy, [weight]), perm)
 
     def dgrad_combine(
         self,
@@ -190,9 +190,3 @@ def _base_and_axis(weight: Operand) -> tuple[Operand, int]:
     if isinstance(weight, View):
         return weight.base, 0 if weight.is_transposed else 1
     return weight, 1
-
-
-def _apply_epilogue(epilogue: Epilogue, results: list[jax.Array], perm: Permutation) -> Any:
-    """Applies an epilogue to all rows at once, which XLA fuses into one pass."""
-    per_expert = take(epilogue.per_expert, perm.experts)
-    return xla.apply_epilogue(epilogue.function, results, epilogue.per_row, per_expert)
