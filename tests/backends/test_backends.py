@@ -45,6 +45,7 @@ AWKWARD_SHAPE = 70, 136, 160
 AWKWARD_SIZES = [0, 0, 0, 140], [0, 0, 0, 0], [1, 0, 33, 2], [3, 129, 0, 8]
 # How far a backend's gradients may be from those of `xla`. Under a recipe the public tolerance is
 # 5e-2, which a backward pass that rounds nothing would meet.
+# Such a pass is 3.5% to 4.6% from `xla`, and a sound backend at most 2%.
 FROM_XLA = {None: 1e-2, "fp8_block": 3e-2}
 
 
@@ -76,7 +77,6 @@ def test_awkward_groups_and_sizes(backend, recipe):
         actual, without_nan = check_training(backend, AWKWARD_SHAPE, sizes, recipe=recipe)
     step = training_step(jmoe.fused_moe, backend=backend, recipe=recipe)
     chex.assert_trees_all_equal(actual, step(*without_nan))
-    print({n: relative_error(g, on_xla(without_nan, recipe)[n]) for n, g in actual.items()})
     assert_close(actual, on_xla(without_nan, recipe), FROM_XLA[recipe])
 
 
@@ -84,7 +84,6 @@ def test_a_backward_pass_that_rounds_no_gradient_is_too_far_from_xla():
     arguments = training_arguments(AWKWARD_SHAPE, AWKWARD_SIZES[-1])
     unrounded = on_xla(arguments, dataclasses.replace(as_recipe("fp8_block"), gradients=None))
     expected = on_xla(arguments, "fp8_block")
-    print({n: relative_error(g, expected[n]) for n, g in unrounded.items()})
     for name in ("x", "gate", "up", "down"):
         assert relative_error(unrounded[name], expected[name]) > FROM_XLA["fp8_block"]
 
