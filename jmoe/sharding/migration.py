@@ -71,10 +71,12 @@ def to_slot_order(
             return move_slots(parallel, [(name, x)], in_order, slot_experts)[0]
         host = np.asarray(x)
 
-        def read(index: tuple[slice, ...]) -> np.ndarray:
+        def read(index: tuple[slice, ...] | None) -> np.ndarray:
+            assert index is not None  # JAX always passes the slices of a shard.
             experts = slot_experts[index[: axis + 1]]
             rows = experts.reshape(*experts.shape, *[1] * (host.ndim - slot_experts.ndim))
-            return np.take_along_axis(host[(..., *index[axis + 1 :])], rows, axis)
+            all_experts = host[(slice(None),) * (axis + 1) + index[axis + 1 :]]
+            return np.take_along_axis(all_experts, rows, axis)
 
         sharding = NamedSharding(parallel.mesh, _spec(parallel, name, shape, axis))
         return jax.make_array_from_callback(shape, sharding, read)
