@@ -10,7 +10,7 @@
 #include <string>
 #include <utility>
 
-#include "products.h"
+#include "grouped_gemms.h"
 #include "require.h"
 
 namespace ffi = xla::ffi;
@@ -65,7 +65,7 @@ Array array_of(const ffi::AnyBuffer& buffer) {
           {shape.begin(), shape.end()}};
 }
 
-// One call's arguments, in the types of products.h.
+// One call's arguments, in the types of grouped_gemms.h.
 struct Arguments {
   Call call;
   ffi::Dictionary attributes;
@@ -117,34 +117,34 @@ Arguments arguments_of(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Rem
 }
 
 // The operands are the tokens, and then the weights.
-void run_to_rows(const Arguments& arguments) {
+void run_gather_gemm(const Arguments& arguments) {
   const std::span operands = arguments.operands;
-  require(!operands.empty(), "to_rows needs operands");
-  to_rows(arguments.call, operands[0], {operands.subspan(1), arguments.flag("is_transposed")},
-          element_of(arguments.attributes), arguments.results);
+  require(!operands.empty(), "gather_gemm needs operands");
+  gather_gemm(arguments.call, operands[0], {operands.subspan(1), arguments.flag("is_transposed")},
+              element_of(arguments.attributes), arguments.results);
 }
 
 // The operands are some rows, and then as many weights. The row weights and the bias follow,
 // and then any earlier sums, which must share the result's buffer.
-void run_to_tokens(const Arguments& arguments) {
+void run_gemm_combine(const Arguments& arguments) {
   require(arguments.others.size() == 3 && arguments.results.size() == 1,
-          "to_tokens needs row weights, a bias, earlier sums and one result");
+          "gemm_combine needs row weights, a bias, earlier sums and one result");
   const bool adds = arguments.others[2].size() > 0;
   require(!adds || arguments.others[2].data == arguments.results[0].data,
           "the earlier sums must share the result's buffer");
   const std::span operands = arguments.operands;
   const std::size_t pairs = operands.size() / 2;
-  to_tokens(arguments.call, operands.first(pairs),
-            {operands.subspan(pairs), arguments.flag("is_transposed")}, arguments.others[0],
-            arguments.others[1], arguments.results[0], adds);
+  gemm_combine(arguments.call, operands.first(pairs),
+               {operands.subspan(pairs), arguments.flag("is_transposed")}, arguments.others[0],
+               arguments.others[1], arguments.results[0], adds);
 }
 
-void run_weights_gradient(const Arguments& arguments) {
+void run_wgrad(const Arguments& arguments) {
   require(arguments.operands.size() == 2 && arguments.results.size() == 1,
-          "weights_gradient needs two operands and one result");
-  weights_gradient(arguments.call, {arguments.operands[0], arguments.flag("cotangent_by_token")},
-                   {arguments.operands[1], arguments.flag("activation_by_token")},
-                   element_of(arguments.attributes), arguments.results[0]);
+          "wgrad needs two operands and one result");
+  wgrad(arguments.call, {arguments.operands[0], arguments.flag("cotangent_by_token")},
+        {arguments.operands[1], arguments.flag("activation_by_token")},
+        element_of(arguments.attributes), arguments.results[0]);
 }
 
 template <void (*kRun)(const Arguments&)>
@@ -168,10 +168,11 @@ auto binding() {
 }  // namespace jmoe
 
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jmoe_to_rows, jmoe::handle<jmoe::run_to_rows>, jmoe::binding());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jmoe_to_tokens, jmoe::handle<jmoe::run_to_tokens>, jmoe::binding());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jmoe_weights_gradient, jmoe::handle<jmoe::run_weights_gradient>,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jmoe_gather_gemm, jmoe::handle<jmoe::run_gather_gemm>,
                               jmoe::binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jmoe_gemm_combine, jmoe::handle<jmoe::run_gemm_combine>,
+                              jmoe::binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jmoe_wgrad, jmoe::handle<jmoe::run_wgrad>, jmoe::binding());
 
 // The name of one of this CPU's instruction sets, the fastest first, or null after the last.
 extern "C" const char* jmoe_instruction_set(std::size_t index) {

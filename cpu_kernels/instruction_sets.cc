@@ -29,7 +29,7 @@ std::vector<InstructionSet> detect() {
 }  // namespace
 
 const std::vector<InstructionSet>& instruction_sets() {
-  // It is never freed, because a product may still be running when the process exits.
+  // It is never freed, because a GEMM may still be running when the process exits.
   static const auto& found = *new std::vector<InstructionSet>(detect());
   return found;
 }

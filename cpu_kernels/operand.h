@@ -1,4 +1,4 @@
-// The arguments of a grouped product, as they arrive, and the checks that make them safe to read.
+// The arguments of a grouped GEMM, as they arrive, and the checks that make them safe to read.
 #pragma once
 
 #include <cstdint>
@@ -29,7 +29,7 @@ struct Operand {
   std::optional<Format> rounding;  // A format to round each expert's part to, as it is read.
 };
 
-// The rows of a grouped product, sorted by expert.
+// The rows of a grouped GEMM, sorted by expert.
 class Groups {
  public:
   // `sizes [E]` counts each expert's rows, and `tokens [M]` names the token of each. Rows after

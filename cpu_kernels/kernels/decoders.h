@@ -48,7 +48,7 @@ struct SplitE4m3 {
       highest = highest > negative ? highest : negative;
       pairs <<= 8;
     }
-    widen_float16(Shorts(HalfWords(Shorts(pairs) >> 1) & 0xBF80), out);
+    upcast_float16(Shorts(HalfWords(Shorts(pairs) >> 1) & 0xBF80), out);
   }
   bool has_missed_nan() const { return largest(Ints(Words(highest == 0xFF) >> 1)) != 0; }
 

@@ -14,7 +14,7 @@ enum class Method {
   kPairs,        // As pairs of bfloat16.
   kInt16,        // 4-bit codes as integers.
   kNibblePairs,  // 4-bit codes as pairs of bfloat16.
-  kCopy,         // No kernel reads the weights in place, so a few rows at a time are widened first.
+  kCopy,         // No kernel reads the weights in place, so a few rows at a time are upcast first.
 };
 
 template <class Dot>

@@ -50,21 +50,21 @@ JMOE_INLINE void decode(const std::uint8_t* from, Floats (&out)[2]) {
     out[0] = Floats(Words(load_shorts(from)) << 16);
     out[1] = Floats(Words(load_shorts(from + kVectorBytes / 2)) << 16);
   } else if constexpr (kElement == Element::kFloat16) {
-    widen_float16(load<Shorts>(from), out);
+    upcast_float16(load<Shorts>(from), out);
   } else if constexpr (kElement == Element::kE4m3) {
     // The shift repeats the sign in the top bit of float16's exponent. That bit must be clear,
     // except in NaN, the only code whose increment carries into it.
     const HalfWords shifted = HalfWords(load_signed_bytes(from)) << 7;
-    widen_float16(Shorts(shifted ^ ((shifted + 0x80) & 0x4000)), out);
+    upcast_float16(Shorts(shifted ^ ((shifted + 0x80) & 0x4000)), out);
   } else if constexpr (kElement == Element::kE5m2) {
     // An e5m2 code is the top byte of a float16. A stored infinity reads as NaN.
     const HalfWords bits = HalfWords(load_signed_bytes(from)) << 8;
-    widen_float16(Shorts(bits) | ((bits & 0x7C00) == 0x7C00), out);
+    upcast_float16(Shorts(bits) | ((bits & 0x7C00) == 0x7C00), out);
   } else {
     const Words pairs = Words(load_bytes(from));
     const Ints indices = Ints(((pairs << 8 | pairs << 20) & 0x0F000F00) | 0x00800080);
     const auto* table = kElement == Element::kE2m1 ? kE2m1Floats : kInt4Floats;
-    widen_float16(Shorts(lookup(table, indices)), out);
+    upcast_float16(Shorts(lookup(table, indices)), out);
   }
 }
 

@@ -1,4 +1,4 @@
-// Two ways to multiply 4-bit codes in 16 bits. Widening them to float32 costs more than reading
+// Two ways to multiply 4-bit codes in 16 bits. Upcasting them to float32 costs more than reading
 // them does.
 //
 // A lane holds 8 consecutive codes, and a step is one vector of them. A step of a packed row of the

@@ -58,7 +58,7 @@ inline void transpose_words(const void* from, Index row_bytes, Index count, floa
   }
 }
 
-// The same for `count` bfloat16 numbers, which are moved in pairs and widened afterwards.
+// The same for `count` bfloat16 numbers, which are moved in pairs and upcast afterwards.
 inline void transpose_bfloat16(const std::uint8_t* from, Index row_bytes, Index count, float* out) {
   for (Index k = 0; k < count; k += kDecoded) {
     Ints square[kLanes];
@@ -106,9 +106,9 @@ JMOE_INLINE Index panel_offset(Index column) {
   return column / kPanel * kPanel * kPanelWords + column % kPanel;
 }
 
-// Widens whole panels of plain floats [k, n].
+// Upcasts whole panels of plain floats [k, n].
 template <Element kElement>
-void widen_panels(const Matrix& rhs, Range depth, Range columns, float* out) {
+void upcast_panels(const Matrix& rhs, Range depth, Range columns, float* out) {
   for (Index k = depth.begin; k < depth.end; ++k, out += kPanel) {
     const std::uint8_t* from = rhs.row_values(k) + bytes_of(kElement, columns.begin);
     for (Index first = 0; first < columns.size(); first += kPanel) {
@@ -128,8 +128,8 @@ template <class Dot>
 void pack_rhs(const Matrix& rhs, Range depth, Range columns, float* out) {
   if (Dot::kPerWord == 1 && columns.size() % kPanel == 0) {
     constexpr Element kWide = Element::kFloat32, kNarrow = Element::kBfloat16;
-    if (rhs.is_plain(kWide)) return widen_panels<kWide>(rhs, depth, columns, out);
-    if (rhs.is_plain(kNarrow)) return widen_panels<kNarrow>(rhs, depth, columns, out);
+    if (rhs.is_plain(kWide)) return upcast_panels<kWide>(rhs, depth, columns, out);
+    if (rhs.is_plain(kNarrow)) return upcast_panels<kNarrow>(rhs, depth, columns, out);
   }
   alignas(kCacheLine) float words[kBlockColumns] = {};
   for (Index k = depth.begin; k < depth.end; k += Dot::kPerWord, out += kPanel) {

@@ -31,7 +31,7 @@ JMOE_INLINE Shorts load_signed_bytes(const void* from) {
   return Shorts(_mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i_u*>(from))));
 }
 
-JMOE_INLINE void widen_float16(Shorts bits, Floats (&out)[2]) {
+JMOE_INLINE void upcast_float16(Shorts bits, Floats (&out)[2]) {
   out[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(bits)));
   out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(bits), 1));
 }

@@ -37,7 +37,7 @@ JMOE_INLINE Shorts load_signed_bytes(const void* from) {
   return Shorts(_mm512_cvtepi8_epi16(_mm256_loadu_si256(static_cast<const __m256i_u*>(from))));
 }
 
-JMOE_INLINE void widen_float16(Shorts bits, Floats (&out)[2]) {
+JMOE_INLINE void upcast_float16(Shorts bits, Floats (&out)[2]) {
   out[0] = _mm512_cvtph_ps(_mm512_castsi512_si256(__m512i(bits)));
   out[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(__m512i(bits), 1));
 }

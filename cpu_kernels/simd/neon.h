@@ -27,7 +27,7 @@ JMOE_INLINE Ints load_shorts(const void* from) { return Ints(vmovl_u16(load<uint
 
 JMOE_INLINE Shorts load_signed_bytes(const void* from) { return vmovl_s8(load<int8x8_t>(from)); }
 
-JMOE_INLINE void widen_float16(Shorts bits, Floats (&out)[2]) {
+JMOE_INLINE void upcast_float16(Shorts bits, Floats (&out)[2]) {
   out[0] = vcvt_f32_f16(vget_low_f16(vreinterpretq_f16_s16(bits)));
   out[1] = vcvt_high_f32_f16(vreinterpretq_f16_s16(bits));
 }

@@ -7,7 +7,7 @@
 //   multiply_pairs(a, b)          The sum of each two neighbouring products of 16-bit integers.
 //   load_bytes(p), load_shorts(p) Unsigned integers of 8 or 16 bits, as Ints.
 //   load_signed_bytes(p)          Twice as many signed 8-bit integers, as Shorts.
-//   widen_float16(bits, out)      Shorts that hold float16 numbers, as two vectors.
+//   upcast_float16(bits, out)      Shorts that hold float16 numbers, as two vectors.
 //   store_float16(p, x)           Rounds to nearest.
 //   store_shorts(p, x)            Ints from 0 to 65535, as 16 bits each.
 //   lookup(table, indices)        Each byte of `indices` replaced from 16 bytes. 0x80 gives zero.

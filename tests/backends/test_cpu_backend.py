@@ -61,7 +61,7 @@ def test_auto_takes_it_for_every_gemm():
     layer, x = make_layer(), normal(5, 48)
     assert "backend     cpu" in layer.explain(5)
     text = jax.jit(jax.grad(loss, (0, 1))).lower(layer, x).as_text()
-    counts = [text.count(f"@jmoe_{name}(") for name in ("to_rows", "to_tokens", "weights_gradient")]
+    counts = [text.count(f"@jmoe_{name}(") for name in ("gather_gemm", "gemm_combine", "wgrad")]
     assert counts == [2, 2, 3]
     assert "stablehlo.while" not in text
 

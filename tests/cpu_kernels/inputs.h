@@ -7,8 +7,8 @@
 #include <random>
 #include <thread>
 
+#include "grouped_gemms.h"
 #include "oracle.h"
-#include "products.h"
 
 namespace jmoe::test {
 

@@ -19,9 +19,9 @@ struct Arguments : Inputs {
 
   void run_all() {
     const Call call = {kernels_for(""), {}, Groups(sizes, row_tokens)};
-    to_rows(call, x, {{&w, 1}}, element, {&by_row, 1});
-    to_tokens(call, {&rows, 1}, {{&w, 1}}, row_weights, bias, by_token);
-    weights_gradient(call, {rows, false}, {x, true}, element, gradient);
+    gather_gemm(call, x, {{&w, 1}}, element, {&by_row, 1});
+    gemm_combine(call, {&rows, 1}, {{&w, 1}}, row_weights, bias, by_token);
+    wgrad(call, {rows, false}, {x, true}, element, gradient);
   }
 };
 

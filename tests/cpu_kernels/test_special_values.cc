@@ -14,7 +14,7 @@ Table multiply(const InstructionSet& set, const Operand& x, const Operand& w, Pr
   for (int token = 0; token < rows; ++token) tokens.push_back(token);
   const Array result = inputs.blank({rows, w.values.shape[1]}, 4);
   const Groups groups(inputs.integers({rows}), inputs.integers(tokens));
-  to_rows({*set.kernels, {}, groups, precision}, x, {{&w, 1}}, Element::kFloat32, {&result, 1});
+  gather_gemm({*set.kernels, {}, groups, precision}, x, {{&w, 1}}, Element::kFloat32, {&result, 1});
   return rows_in(result, Element::kFloat32);
 }
 

@@ -92,7 +92,7 @@ class GatherCall:
         operands = [describe(operand, self.options.dtype) for operand in (x, *weights)]
         results = self.results(perm, x, weights)
         return self.options.call(
-            "jmoe_to_rows", results, perm, operands, is_transposed=self.weight_axis == 1
+            "jmoe_gather_gemm", results, perm, operands, is_transposed=self.weight_axis == 1
         )
 
     def portable(
@@ -132,7 +132,7 @@ class CombineCall:
 
     def native(self, perm: Permutation, operands: CombineOperands) -> list[jax.Array]:
         return self.options.call(
-            "jmoe_to_tokens",
+            "jmoe_gemm_combine",
             self.results(perm, operands),
             perm,
             [
@@ -177,7 +177,7 @@ class WgradCall:
         self, perm: Permutation, cotangent: WgradOperand, activation: WgradOperand
     ) -> list[jax.Array]:
         return self.options.call(
-            "jmoe_weights_gradient",
+            "jmoe_wgrad",
             self.results(perm, cotangent, activation),
             perm,
             [describe(f.values, self.options.dtype, f.format) for f in (cotangent, activation)],

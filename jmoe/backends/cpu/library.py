@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 
-HANDLERS = ("jmoe_to_rows", "jmoe_to_tokens", "jmoe_weights_gradient")
+HANDLERS = ("jmoe_gather_gemm", "jmoe_gemm_combine", "jmoe_wgrad")
 _REINSTALL = "run `pip install --force-reinstall --no-cache-dir --no-deps -v` on jmoe"
 
 

@@ -1,4 +1,4 @@
-#include "products.h"
+#include "grouped_gemms.h"
 
 #include <cstring>
 #include <memory>
@@ -162,8 +162,8 @@ struct Combine {
 
 }  // namespace
 
-void to_rows(const Call& call, const Operand& x, const Weights& weights, Element element,
-             std::span<const Array> results) {
+void gather_gemm(const Call& call, const Operand& x, const Weights& weights, Element element,
+                 std::span<const Array> results) {
   const Groups& groups = call.groups;
   require(results.size() == weights.stacks.size(), "each of the weights needs one result");
   const Parts lhs = rows_by_expert(call, x, true);
@@ -178,8 +178,8 @@ void to_rows(const Call& call, const Operand& x, const Weights& weights, Element
   multiply_by_expert(call, lhs, rhs, weights.is_transposed, outputs);
 }
 
-void to_tokens(const Call& call, std::span<const Operand> rows, const Weights& weights,
-               const Array& row_weights, const Array& bias, const Array& result, bool adds) {
+void gemm_combine(const Call& call, std::span<const Operand> rows, const Weights& weights,
+                  const Array& row_weights, const Array& bias, const Array& result, bool adds) {
   const Groups& groups = call.groups;
   require(rows.size() == weights.stacks.size(), "each of the weights needs one operand of rows");
   require(result.shape.size() == 2, "the result needs 2 axes");
@@ -213,8 +213,8 @@ void to_tokens(const Call& call, std::span<const Operand> rows, const Weights& w
   });
 }
 
-void weights_gradient(const Call& call, const Factor& cotangent, const Factor& activation,
-                      Element element, const Array& result) {
+void wgrad(const Call& call, const WgradOperand& cotangent, const WgradOperand& activation,
+           Element element, const Array& result) {
   const Index num_experts = call.groups.num_experts();
   const Parts lhs = rows_by_expert(call, cotangent.operand, cotangent.by_token);
   const Parts rhs = rows_by_expert(call, activation.operand, activation.by_token);

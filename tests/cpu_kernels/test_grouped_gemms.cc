@@ -1,4 +1,4 @@
-// The three products against the oracle, on every instruction set that this CPU has.
+// The three GEMMs against the oracle, on every instruction set that this CPU has.
 #include <doctest/doctest.h>
 
 #include <numeric>
@@ -20,7 +20,7 @@ struct Case {
   Element result = Element::kFloat32;
 };
 
-// Random rows for a case's sizes, and the check that every product shares.
+// Random rows for a case's sizes, and the check that every GEMM shares.
 struct Trial : Case, Inputs {
   explicit Trial(const Case& chosen) : Case(chosen) {
     row_tokens.resize(num_rows, kTokens);  // Padding names a token past the end.
@@ -71,7 +71,7 @@ struct Trial : Case, Inputs {
   std::vector<int> row_tokens = tokens(num_rows - kPadding, kTokens);
 };
 
-void check_to_rows(const Case& chosen) {
+void check_gather_gemm(const Case& chosen) {
   Trial trial(chosen);
   const Sample x = trial.sample(trial.lhs, {kTokens, trial.depth});
   const Sample first = trial.weights(), second = trial.weights();
@@ -89,12 +89,12 @@ void check_to_rows(const Case& chosen) {
     halves[0].shape[0] = halves[1].shape[0] = trial.num_rows;
     halves[1].data = static_cast<char*>(both.data) + halves[0].size() * both.item_bytes;
     const Operand stacks[] = {first.operand, second.operand};
-    to_rows(call, x.operand, {stacks, trial.is_transposed}, trial.result, halves);
+    gather_gemm(call, x.operand, {stacks, trial.is_transposed}, trial.result, halves);
     return both;
   });
 }
 
-void check_to_tokens(const Case& chosen, Index num_pairs, bool has_epilogue) {
+void check_gemm_combine(const Case& chosen, Index num_pairs, bool has_epilogue) {
   Trial trial(chosen);
   const Sample factors = trial.sample(kFloat32, {1, trial.num_rows});
   const Sample bias = trial.sample(kFloat32, {trial.num_experts, trial.width});
@@ -118,13 +118,13 @@ void check_to_tokens(const Case& chosen, Index num_pairs, bool has_epilogue) {
   trial.check(expected, [&](const Call& call) {
     const Array result = trial.blank({kTokens, trial.width}, 4), none = {nullptr, 4, {0}};
     const Array row_weights = {factors.operand.values.data, 4, {trial.num_rows}};
-    to_tokens(call, rows, {stacks, trial.is_transposed}, has_epilogue ? row_weights : none,
-              has_epilogue ? bias.operand.values : none, result);
+    gemm_combine(call, rows, {stacks, trial.is_transposed}, has_epilogue ? row_weights : none,
+                 has_epilogue ? bias.operand.values : none, result);
     return result;
   });
 }
 
-void check_weights_gradient(const Case& chosen, bool is_cotangent_by_token) {
+void check_wgrad(const Case& chosen, bool is_cotangent_by_token) {
   Trial trial(chosen);
   const auto factor = [&](const Format& format, Index columns, bool by_token) {
     Sample made = trial.sample(format, {by_token ? kTokens : trial.num_rows, columns});
@@ -147,8 +147,8 @@ void check_weights_gradient(const Case& chosen, bool is_cotangent_by_token) {
   trial.check(expected, [&](const Call& call) {
     const Array result =
         trial.blank({trial.num_experts, trial.depth, trial.width}, bytes_of(trial.result, 1));
-    weights_gradient(call, {cotangent.operand, is_cotangent_by_token},
-                     {activation.operand, !is_cotangent_by_token}, trial.result, result);
+    wgrad(call, {cotangent.operand, is_cotangent_by_token},
+          {activation.operand, !is_cotangent_by_token}, trial.result, result);
     return result;
   });
 }
@@ -159,7 +159,7 @@ TEST_CASE("every number of rows, in both forms") {
   sizes.insert(sizes.end(), {48, 49});
   for (Precision precision : {Precision::kFloat32, Precision::kInt16, Precision::kBfloat16}) {
     for (const Format& format : {kBfloat16, kFp8Block, kMxfp4}) {
-      check_to_rows({sizes, 64, 35, kBfloat16, format, precision});
+      check_gather_gemm({sizes, 64, 35, kBfloat16, format, precision});
     }
   }
 }
@@ -169,22 +169,24 @@ TEST_CASE("weights in every format, along either axis") {
   formats.insert(formats.end(), std::begin(kCodeFormats), std::end(kCodeFormats));
   for (const Format& format : formats) {
     for (bool is_transposed : {true, false}) {
-      check_to_rows({{3, 0, 51}, 275, 37, kFloat32, format, Precision::kFloat32, is_transposed});
-      check_to_rows({{1, 6, 51}, 200, 34, kBfloat16, format, Precision::kBfloat16, is_transposed});
+      check_gather_gemm(
+          {{3, 0, 51}, 275, 37, kFloat32, format, Precision::kFloat32, is_transposed});
+      check_gather_gemm(
+          {{1, 6, 51}, 200, 34, kBfloat16, format, Precision::kBfloat16, is_transposed});
     }
   }
 }
 
 TEST_CASE("every width at which the streams of weights overlap") {
   for (Index width = 1; width < 72; width += width < 10 ? 1 : 7) {
-    check_to_tokens({{1, 6}, 70, width, kFloat32, kNvfp4}, 1, true);
+    check_gemm_combine({{1, 6}, 70, width, kFloat32, kNvfp4}, 1, true);
   }
 }
 
 TEST_CASE("quantized rows") {
   for (const Format& format : {kFp8Tile, kMxfp4, kNvfp4}) {
-    check_to_rows({{2, 51}, 147, 20, format, format});
-    check_to_tokens({{2, 51}, 147, 20, format, kFp8Block, Precision::kBfloat16}, 1, true);
+    check_gather_gemm({{2, 51}, 147, 20, format, format});
+    check_gemm_combine({{2, 51}, 147, 20, format, kFp8Block, Precision::kBfloat16}, 1, true);
   }
 }
 
@@ -194,19 +196,19 @@ TEST_CASE("sizes around those of the vectors and the blocks") {
     for (bool is_transposed : {true, false}) {
       // One sum of few terms can cancel, which would make its relative error anything.
       const Precision precision = depth < 33 ? Precision::kFloat32 : Precision::kBfloat16;
-      check_to_rows({{2, 51}, depth, width, kBfloat16, kBfloat16, precision, is_transposed});
+      check_gather_gemm({{2, 51}, depth, width, kBfloat16, kBfloat16, precision, is_transposed});
     }
-    check_to_rows({{2}, depth, width, kBfloat16, kMxfp4});
+    check_gather_gemm({{2}, depth, width, kBfloat16, kMxfp4});
   }
-  check_to_rows({{0, 800}, 9, 40, kFloat32, kFloat32});
-  check_to_rows({{0, 0}, 9, 40, kFloat32, kFloat32});
+  check_gather_gemm({{0, 800}, 9, 40, kFloat32, kFloat32});
+  check_gather_gemm({{0, 0}, 9, 40, kFloat32, kFloat32});
 }
 
 TEST_CASE("results in 16 bits") {
   for (Element element : {Element::kBfloat16, Element::kFloat16}) {
     const Case chosen = {{2, 51}, 40, 45, kFloat16, kFloat16, Precision::kInt16, true, {}, element};
-    check_to_rows(chosen);
-    check_weights_gradient(chosen, true);
+    check_gather_gemm(chosen);
+    check_wgrad(chosen, true);
   }
 }
 
@@ -217,33 +219,32 @@ TEST_CASE("master weights are rounded as they are read") {
     // A block's largest magnitude scales to 7.5, a tie that the last bit of the scale decides.
     if (format.element == Element::kInt4) format.scale = ScaleKind::kUe8m0;
     for (bool is_transposed : {true, false}) {
-      check_to_rows(
+      check_gather_gemm(
           {{2, 0, 51}, 141, 35, kFloat32, kFloat32, Precision::kFloat32, is_transposed, format});
     }
   }
 }
 
 TEST_CASE("sums into tokens") {
-  check_to_tokens({{1, 0, 5, 30}, 70, 167, kFloat32, kFloat32}, 1, true);
-  check_to_tokens({{1, 0, 5, 30}, 70, 167, kBfloat16, kNvfp4, Precision::kInt16}, 1, true);
-  check_to_tokens({{3, 400}, 20, 41, kFloat32, kBfloat16, Precision::kFloat32, false}, 2, false);
-  check_to_tokens({{51}, 400, 41, kFloat32, kFloat32, Precision::kFloat32, false}, 2, true);
-  check_to_tokens({{0, 0}, 20, 41, kFloat32, kFloat32}, 1, true);
+  check_gemm_combine({{1, 0, 5, 30}, 70, 167, kFloat32, kFloat32}, 1, true);
+  check_gemm_combine({{1, 0, 5, 30}, 70, 167, kBfloat16, kNvfp4, Precision::kInt16}, 1, true);
+  check_gemm_combine({{3, 400}, 20, 41, kFloat32, kBfloat16, Precision::kFloat32, false}, 2, false);
+  check_gemm_combine({{51}, 400, 41, kFloat32, kFloat32, Precision::kFloat32, false}, 2, true);
+  check_gemm_combine({{0, 0}, 20, 41, kFloat32, kFloat32}, 1, true);
   // Products that are too many to wait in a buffer are added by columns.
-  check_to_tokens({{2, 0, 60, 440}, 9, 530, kFloat32, kFloat32}, 2, true);
+  check_gemm_combine({{2, 0, 60, 440}, 9, 530, kFloat32, kFloat32}, 2, true);
 }
 
 TEST_CASE("weight gradients") {
   for (bool by_token : {true, false}) {
-    check_weights_gradient({{1, 0, 33}, 141, 150, kFloat32, kFloat32}, by_token);
-    check_weights_gradient({{5, 801}, 19, 33, kBfloat16, kFp8Tile, Precision::kBfloat16}, by_token);
+    check_wgrad({{1, 0, 33}, 141, 150, kFloat32, kFloat32}, by_token);
+    check_wgrad({{5, 801}, 19, 33, kBfloat16, kFp8Tile, Precision::kBfloat16}, by_token);
   }
-  check_weights_gradient({{7}, 401, 20, kMxfp4, kBfloat16}, true);
-  check_weights_gradient({{7, 0}, 1, 20, kFloat32, kBfloat16}, false);
+  check_wgrad({{7}, 401, 20, kMxfp4, kBfloat16}, true);
+  check_wgrad({{7, 0}, 1, 20, kFloat32, kBfloat16}, false);
   for (auto [rows, columns] : {std::pair{Index{32}, Index{1}}, {kWhole, 1}, {kWhole, kWhole}}) {
     const Format format = {Element::kE4m3, ScaleKind::kUe8m0, rows, columns};
-    check_weights_gradient(
-        {{3, 0, 70}, 21, 35, kFloat32, kFloat32, Precision::kFloat32, false, format}, true);
+    check_wgrad({{3, 0, 70}, 21, 35, kFloat32, kFloat32, Precision::kFloat32, false, format}, true);
   }
 }
 

@@ -1,4 +1,4 @@
-// The grouped products. Each checks its arguments, cuts the work into tasks, and runs them.
+// The grouped GEMMs. Each checks its arguments, cuts the work into tasks, and runs them.
 //
 // No two tasks write the same number, and the order of every sum is fixed, so a result has the same
 // bits for any number of threads.
@@ -12,7 +12,7 @@
 
 namespace jmoe {
 
-// What all products are told.
+// The arguments that every grouped GEMM takes.
 struct Call {
   const Kernels& kernels;
   ThreadPool pool;
@@ -27,23 +27,24 @@ struct Weights {
 };
 
 // Sets each result [M, N] to `x[token] @ w[expert]` for one of the weights. Padding becomes zero.
-void to_rows(const Call& call, const Operand& x, const Weights& weights, Element element,
-             std::span<const Array> results);
+void gather_gemm(const Call& call, const Operand& x, const Weights& weights, Element element,
+                 std::span<const Array> results);
 
 // Sets the float32 result [T, N] to each token's sum of `row_weight * (row @ w[expert] + bias)`,
 // over its rows and over all pairs of rows [M, K] and weights. The float32 `row_weights [M]` and
 // `bias [E, N]` may be left out. With `adds`, the sums are added to what the result holds.
-void to_tokens(const Call& call, std::span<const Operand> rows, const Weights& weights,
-               const Array& row_weights, const Array& bias, const Array& result, bool adds = false);
+void gemm_combine(const Call& call, std::span<const Operand> rows, const Weights& weights,
+                  const Array& row_weights, const Array& bias, const Array& result,
+                  bool adds = false);
 
 // An operand of a weight gradient, with a row for each token or for each row.
-struct Factor {
+struct WgradOperand {
   const Operand& operand;
   bool by_token = false;
 };
 
 // Sets the result [E, N, K] to each expert's `cotangent.T @ activation`.
-void weights_gradient(const Call& call, const Factor& cotangent, const Factor& activation,
-                      Element element, const Array& result);
+void wgrad(const Call& call, const WgradOperand& cotangent, const WgradOperand& activation,
+           Element element, const Array& result);
 
 }  // namespace jmoe
