@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy.typing
 from docutils import nodes
 from flax import nnx
 from sphinx import addnodes
@@ -44,6 +45,12 @@ SECTIONS = {
     "Reference": ["docs/api", *(f"docs/reference/{module}" for module in MODULES)],
     "Contributing": ["docs/architecture", "docs/development"],
 }
+# Sphinx would spell these out as long unions.
+TYPE_ALIASES = [
+    ("ArrayLike", jax.typing.ArrayLike),
+    ("ArrayLike", numpy.typing.ArrayLike),
+    ("DTypeLike", jax.typing.DTypeLike),
+]
 
 project = "jmoe"
 release = jmoe.__version__
@@ -70,14 +77,15 @@ autodoc_default_options = {
     "inherited-members": True,
     "special-members": "__call__",
 }
-autodoc_member_order = "groupwise"
+autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 maximum_signature_line_length = 80
 python_use_unqualified_type_names = True
 toc_object_entries_show_parents = "hide"
 napoleon_numpy_docstring = False
-# A dataclass's attributes are its arguments, whose types the signature already shows.
-napoleon_custom_sections = [("Attributes", "params_style")]
+# The signatures show the types. By default, napoleon would repeat those of attributes, and would
+# take whatever precedes a colon under "Returns" for a type.
+napoleon_custom_sections = [("Attributes", "params_style"), "Returns", "Yields"]
 napoleon_use_param = False
 
 html_theme = "furo"
@@ -146,7 +154,7 @@ def _attribute_docstrings(package: str) -> dict[str, list[str]]:
 def edit_signature(
     app: Sphinx, kind: str, path: str, value: Any, options: Any, arguments: str, result: str
 ) -> tuple[str, str] | None:
-    """Shows JAX's type aliases by name, and the constructors that Flax's metaclasses hide."""
+    """Shows type aliases by name, and the constructors that Flax's metaclasses hide."""
     if kind == "class" and issubclass(value, nnx.Variable):
         return "(value)", ""
     if kind == "class" and issubclass(value, nnx.Module):
@@ -155,10 +163,10 @@ def edit_signature(
         return f"({ast.unparse(constructor.args)})", ""
     if not arguments:
         return None
-    for name in ("ArrayLike", "DTypeLike"):
-        spelled_out = stringify_annotation(getattr(jax.typing, name), "smart")
-        arguments = arguments.replace(spelled_out, name)
-    return arguments, result
+    for name, alias in TYPE_ALIASES:
+        arguments = arguments.replace(stringify_annotation(alias, "smart"), name)
+    # Sphinx cannot lay out a signature that is not valid Python.
+    return re.sub(r"<function [^=]*?>(?=[,)])", "...", arguments), result
 
 
 def write_index(app: Sphinx, error: Exception | None) -> None:
