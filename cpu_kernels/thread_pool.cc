@@ -6,6 +6,7 @@
 #include <exception>
 #include <memory>
 #include <mutex>
+#include <new>
 #include <thread>
 
 #include "cores.h"
@@ -73,11 +74,15 @@ void ThreadPool::run(Index count, const std::function<void(Index)>& task) const 
   const auto job = std::make_shared<Job>();
   job->count = count;
   job->task = &task;
-  for (Index helper = 1; helper < std::min(count, num_threads); ++helper) {
-    schedule([job, core = current_core()] {
-      if (job->next < job->count) leave_core(core);
-      job->work();
-    });
+  try {
+    for (Index helper = 1; helper < std::min(count, num_threads); ++helper) {
+      schedule([job, core = current_core()] {
+        if (job->next < job->count) leave_core(core);
+        job->work();
+      });
+    }
+  } catch (const std::bad_alloc&) {
+    // Earlier helpers may be using `task`, so the work must end first. It needs no more of them.
   }
   // A helper that woke on this core gets the chance to leave it.
   if (std::min(count, num_threads) > 1) std::this_thread::yield();

@@ -29,7 +29,7 @@ JMOE_INLINE void load_by_lane(const float* values, Floats (&x)[kCodesPerLane]) {
 
 // In 16-bit integers. A lane's 8 values share a power-of-two scale, and so keep 15 bits of their
 // largest. A second plane of integers can hold what the first one rounded off, which makes the
-// product as exact as one in float32.
+// product as exact as one in float32, for values between about 1e-29 and 1e35.
 
 // Twice each code, which is an integer. It goes into the high byte of 16 bits.
 constexpr std::int8_t kE2m1Doubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};

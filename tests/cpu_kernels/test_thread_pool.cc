@@ -1,6 +1,7 @@
 #include <doctest/doctest.h>
 
 #include <atomic>
+#include <new>
 #include <stdexcept>
 
 #include "inputs.h"
@@ -22,6 +23,13 @@ TEST_CASE("a busy pool holds nothing up, and its late helpers do nothing") {
   busy.run(10, [&](Index) { ++runs; });
   CHECK(queue.size() == 2);
   for (const auto& job : queue) job();
+  CHECK(runs == 10);
+}
+
+TEST_CASE("a pool that has no memory for a helper still runs every task") {
+  const ThreadPool full = {3, [](std::function<void()>) { throw std::bad_alloc(); }};
+  int runs = 0;
+  full.run(10, [&](Index) { ++runs; });
   CHECK(runs == 10);
 }
 
