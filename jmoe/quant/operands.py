@@ -102,5 +102,5 @@ def format_of(operand: Operand) -> Format | None:
     return operand.format if isinstance(operand, QuantizedArray | LazyQuantized) else None
 
 
-# The names that `jmoe/report.py` and `benchmarks/` import.
-deferred, stored, widen = quantize_lazily, materialize, dequantize
+# The names that `jmoe/report.py` imports.
+deferred, stored = quantize_lazily, materialize

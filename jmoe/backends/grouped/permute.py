@@ -96,13 +96,6 @@ def permute(
     )
 
 
-def sort_by_expert(
-    expert_ids: jax.Array, num_experts: int, *, alignment: int, expected_size: int
-) -> Permutation:
-    """Calls `permute`, under the names that `benchmarks/gpu/cases.py` uses."""
-    return permute(expert_ids, num_experts, tile_m=alignment, rows_per_expert=expected_size)
-
-
 def _rank_within_experts(ids: jax.Array, num_experts: int) -> tuple[jax.Array, jax.Array]:
     """Counts each expert's entries in `ids`, and for each entry the earlier ones of its expert."""
     if num_experts <= _FEW_EXPERTS:
