@@ -67,7 +67,7 @@ def total_gib(compiled: Compiled) -> float:
     return (held + sizes.temp_size_in_bytes) / 2**30
 
 
-def products_in_flight(program: str) -> list[int]:
+def gemms_in_flight(program: str) -> list[int]:
     """Counts the GEMM kernels that run during each dispatch of a scheduled HLO `program`."""
     entry = program[program.index("\nENTRY") :]
     spans = (
@@ -82,7 +82,7 @@ def main() -> None:
     parser.add_argument("machine", choices=("gpu", "tpu"))
     compiled = (on_gpus if parser.parse_args().machine == "gpu" else on_tpus)("fp8_block")
     print(f"jax {jax.__version__}: {total_gib(compiled):.1f} GiB on each device")
-    print(f"GEMMs during each dispatch: {products_in_flight(compiled.as_text())}")
+    print(f"GEMMs during each dispatch: {gemms_in_flight(compiled.as_text())}")
 
 
 if __name__ == "__main__":

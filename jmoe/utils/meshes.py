@@ -153,6 +153,6 @@ def varying_alike(tree: Tree, *axes: str) -> Tree:
     return jax.tree.map(lambda x: _vary(x, varying), tree)
 
 
-def zeros_beside(x: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+def zeros_varying_like(x: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     """Returns zeros that vary over the same manual axes as `x`, as a loop's carry must."""
     return _vary(jnp.zeros(shape, dtype), _varying_axes(x))

@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from backend_suite import one_compilation_for_all_backends, training_step
+from flax import nnx
 from helpers import (
     CPU_BACKENDS,
     ROOT,
     abstract_qwen3,
     assert_close,
+    assert_within,
     make_layer,
     normal,
     random_routing,
@@ -26,14 +28,17 @@ from hypothesis import strategies as st
 from jax.sharding import NamedSharding
 
 import jmoe
+from benchmarks.common.shapes import SHAPES
 from jmoe import cli, quant, reference
 from jmoe.backends import registry
-from jmoe.backends.cpu import library
+from jmoe.backends.cpu import epilogues, library
 from jmoe.backends.cpu.backend import WINDOW_ROWS
 from jmoe.backends.cpu.calls import GatherCall, KernelOptions
 from jmoe.backends.grouped.permute import permute
 from jmoe.quant import Format
+from jmoe.quant.elements import ELEMENTS
 from jmoe.quant.operands import LazyQuantized, View
+from jmoe.testing import tolerance
 from jmoe.weights import MATRICES
 
 pytestmark = [
@@ -183,14 +188,46 @@ def test_no_expert_is_copied_to_decode(recipe, frozen):
     assert compiled.memory_analysis().temp_size_in_bytes < 1.5e6  # An expert's matrix is 3 MB.
 
 
-def test_a_long_batch_needs_little_memory():
-    def temporaries(function, backend):
-        lowered = jax.jit(function).lower(abstract_qwen3(backend), x)
-        return lowered.compile().memory_analysis().temp_size_in_bytes
+def temporaries(function, layer):
+    x = jax.ShapeDtypeStruct((4096, layer.config.hidden_size), BF16)
+    return jax.jit(function).lower(layer, x).compile().memory_analysis().temp_size_in_bytes
 
-    x, step = jax.ShapeDtypeStruct((4096, 2048), BF16), jax.grad(loss, (0, 1))
-    assert temporaries(output, "cpu") < 80e6
-    assert temporaries(step, "cpu") <= temporaries(step, "xla")
+
+def test_a_long_batch_needs_little_memory():
+    assert temporaries(output, abstract_qwen3("cpu")) < 80e6
+
+
+@pytest.mark.parametrize("shape", ["qwen3", "granite"])
+def test_training_needs_no_more_memory_than_on_xla(shape):
+    def step_temporaries(backend):
+        layer = nnx.eval_shape(
+            lambda: jmoe.MoE(SHAPES[shape], backend=backend, param_dtype=BF16, rngs=nnx.Rngs(0))
+        )
+        return temporaries(jax.grad(loss, (0, 1)), layer)
+
+    assert step_temporaries("cpu") <= step_temporaries("xla")
+
+
+@pytest.mark.parametrize(("dtype", "num_ranks"), [(BF16, None), (F32, 2)])
+def test_the_backward_epilogue_goes_through_in_windows(dtype, num_ranks, monkeypatch):
+    monkeypatch.setattr(epilogues, "WINDOW_VALUES", 3 * 27)  # The last window repeats a row.
+    weights = random_weights(4, 27, 40, dtype=dtype, biases=True)
+    x, cotangent = normal(22, 40, dtype=dtype), normal(22, 40, seed=1, dtype=dtype)
+    arguments = x, random_routing(22, 4, 2), weights, cotangent
+    mesh = num_ranks and jax.make_mesh((num_ranks,), ("expert",), (jax.sharding.AxisType.Auto,))
+    step = training_step(jmoe.fused_moe, parallel=mesh and jmoe.parallel.ExpertParallel(mesh))
+    assert "dynamic_update_slice" in step.lower(*arguments).as_text()
+    assert_within(
+        step(*arguments), training_step(reference.fused_moe)(*arguments), tolerance(dtype)
+    )
+
+
+def test_a_format_without_kernels_goes_to_xla(monkeypatch):
+    monkeypatch.setitem(ELEMENTS, "new", ELEMENTS["e4m3"])
+    recipe = quant.Recipe(weights=dataclasses.replace(quant.FP8_BLOCK, element="new"))
+    explained = make_layer(recipe=recipe).explain(5)
+    assert "backend     xla" in explained
+    assert "no kernel for new codes with float32 scales" in explained
 
 
 @pytest.mark.parametrize("recipe", [None, "mxfp8", "fp8_tensor"])

@@ -133,5 +133,5 @@ def test_ragged_dispatch_uses_the_real_collective():
 def test_deepseek_on_256_chips_fits_and_overlaps():
     compiled = deepseek_v3.on_tpus("fp8_block")
     assert deepseek_v3.total_gib(compiled) < 31
-    counts = deepseek_v3.products_in_flight(compiled.as_text())
+    counts = deepseek_v3.gemms_in_flight(compiled.as_text())
     assert min(sum(counts[:2]), sum(counts[2:])) > 0  # Each pass has two halves.

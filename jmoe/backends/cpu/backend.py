@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jmoe.backends.base import Backend, BackendContext, ExpertsSpec
-from jmoe.backends.cpu import epilogues, library, primitive
+from jmoe.backends.cpu import epilogues, library, operands, primitive
 from jmoe.backends.cpu.calls import (
     CombineCall,
     CombineOperands,
@@ -26,7 +26,7 @@ from jmoe.backends.xla import gemm as xla
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.operands import MaybeQuantized, Operand, View
 from jmoe.quant.rounding import encode_rows
-from jmoe.utils.meshes import zeros_beside
+from jmoe.utils.meshes import zeros_varying_like
 
 # A long forward pass takes this many rows at a time, which bounds its memory. The rows are sorted
 # by expert, so few experts' weights are read twice.
@@ -59,6 +59,10 @@ class CpuGemm(GroupedGemm):
                 "the compiler cannot split a kernel over a mesh; "
                 "pass parallel=ExpertParallel(mesh), or call the layer inside shard_map"
             )
+        recipe = spec.recipe
+        for format in filter(None, (*spec.weight_formats, recipe.activations, recipe.gradients)):
+            if format.element not in operands.ELEMENTS or format.scale not in operands.SCALES:
+                return f"it has no kernel for {format.element} codes with {format.scale} scales"
         return None
 
     def gather_gemm(
@@ -128,7 +132,7 @@ class CpuGemm(GroupedGemm):
             return self.gemm_combine(hidden, second.weights[0], part, down, dtype, total)
 
         shape = perm.num_tokens, second.weights[0].shape[1]
-        total = zeros_beside(perm.sizes, shape, jnp.float32)
+        total = zeros_varying_like(perm.sizes, shape, jnp.float32)
         count = -(-jnp.minimum(perm.sizes.sum(), perm.num_rows) // size)
         return lax.fori_loop(0, count, add_window, total), jax.tree.unflatten(tree, [None])
 

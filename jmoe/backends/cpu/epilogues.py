@@ -9,7 +9,7 @@ from jmoe.backends.grouped.base import Epilogue
 from jmoe.backends.grouped.permute import Permutation, take
 from jmoe.backends.xla import gemm as xla
 from jmoe.backends.xla.tile_loop import bits
-from jmoe.utils.meshes import zeros_beside
+from jmoe.utils.meshes import zeros_varying_like
 
 # The values in one window of a result. The float32 intermediates of so many stay in the caches.
 WINDOW_VALUES = 2**18
@@ -46,6 +46,6 @@ def apply_in_windows(epilogue: Epilogue, results: list[jax.Array], perm: Permuta
         parts = xla.apply_epilogue(epilogue.function, tiles, per_row, per_expert)
         return jax.tree.map(store, outputs, parts)
 
-    outputs = jax.tree.map(lambda x: bits(zeros_beside(perm.sizes, x.shape, x.dtype)), types)
+    outputs = jax.tree.map(lambda x: bits(zeros_varying_like(perm.sizes, x.shape, x.dtype)), types)
     outputs = lax.fori_loop(0, -(-perm.num_rows // size), apply, outputs)
     return jax.tree.map(lambda output, x: output.view(x.dtype), outputs, types)

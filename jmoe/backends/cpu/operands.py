@@ -10,6 +10,10 @@ from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import Format
 from jmoe.quant.operands import LazyQuantized, Operand, View
 
+# The names that cpu_kernels/ffi.cc knows.
+ELEMENTS = ("e4m3", "e5m2", "e2m1", "int4")
+SCALES = ("float32", "ue8m0", "ue8m0_floor", "e4m3")
+
 _WHOLE_AXIS = 2**30  # The extent of a block that spans its whole axis.
 
 Attributes = dict[str, str | np.int64]

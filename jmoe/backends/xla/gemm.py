@@ -36,7 +36,7 @@ from jmoe.quant.blocks import largest_magnitude
 from jmoe.quant.operands import MaybeQuantized, Operand, dequantize, format_of
 from jmoe.quant.rounding import round_trip
 from jmoe.quant.scales import SCALE_KINDS
-from jmoe.utils.meshes import zeros_beside
+from jmoe.utils.meshes import zeros_varying_like
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +90,7 @@ class XlaGemm(GroupedGemm):
 
         exact = exact_dtype(x, first.weights)
         y, saved = _row_types(compute, perm)
-        total = zeros_beside(perm.sizes, (perm.num_tokens, y.shape[1]), jnp.float32)
+        total = zeros_varying_like(perm.sizes, (perm.num_tokens, y.shape[1]), jnp.float32)
         heights = _heights(perm, [*first.weights, *second.weights], 1)
         total, outputs = for_each_tile(
             perm, heights, compute, store, (total, _zero_rows(saved, perm))
@@ -147,8 +147,8 @@ class XlaGemm(GroupedGemm):
             update = bits(total.astype(out_dtype))
             return lax.dynamic_update_index_in_dim(gradients, update, tile.expert, 0), total
 
-        gradients = bits(zeros_beside(perm.sizes, (perm.num_experts, *shape), out_dtype))
-        total = zeros_beside(perm.sizes, shape, jnp.float32)
+        gradients = bits(zeros_varying_like(perm.sizes, (perm.num_experts, *shape), out_dtype))
+        total = zeros_varying_like(perm.sizes, shape, jnp.float32)
         gradients, _ = for_each_tile_in_order(perm, heights, compute, store, (gradients, total))
         return gradients.view(out_dtype)
 
@@ -230,7 +230,9 @@ def _row_types(compute: Callable[[Tile], Any], perm: Permutation) -> Any:
 def _zero_rows(types: Any, perm: Permutation) -> Any:
     """Returns zeros `[M, ...]` for each of the `_row_types`, in the dtypes that `bits` gives."""
     return jax.tree.map(
-        lambda row: bits(zeros_beside(perm.sizes, (perm.num_rows, *row.shape[1:]), row.dtype)),
+        lambda row: bits(
+            zeros_varying_like(perm.sizes, (perm.num_rows, *row.shape[1:]), row.dtype)
+        ),
         types,
     )
 
@@ -288,7 +290,7 @@ def gemm_combine(
         return _apply_to_tile(epilogue, results, tile)
 
     width = weights[0].shape[2 - weight_axis]
-    total = zeros_beside(perm.sizes, (perm.num_tokens, width), jnp.float32)
+    total = zeros_varying_like(perm.sizes, (perm.num_tokens, width), jnp.float32)
     return for_each_tile(perm, _heights(perm, weights, weight_axis), compute, _add_rows, total)
 
 
@@ -321,7 +323,9 @@ def _expert_maxima(
     def store(tile: Tile, amax: jax.Array, maxima: jax.Array) -> jax.Array:
         return maxima.at[tile.expert].set(jnp.maximum(maxima[tile.expert], amax))
 
-    maxima = zeros_beside(perm.sizes, (perm.num_experts, operand.values.shape[1]), jnp.float32)
+    maxima = zeros_varying_like(
+        perm.sizes, (perm.num_experts, operand.values.shape[1]), jnp.float32
+    )
     maxima = for_each_tile_in_order(perm, heights, compute, store, maxima)
     if operand.format.block[1] is None:
         maxima = largest_magnitude(maxima, 1)[:, None]

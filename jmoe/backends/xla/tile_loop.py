@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jmoe.backends.grouped.permute import Permutation, take
-from jmoe.utils.meshes import zeros_beside
+from jmoe.utils.meshes import zeros_varying_like
 from jmoe.utils.tracing import first_order
 
 Carry = TypeVar("Carry")
@@ -123,7 +123,9 @@ def for_each_tile(
     def visit(index: int, steps: jax.Array, i: jax.Array, carry: Carry) -> Carry:
         tile = table.tile(steps[i], heights[index])
         run = functools.partial(compute, tile)
-        zeros = jax.tree.map(lambda x: zeros_beside(steps, x.shape, x.dtype), jax.eval_shape(run))
+        zeros = jax.tree.map(
+            lambda x: zeros_varying_like(steps, x.shape, x.dtype), jax.eval_shape(run)
+        )
         # The condition is always true. Without it, XLA converts all experts to slice one out.
         return store(tile, lax.cond(tile.valid[0, 0], run, lambda: zeros), carry)
 
