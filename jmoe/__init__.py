@@ -33,7 +33,8 @@ from jmoe.nn.layer import MoE
 from jmoe.nn.parts import FrozenWeight, SelectionBias
 from jmoe.nn.placement import by_expert, by_slot
 from jmoe.nn.recipes import apply_recipe
-from jmoe.ops.fused_moe import fused_moe, grouped_matmul
+from jmoe.ops.fused_moe import fused_moe
+from jmoe.ops.grouped_matmul import grouped_matmul
 from jmoe.report import RecipeReport, quantization_report
 from jmoe.routing.protocol import Routing
 from jmoe.routing.stats import MoEStats

@@ -127,14 +127,6 @@ def is_gated(activation: Activation) -> bool:
     return _num_arguments(as_function(activation)) == 2
 
 
-def function_name(activation: Activation) -> str:
-    """Returns the name of the nonlinearity inside a built-in activation, or else `"custom"`."""
-    function = as_function(activation)
-    if type(function) is GLU:  # A subclass may compute anything, whatever its fields say.
-        return function.function
-    return activation if isinstance(activation, str) else "custom"
-
-
 def _num_arguments(function: Callable[..., jax.Array]) -> int:
     """Counts a function's required positional parameters."""
     return sum(

@@ -14,7 +14,7 @@ from jmoe.ops import moe
 from jmoe.ops.calibration import Activations, expert_sets, observe
 from jmoe.quant.elements import ELEMENTS
 from jmoe.quant.formats import Format, has_global_scale, is_per_tensor
-from jmoe.quant.operands import deferred, stored
+from jmoe.quant.operands import materialize, quantize_lazily
 from jmoe.quant.recipes import RECIPES, Recipe, RecipeLike, as_recipe
 from jmoe.quant.rounding import divide_by_scales
 from jmoe.utils.tracing import standard_promotion
@@ -145,7 +145,8 @@ def quantization_report(
 def _quantized_bytes(recipe: Recipe, weights: ExpertWeights) -> int:
     """Returns the size that the matrices would have in the recipe's format, scales included."""
     shapes = [
-        jax.eval_shape(stored, deferred(w, recipe.weights)) for w in matrices(weights).values()
+        jax.eval_shape(materialize, quantize_lazily(w, recipe.weights))
+        for w in matrices(weights).values()
     ]
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
 

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from jmoe.backends.registry import check_backend
 from jmoe.config import MoEConfig
-from jmoe.nn import placement as placing
+from jmoe.nn import placement as layer_placement
 from jmoe.nn.display import condense
 from jmoe.nn.parts import (
     Experts,
@@ -268,7 +268,7 @@ class MoE(nnx.Module):
         A stack of layers gives a tuple with one placement for each layer. A layer that does not
         divide its experts among ranks gives `None`.
         """
-        return placing.current(self)
+        return layer_placement.current(self)
 
     def set_placement(
         self,
@@ -294,8 +294,8 @@ class MoE(nnx.Module):
           model: The module that `optimizer` was made for, if that is more than this layer.
         """
         if isinstance(source, MoE):
-            source = placing.by_expert(source, nnx.state(source))
-        placing.move(self, placement, source, optimizer, self if model is None else model)
+            source = layer_placement.by_expert(source, nnx.state(source))
+        layer_placement.move(self, placement, source, optimizer, self if model is None else model)
 
     def mark_dead(self, rank: int) -> None:
         """Stops using the experts of one rank, whose replicas on other ranks take over.
@@ -306,7 +306,7 @@ class MoE(nnx.Module):
         Args:
           rank: The rank's index along the mesh's expert axis.
         """
-        placing.mark_dead(self, rank)
+        layer_placement.mark_dead(self, rank)
 
     def __nnx_repr__(self) -> Iterator[Any]:
         return condense(super().__nnx_repr__(), self)

@@ -7,7 +7,6 @@ import jax
 from jax.typing import DTypeLike
 
 from jmoe.activations import Activation
-from jmoe.ops.grouped_matmul import grouped_matmul
 from jmoe.ops.plan import Options, check_parallel, check_sharding
 from jmoe.ops.sharded import apply_experts
 from jmoe.parallel.expert_parallel import ExpertParallel
@@ -17,8 +16,6 @@ from jmoe.utils import meshes
 from jmoe.utils.checks import check_expert_ids, check_floats
 from jmoe.utils.tracing import standard_promotion
 from jmoe.weights import ExpertWeights, check_weights, compute_dtype, matrices
-
-__all__ = ["check_tokens", "fused_moe", "grouped_matmul"]
 
 
 def fused_moe(

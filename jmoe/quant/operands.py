@@ -100,7 +100,3 @@ def dequantize(operand: Operand, dtype: DTypeLike) -> jax.Array:
 def format_of(operand: Operand) -> Format | None:
     """Returns an operand's format, or `None` for plain floats."""
     return operand.format if isinstance(operand, QuantizedArray | LazyQuantized) else None
-
-
-# The names that `jmoe/report.py` imports.
-deferred, stored = quantize_lazily, materialize
