@@ -34,6 +34,7 @@ def test_zero_tokens_have_zero_gradients():
     assert not any(np.any(g) for g in jax.tree.leaves(gradients))
 
 
+@pytest.mark.newest
 def test_numpy_arguments_and_cotangents_without_jit():
     weights = random_weights(2, 4, 8, biases=True)
     arguments = normal(3, 8), random_routing(3, 2, 1), weights, normal(3, 8, seed=1)
