@@ -38,7 +38,7 @@ class BuiltIn(ComparedByState):
             )
 
     def _prepare(self, logits: jax.Array) -> jax.Array:
-        """Checks the logits `[T, E]`, and returns them in float32 with infinities made finite."""
+        """Checks the logits `[T, E]`, and returns them in float32, clipped by `bounded`."""
         check_floats("logits", logits, ("T", "E"))
         self._check(logits.shape[1])
         return bounded(logits)

@@ -1,6 +1,6 @@
 """What a release promises to keep: its public signatures, and the files that users saved with it.
 
-`PYTHONPATH=tests python tests/project/test_compatibility.py` prints the signatures. Lines and
+`PYTHONPATH=.:tests python tests/project/test_compatibility.py` prints the signatures. Lines and
 arguments with a default may be added to `tests/data/api.txt`. The files in `tests/data/0.1` are
 never regenerated.
 """
