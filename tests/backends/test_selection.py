@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 import jmoe
 from jmoe import reference
+from jmoe.quant.scales import SCALE_KINDS
 
 pytestmark = pytest.mark.newest
 BF16 = jnp.bfloat16
@@ -54,6 +55,13 @@ def test_layer_lowers_to_its_kernels(backend, recipe):
 def test_named_backend_refuses_with_its_reason(backend, keywords, reason):
     with jmoe.testing.interpret_kernels(), pytest.raises(ValueError, match=reason):
         make_layer(backend=backend, **keywords)(normal(4, 48))
+
+
+def test_a_pallas_backend_refuses_an_unknown_kind_of_scale(monkeypatch):
+    monkeypatch.setitem(SCALE_KINDS, "new", SCALE_KINDS["float32"])
+    recipe = jmoe.quant.Recipe(weights=jmoe.quant.Format("e4m3", (1, 128), "new"))
+    with jmoe.testing.interpret_kernels(), pytest.raises(ValueError, match="it widens FP8"):
+        make_layer(backend="tpu", recipe=recipe).explain(4)
 
 
 def test_interpreter_is_not_remembered_by_jit():

@@ -18,10 +18,12 @@ from jmoe.pallas_kernels.api import PyTree
 from jmoe.pallas_kernels.base import BLOCK, Matrix, Requantize, Result, TileSchedule
 from jmoe.quant import blocks
 from jmoe.quant.array import QuantizedArray, scale_factors
-from jmoe.quant.formats import Format, has_global_scale, is_per_tensor, transposed
+from jmoe.quant.formats import Format, is_per_tensor, transposed
 from jmoe.quant.operands import LazyQuantized, MaybeQuantized, Operand, dequantize, materialize
 from jmoe.quant.rounding import encode
 from jmoe.quant.scales import SCALE_KINDS
+
+_SCALES = ("float32", "ue8m0", "ue8m0_floor")  # The kinds of scale that the kernels read.
 
 
 def is_native_fp8(format: Format | None, *, transpose: bool = False) -> bool:
@@ -31,7 +33,7 @@ def is_native_fp8(format: Format | None, *, transpose: bool = False) -> bool:
       format: The format of an operand, or `None` for floats.
       transpose: Whether the GEMM contracts the operand's rows, and not its columns.
     """
-    if format is None or format.element not in ("e4m3", "e5m2") or has_global_scale(format):
+    if format is None or format.element not in ("e4m3", "e5m2") or format.scale not in _SCALES:
         return False
     kept, contracted = (transposed(format) if transpose else format).block
     return kept in (1, BLOCK, None) and contracted in (BLOCK, None)
@@ -46,7 +48,7 @@ def is_fp8_dgrad(gradients: Sequence[Format | None], weights: Sequence[Format | 
 
 def can_dequantize(format: Format) -> bool:
     """Returns whether a kernel can dequantize weights `[N, K]` in this format by itself."""
-    if has_global_scale(format):
+    if format.scale not in _SCALES:
         return False
     if format.element == "e2m1":
         return format.block == (1, 32)
