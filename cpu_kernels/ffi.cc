@@ -82,7 +82,7 @@ Call call_of(ffi::ThreadPool pool, const ffi::Dictionary& attributes, Groups gro
   };
   // The attribute `precision` is the computation's dtype. bfloat16 would lose some of float16's
   // bits.
-  return {kernels_for(checked(attributes.get<std::string_view>("instruction_set"))),
+  return {chosen_kernels(),
           {std::max<Index>(pool.num_threads(), 1), schedule},
           std::move(groups),
           choice<Precision>(attributes, "precision",
@@ -178,5 +178,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jmoe_wgrad, jmoe::handle<jmoe::run_wgrad>, jmoe::b
 extern "C" const char* jmoe_instruction_set(std::size_t index) {
   const auto& sets = jmoe::instruction_sets();
   return index < sets.size() ? sets[index].name : nullptr;
+}
+
+extern "C" void jmoe_force_instruction_set(std::size_t index) {
+  jmoe::force_instruction_set(index);
 }
 #pragma GCC visibility pop

@@ -1,11 +1,13 @@
 #include "instruction_sets.h"
 
-#include <string>
+#include <atomic>
 
 #include "require.h"
 
 namespace jmoe {
 namespace {
+
+std::atomic<std::size_t> chosen = 0;
 
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> found;
@@ -34,11 +36,13 @@ const std::vector<InstructionSet>& instruction_sets() {
   return found;
 }
 
-const Kernels& kernels_for(std::string_view name) {
-  for (const InstructionSet& set : instruction_sets()) {
-    if (name.empty() || name == set.name) return *set.kernels;
-  }
-  refuse("this CPU lacks ", name.empty() ? "AVX2 and NEON" : name, "; use backend='xla'");
+const Kernels& chosen_kernels() {
+  const std::size_t index = chosen;
+  require(index < instruction_sets().size(),
+          "this CPU lacks the kernels' instructions; use backend='xla'");
+  return *instruction_sets()[index].kernels;
 }
+
+void force_instruction_set(std::size_t index) { chosen = index; }
 
 }  // namespace jmoe

@@ -1,8 +1,7 @@
 // The kernels, compiled once for each instruction set, and the choice among them.
 #pragma once
 
-#include <cstdint>
-#include <string_view>
+#include <cstddef>
 #include <vector>
 
 #include "matrix.h"
@@ -26,8 +25,12 @@ struct InstructionSet {
 // The instruction sets that this CPU has kernels for, the fastest first.
 const std::vector<InstructionSet>& instruction_sets();
 
-// The kernels of one of those, or of the first if `name` is empty. Throws if there are none.
-const Kernels& kernels_for(std::string_view name);
+// The kernels of the fastest of those, unless another was forced. Throws if there are none.
+const Kernels& chosen_kernels();
+
+// Makes every later call in the process use `instruction_sets()[index]`. It is for tests, which can
+// then run one compiled program on each instruction set.
+void force_instruction_set(std::size_t index);
 
 extern const Kernels kAvx2, kAvx512, kAvx512Bf16, kNeon;
 

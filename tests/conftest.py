@@ -2,6 +2,7 @@
 
 import gc
 import os
+from contextlib import nullcontext
 from importlib.metadata import version
 
 # These flags more than halve the time of compiling. Any XLA_FLAGS in the environment, even an empty
@@ -24,7 +25,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from jmoe.backends.cpu import library
-from jmoe.backends.cpu.backend import forced_instruction_set
 
 settings.register_profile(
     "jmoe", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -73,7 +73,7 @@ def pytest_runtest_makereport(item):
 def backend(request):
     """Turns an indirect parameter such as "cpu-avx2" into "cpu", and forces the instruction set."""
     name, _, instruction_set = request.param.partition("-")
-    with forced_instruction_set(instruction_set):
+    with library.forced_instruction_set(instruction_set) if instruction_set else nullcontext():
         yield name
 
 

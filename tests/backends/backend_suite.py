@@ -18,7 +18,6 @@ from helpers import (
 import jmoe
 from jmoe import reference
 from jmoe.backends import registry
-from jmoe.backends.cpu.backend import forced_instruction_set
 from jmoe.testing import tolerance
 
 BF16 = jnp.bfloat16
@@ -99,12 +98,6 @@ def check_training(backend, shape, sizes, *, weigh_inputs=False, biases=False, *
     actual = training_step(jmoe.fused_moe, backend=backend, **options)(
         *with_nan_where_unused(clean)
     )
-    with one_compilation_for_all_backends():
-        expected = training_step(reference.fused_moe, **options)(*clean)
+    expected = training_step(reference.fused_moe, **options)(*clean)
     assert_within(actual, expected, tolerance(BF16, options.get("recipe")))
     return actual, clean
-
-
-def one_compilation_for_all_backends():
-    """Leaves the instruction set unforced. It is in jit's key, so each would compile anew."""
-    return forced_instruction_set("")

@@ -13,7 +13,6 @@ from backend_suite import (
     BF16,
     PARTIAL_BACKENDS,
     check_training,
-    one_compilation_for_all_backends,
     training_arguments,
     training_step,
 )
@@ -65,8 +64,7 @@ def each_backend(test):
 
 
 def on_xla(arguments, recipe):
-    with one_compilation_for_all_backends():
-        return training_step(jmoe.fused_moe, backend="xla", recipe=recipe)(*arguments)
+    return training_step(jmoe.fused_moe, backend="xla", recipe=recipe)(*arguments)
 
 
 @pytest.mark.newest
@@ -153,8 +151,7 @@ def test_grouped_matmul(backend, recipe):
     x[140:] = np.nan
     arguments = x, w, np.array([130, 0, 1, 9]), normal(150, 72, dtype=BF16)
     actual = matmul_with_gradients(jmoe.grouped_matmul, *arguments, recipe=recipe, backend=backend)
-    with one_compilation_for_all_backends():
-        expected = matmul_with_gradients(reference.grouped_matmul, *arguments, recipe=recipe)
+    expected = matmul_with_gradients(reference.grouped_matmul, *arguments, recipe=recipe)
     assert_within(actual, expected, tolerance(BF16, recipe))
     assert not np.any(actual["output"][140:])
 

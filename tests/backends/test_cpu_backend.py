@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backend_suite import one_compilation_for_all_backends, training_step
+from backend_suite import training_step
 from flax import nnx
 from helpers import (
     CPU_BACKENDS,
@@ -33,7 +33,7 @@ from jmoe import cli, quant, reference
 from jmoe.backends import registry
 from jmoe.backends.cpu import epilogues, library
 from jmoe.backends.cpu.backend import WINDOW_ROWS
-from jmoe.backends.cpu.calls import GatherCall, KernelOptions
+from jmoe.backends.cpu.calls import GatherCall
 from jmoe.backends.grouped.permute import permute
 from jmoe.quant import Format
 from jmoe.quant.elements import ELEMENTS
@@ -82,16 +82,15 @@ def test_both_passes_in_each_dtype(backend, dtype, weight_dtype, bound):
     weights = random_weights(4, 45, 397, dtype=jnp.dtype(weight_dtype), biases=True)
     arguments = normal(210, 397), routing, weights, normal(210, 397, seed=1)
     actual = training_step(jmoe.fused_moe, dtype=dtype, backend=backend)(*arguments)
-    with one_compilation_for_all_backends():
-        expected = training_step(reference.fused_moe, dtype=dtype)(*arguments)
+    expected = training_step(reference.fused_moe, dtype=dtype)(*arguments)
     assert_close(actual, expected, bound)
 
 
-def kernels_read(weights, rows, instruction_set=""):
+def kernels_read(weights, rows):
     """The first `rows` columns of one expert's weights, from a GEMM with an identity."""
     perm = permute(np.zeros((rows, 1), int), 1, tile_m=1, rows_per_expert=rows)
     eye = np.eye(rows, weights.shape[2], dtype=np.float32)
-    return GatherCall(KernelOptions(instruction_set, F32), 1, F32).native(perm, eye, [weights])[0].T
+    return GatherCall(F32, 1, F32).native(perm, eye, [weights])[0].T
 
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
@@ -103,15 +102,24 @@ def test_codes_and_master_weights_read_as_quantize_makes_them(format):
 
     @jax.jit
     def read(*operands):
-        return [
-            kernels_read(operand, rows, name)
-            for name in library.load().instruction_sets
-            for operand in operands
-            for rows in (3, 273)
-        ]
+        return [kernels_read(operand, rows) for operand in operands for rows in (3, 273)]
 
-    for actual in read(codes, LazyQuantized(w, format)):
-        np.testing.assert_allclose(actual, expected[:, : actual.shape[1]], rtol=3e-7)
+    for name in library.load().instruction_sets:
+        with library.forced_instruction_set(name):
+            for actual in read(codes, LazyQuantized(w, format)):
+                np.testing.assert_allclose(actual, expected[:, : actual.shape[1]], rtol=3e-7)
+
+
+def test_forcing_an_instruction_set_changes_the_kernels_of_a_compiled_program():
+    perm, names = permute(np.zeros((1, 1), int), 1, tile_m=1, rows_per_expert=1), {}
+    call = GatherCall(jnp.dtype(BF16), 1, F32)
+    run = jax.jit(lambda x, w: call.native(perm, x, [w])[0])
+    for name in library.load().instruction_sets:
+        with library.forced_instruction_set(name):
+            # Each one adds the products in another order.
+            y = run(normal(1, 512, dtype=BF16), normal(1, 256, 512, dtype=BF16))
+            names[np.asarray(y).tobytes()] = name
+    assert tuple(names.values()) == library.load().instruction_sets
 
 
 @settings(max_examples=12)
@@ -306,7 +314,7 @@ def test_vmap_over_tokens_and_over_weights():
 
 def test_a_bad_index_is_an_error_and_no_crash():
     perm = permute(np.zeros((3, 1), int), 1, tile_m=1, rows_per_expert=3)
-    call = GatherCall(KernelOptions("", F32), 1, F32)
+    call = GatherCall(F32, 1, F32)
     with pytest.raises(Exception, match="cpu backend: a row names token 2 of 2"):
         jax.block_until_ready(call.native(perm, normal(2, 8), [normal(1, 4, 8)]))
 

@@ -18,7 +18,7 @@ struct Arguments : Inputs {
   Element element = Element::kFloat32;
 
   void run_all() {
-    const Call call = {kernels_for(""), {}, Groups(sizes, row_tokens)};
+    const Call call = {chosen_kernels(), {}, Groups(sizes, row_tokens)};
     gather_gemm(call, x, {{&w, 1}}, element, {&by_row, 1});
     gemm_combine(call, {&rows, 1}, {{&w, 1}}, row_weights, bias, by_token);
     wgrad(call, {rows, false}, {x, true}, element, gradient);
@@ -69,7 +69,9 @@ TEST_CASE("formats") {
   check_refused("codes need scales", [](auto& a) { a.x.format.scale = ScaleKind::kNone; });
   check_refused("cannot be 0 long", [](auto& a) { a.w.format.block_rows = 0; });
   check_refused("codes need scales", [](auto& a) { a.rows.rounding = Format{Element::kInt4}; });
-  CHECK_THROWS_WITH(kernels_for("sse2"), doctest::Contains("this CPU lacks sse2"));
+  force_instruction_set(instruction_sets().size());
+  CHECK_THROWS_WITH(chosen_kernels(), doctest::Contains("this CPU lacks"));
+  force_instruction_set(0);
 }
 
 }  // namespace

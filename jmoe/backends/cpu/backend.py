@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
 
 from jmoe.backends.base import Backend, BackendContext, ExpertsSpec
 from jmoe.backends.cpu import epilogues, library, operands, primitive
@@ -16,7 +15,6 @@ from jmoe.backends.cpu.calls import (
     CombineCall,
     CombineOperands,
     GatherCall,
-    KernelOptions,
     WgradCall,
 )
 from jmoe.backends.grouped.base import BiasAndWeight, Epilogue, GroupedGemm, Stage, WgradOperand
@@ -32,9 +30,6 @@ from jmoe.utils.meshes import zeros_varying_like
 # by expert, so few experts' weights are read twice.
 WINDOW_ROWS = 4096
 
-# Holds the name of the instruction set that tests force, or "". It is part of jit's cache key.
-forced_instruction_set = jax.make_user_context(default_value="")
-
 
 @dataclasses.dataclass(frozen=True)
 class CpuGemm(GroupedGemm):
@@ -42,11 +37,9 @@ class CpuGemm(GroupedGemm):
 
     Attributes:
       may_fall_back: Whether a program that cannot call the kernels gets XLA's loops, or an error.
-      instruction_set: As in `KernelOptions`.
     """
 
     may_fall_back: bool
-    instruction_set: str = dataclasses.field(default_factory=lambda: forced_instruction_set.value)
     reads_views: ClassVar[bool] = True
 
     def unsupported_reason(self, spec: ExpertsSpec) -> str | None:
@@ -73,12 +66,12 @@ class CpuGemm(GroupedGemm):
         epilogue: Epilogue,
         dtype: np.dtype,
     ) -> Any:
-        options = self._options(xla.exact_dtype(x, weights))
+        exact = jnp.dtype(xla.exact_dtype(x, weights))
         views = [w for w in weights if isinstance(w, View)]
 
         def multiply(*stacks: Operand) -> list[jax.Array]:
             bases, axes = zip(*map(_base_and_axis, stacks), strict=True)
-            return self._run(GatherCall(options, axes[0], dtype), perm, x, bases)
+            return self._run(GatherCall(exact, axes[0], dtype), perm, x, bases)
 
         if not views:
             results = multiply(*weights)
@@ -105,7 +98,7 @@ class CpuGemm(GroupedGemm):
         row_weights = epilogue.per_row if epilogue.function.weighs else None
         base, axis = _base_and_axis(weight)
         terms = CombineOperands([rows], [base], row_weights, epilogue.per_expert, earlier)
-        return self._run(CombineCall(self._options(dtype), axis), perm, terms)[0]
+        return self._run(CombineCall(dtype, axis), perm, terms)[0]
 
     def fused_mlp(
         self, x: MaybeQuantized, first: Stage, second: Stage, perm: Permutation, dtype: np.dtype
@@ -147,7 +140,7 @@ class CpuGemm(GroupedGemm):
         # The result is stored before XLA applies the epilogue, and usually as float32: float16
         # could overflow, and rounding to bfloat16 before a quantization would flip codes.
         as_bfloat16 = dtype == jnp.bfloat16 and not isinstance(dy, QuantizedArray)
-        call = GatherCall(self._options(dtype), 0, dtype if as_bfloat16 else jnp.dtype(jnp.float32))
+        call = GatherCall(dtype, 0, dtype if as_bfloat16 else jnp.dtype(jnp.float32))
         return epilogues.apply_in_windows(epilogue, self._run(call, perm, dy, [weight]), perm)
 
     def dgrad_combine(
@@ -158,7 +151,7 @@ class CpuGemm(GroupedGemm):
         dtype: np.dtype,
     ) -> jax.Array:
         terms = CombineOperands(list(rows), list(weights))
-        return self._run(CombineCall(self._options(dtype), 0), perm, terms)[0]
+        return self._run(CombineCall(dtype, 0), perm, terms)[0]
 
     def wgrad(
         self,
@@ -168,7 +161,7 @@ class CpuGemm(GroupedGemm):
         dtype: np.dtype,
         out_dtype: np.dtype,
     ) -> jax.Array:
-        call = WgradCall(self._options(dtype), out_dtype)
+        call = WgradCall(dtype, out_dtype)
         return self._run(call, perm, cotangent, activation)[0]
 
     def bias_gradient(
@@ -176,9 +169,6 @@ class CpuGemm(GroupedGemm):
     ) -> jax.Array:
         row, dtype = WgradOperand(row_weights[:, None], False, None), jnp.dtype(jnp.float32)
         return self.wgrad(row, cotangent, perm, dtype, dtype)[:, 0]
-
-    def _options(self, dtype: DTypeLike) -> KernelOptions:
-        return KernelOptions(self.instruction_set, jnp.dtype(dtype))
 
     def _run(self, call: primitive.Call, *arguments: Any) -> list[jax.Array]:
         return primitive.run(call, *arguments, may_fall_back=self.may_fall_back)

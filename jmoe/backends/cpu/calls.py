@@ -1,7 +1,8 @@
 """The three FFI calls into the kernels. Each implements `primitive.Call`.
 
 `weight_axis` is the axis of an expert's matrix that a GEMM contracts: 1 for `[N, K]`, as in the
-forward pass, and 0 for the backward pass or for a transposed `View`.
+forward pass, and 0 for the backward pass or for a transposed `View`. `dtype` is the dtype that
+the operands may be rounded to.
 """
 
 import dataclasses
@@ -19,64 +20,52 @@ from jmoe.backends.xla import gemm as xla
 from jmoe.quant.operands import MaybeQuantized, Operand
 
 
-@dataclasses.dataclass(frozen=True)
-class KernelOptions:
-    """The settings that every call passes to the kernels.
+def _call(
+    handler: str,
+    dtype: np.dtype,
+    results: list[jax.ShapeDtypeStruct],
+    perm: Permutation,
+    operands: Sequence[FfiOperand],
+    *others: jax.Array,
+    in_place: bool = False,
+    **attributes: Any,
+) -> list[jax.Array]:
+    """Calls a handler of `cpu_kernels/ffi.cc`.
 
-    Attributes:
-      instruction_set: One of the library's, or `""` for the fastest of the CPU that runs the call.
+    Args:
+      handler: Its name.
       dtype: The dtype that the operands may be rounded to.
+      results: The shapes and dtypes of its results.
+      perm: Gives each expert's number of rows, and each row's token.
+      operands: The GEMM's operands.
+      others: Further buffers, which follow those of the operands.
+      in_place: Whether the result overwrites the last of `others`.
+      attributes: Further static arguments.
     """
-
-    instruction_set: str
-    dtype: np.dtype
-
-    def call(
-        self,
-        handler: str,
-        results: list[jax.ShapeDtypeStruct],
-        perm: Permutation,
-        operands: Sequence[FfiOperand],
-        *others: jax.Array,
-        in_place: bool = False,
-        **attributes: Any,
-    ) -> list[jax.Array]:
-        """Calls a handler of `cpu_kernels/ffi.cc`.
-
-        Args:
-          handler: Its name.
-          results: The shapes and dtypes of its results.
-          perm: Gives each expert's number of rows, and each row's token.
-          operands: The GEMM's operands.
-          others: Further buffers, which follow those of the operands.
-          in_place: Whether the result overwrites the last of `others`.
-          attributes: Further static arguments.
-        """
-        # If a dispatcher breaks `max_rows`, the sizes count more rows than exist. The caller
-        # replaces that result by NaN, but the kernels must stay within their buffers.
-        sizes = jnp.clip(perm.num_rows - perm.starts, 0, perm.sizes)
-        buffers = [sizes.astype(jnp.int32), perm.tokens.astype(jnp.int32)]
-        buffers += [buffer for operand in operands for buffer in operand.buffers] + list(others)
-        aliases = {len(buffers) - 1: 0} if in_place else {}
-        for index, operand in enumerate(operands):
-            attributes |= prefixed(index, operand.attributes)
-        return list(
-            jax.ffi.ffi_call(handler, results, input_output_aliases=aliases)(
-                *buffers,
-                num_operands=np.int64(len(operands)),
-                instruction_set=self.instruction_set,
-                precision=self.dtype.name,
-                element=results[0].dtype.name,
-                **attributes,
-            )
+    # If a dispatcher breaks `max_rows`, the sizes count more rows than exist. The caller
+    # replaces that result by NaN, but the kernels must stay within their buffers.
+    sizes = jnp.clip(perm.num_rows - perm.starts, 0, perm.sizes)
+    buffers = [sizes.astype(jnp.int32), perm.tokens.astype(jnp.int32)]
+    buffers += [buffer for operand in operands for buffer in operand.buffers] + list(others)
+    aliases = {len(buffers) - 1: 0} if in_place else {}
+    for index, operand in enumerate(operands):
+        attributes |= prefixed(index, operand.attributes)
+    return list(
+        jax.ffi.ffi_call(handler, results, input_output_aliases=aliases)(
+            *buffers,
+            num_operands=np.int64(len(operands)),
+            precision=dtype.name,
+            element=results[0].dtype.name,
+            **attributes,
         )
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class GatherCall:
     """The call that computes `x[token] @ w[expert]` for each row and each `w`: `[M, N]`."""
 
-    options: KernelOptions
+    dtype: np.dtype
     weight_axis: int
     out_dtype: np.dtype
 
@@ -89,17 +78,22 @@ class GatherCall:
     def native(
         self, perm: Permutation, x: MaybeQuantized, weights: Sequence[Operand]
     ) -> list[jax.Array]:
-        operands = [describe(operand, self.options.dtype) for operand in (x, *weights)]
+        operands = [describe(operand, self.dtype) for operand in (x, *weights)]
         results = self.results(perm, x, weights)
-        return self.options.call(
-            "jmoe_gather_gemm", results, perm, operands, is_transposed=self.weight_axis == 1
+        return _call(
+            "jmoe_gather_gemm",
+            self.dtype,
+            results,
+            perm,
+            operands,
+            is_transposed=self.weight_axis == 1,
         )
 
     def portable(
         self, perm: Permutation, x: MaybeQuantized, weights: Sequence[Operand]
     ) -> list[jax.Array]:
         cast = Epilogue(lambda tiles, *_: [tile.astype(self.out_dtype) for tile in tiles])
-        return xla.gather_gemm(x, weights, perm, cast, self.options.dtype, self.weight_axis)
+        return xla.gather_gemm(x, weights, perm, cast, self.dtype, self.weight_axis)
 
 
 class CombineOperands(NamedTuple):
@@ -123,7 +117,7 @@ class CombineOperands(NamedTuple):
 class CombineCall:
     """The call that sums `row_weight * (row @ w[expert] + bias[expert])` over each token's rows."""
 
-    options: KernelOptions
+    dtype: np.dtype
     weight_axis: int
 
     def results(self, perm: Permutation, operands: CombineOperands) -> list[jax.ShapeDtypeStruct]:
@@ -131,14 +125,12 @@ class CombineCall:
         return [jax.ShapeDtypeStruct((perm.num_tokens, width), jnp.float32)]
 
     def native(self, perm: Permutation, operands: CombineOperands) -> list[jax.Array]:
-        return self.options.call(
+        return _call(
             "jmoe_gemm_combine",
+            self.dtype,
             self.results(perm, operands),
             perm,
-            [
-                describe(operand, self.options.dtype)
-                for operand in (*operands.rows, *operands.weights)
-            ],
+            [describe(operand, self.dtype) for operand in (*operands.rows, *operands.weights)],
             or_empty(operands.row_weights),
             or_empty(operands.bias),
             or_empty(operands.earlier),
@@ -153,7 +145,7 @@ class CombineCall:
             operands.row_weights,
             operands.bias,
         )
-        dtype = self.options.dtype
+        dtype = self.dtype
         total = xla.gemm_combine(
             operands.rows, operands.weights, perm, epilogue, dtype, self.weight_axis
         )
@@ -164,7 +156,7 @@ class CombineCall:
 class WgradCall:
     """The call that computes each expert's `cotangent.T @ activation`: `[E, N, K]`."""
 
-    options: KernelOptions
+    dtype: np.dtype
     out_dtype: np.dtype
 
     def results(
@@ -176,11 +168,12 @@ class WgradCall:
     def native(
         self, perm: Permutation, cotangent: WgradOperand, activation: WgradOperand
     ) -> list[jax.Array]:
-        return self.options.call(
+        return _call(
             "jmoe_wgrad",
+            self.dtype,
             self.results(perm, cotangent, activation),
             perm,
-            [describe(f.values, self.options.dtype, f.format) for f in (cotangent, activation)],
+            [describe(f.values, self.dtype, f.format) for f in (cotangent, activation)],
             cotangent_by_token=cotangent.by_token,
             activation_by_token=activation.by_token,
         )
@@ -188,5 +181,5 @@ class WgradCall:
     def portable(
         self, perm: Permutation, cotangent: WgradOperand, activation: WgradOperand
     ) -> list[jax.Array]:
-        dtype = self.options.dtype
+        dtype = self.dtype
         return [xla.XlaGemm().wgrad(cotangent, activation, perm, dtype, self.out_dtype)]

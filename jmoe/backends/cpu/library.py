@@ -1,9 +1,11 @@
 """Loads the compiled kernels, and registers them with XLA."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -18,10 +20,12 @@ class Library(NamedTuple):
     Attributes:
       instruction_sets: Those that the kernels can use on this CPU, the fastest first.
       failure: Why the kernels cannot be used, or `None`.
+      functions: The opened library.
     """
 
     instruction_sets: tuple[str, ...] = ()
     failure: str | None = None
+    functions: ctypes.CDLL | None = None
 
 
 @functools.cache
@@ -45,4 +49,20 @@ def load() -> Library:
     library.jmoe_instruction_set.restype = ctypes.c_char_p
     found = (library.jmoe_instruction_set(ctypes.c_size_t(i)) for i in itertools.count())
     names = tuple(name.decode() for name in itertools.takewhile(bool, found))
-    return Library(names, None if names else "it needs AVX2 or NEON, and this CPU has neither")
+    failure = None if names else "it needs AVX2 or NEON, and this CPU has neither"
+    return Library(names, failure, library)
+
+
+@contextlib.contextmanager
+def forced_instruction_set(name: str) -> Iterator[None]:
+    """Makes all kernels in the process use one of `load().instruction_sets`, for a test.
+
+    The choice is made when a kernel runs, so wait for the results inside the context.
+    """
+    names, _, functions = load()
+    assert functions is not None
+    functions.jmoe_force_instruction_set(ctypes.c_size_t(names.index(name)))
+    try:
+        yield
+    finally:
+        functions.jmoe_force_instruction_set(ctypes.c_size_t(0))
