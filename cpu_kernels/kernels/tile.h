@@ -31,10 +31,11 @@ JMOE_INLINE void add_outer_product(const float* lhs, const float* panel,
   }
 }
 
-// Multiplies `kRows` packed rows by a panel. It sets `sums`, or adds to them.
+// Multiplies `kRows` packed rows by a panel. It sets `sums`, or adds to them. If this were inlined
+// into its callers' loops, GCC would keep some of the tile on the stack.
 template <class Dot, int kRows>
-void multiply_tile(const float* lhs, const float* panel, Index num_words, bool adds, float* sums,
-                   Wanted& wanted) {
+[[gnu::noinline]] void multiply_tile(const float* lhs, const float* panel, Index num_words,
+                                     bool adds, float* sums, Wanted& wanted) {
   Floats tile[kRows][kTileVectors] = {};
   const std::uintptr_t* line = wanted.next;
   const std::uintptr_t* const last_line = wanted.end;

@@ -13,7 +13,10 @@ constexpr int kTileRows = 6, kTileVectors = 2;
 namespace jmoe {
 namespace {
 
-JMOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+JMOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+  return c;
+}
 
 JMOE_INLINE Ints multiply_pairs(Shorts a, Shorts b) {
   return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));

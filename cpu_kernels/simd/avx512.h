@@ -19,7 +19,10 @@ constexpr int kTileRows = 12, kTileVectors = 2;
 namespace jmoe {
 namespace {
 
-JMOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+JMOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
 
 JMOE_INLINE Ints multiply_pairs(Shorts a, Shorts b) {
   return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));

@@ -13,7 +13,10 @@ constexpr int kTileRows = 6, kTileVectors = 4;
 namespace jmoe {
 namespace {
 
-JMOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+JMOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  asm volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
+  return c;
+}
 
 JMOE_INLINE Ints multiply_pairs(Shorts a, Shorts b) {
   return vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));

@@ -3,7 +3,8 @@
 // The header of an instruction set defines `kLanes`, includes this one, and adds:
 //
 //   kTileRows, kTileVectors       The tile of sums that fills the registers.
-//   multiply_add(a, b, c)         a * b + c, rounded once.
+//   multiply_add(a, b, c)         a * b + c, rounded once. It is volatile assembly, because GCC
+//                                 reorders intrinsics until the sums no longer fit the registers.
 //   multiply_pairs(a, b)          The sum of each two neighbouring products of 16-bit integers.
 //   load_bytes(p), load_shorts(p) Unsigned integers of 8 or 16 bits, as Ints.
 //   load_signed_bytes(p)          Twice as many signed 8-bit integers, as Shorts.
