@@ -42,6 +42,7 @@ CALLS = {
 
 @pytest.fixture
 def ax():
+    pyplot.close("all")  # The docstrings' examples leave their figures open.
     yield Figure().subplots()
     pyplot.close("all")
 

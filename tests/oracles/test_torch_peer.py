@@ -14,8 +14,8 @@ from benchmarks.gpu import cases
 
 
 def test_grouped_mm_is_called_rightly():
-    product = cases.Product(num_experts=3, rows=40, n=32, k=64)
-    assert 0 < cases.torch_grouped_mm(product).error < 1e-2
+    matmul = cases.Matmul(num_experts=3, rows=40, n=32, k=64)
+    assert 0 < cases.torch_grouped_mm(matmul).error < 1e-2
 
 
 @pytest.mark.parametrize(("dtype", "train"), [("bfloat16", False), ("float32", True)])
