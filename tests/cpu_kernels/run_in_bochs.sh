@@ -12,6 +12,10 @@
 #   ./configure --enable-x86-64 --enable-avx --enable-evex --enable-all-optimizations --with-nogui
 #   make
 # Then set BOCHS to the binary, BOCHS_DISPLAY=nogui, and BOCHS_BIOS and BOCHS_VGA_BIOS to the ROMs.
+#
+# Bochs 3.0 computes the upper half of VCVTNE2PS2BF16 wrongly, which fails the tests of avx512_bf16.
+# Either test avx512 alone with BOCHS_CPU=corei7_skylake_x, or mend that instruction in Bochs's
+# cpu/avx/avx512_bf16.cc, where `op1.vmm32u(n)` must be `op1.vmm32u(n - DWORD_ELEMENTS(len))`.
 set -euo pipefail
 
 : "${BOCHS:=bochs}"
