@@ -17,6 +17,7 @@ from jmoe.quant.formats import Format, has_global_scale, is_per_tensor
 from jmoe.quant.operands import materialize, quantize_lazily
 from jmoe.quant.recipes import RECIPES, Recipe, RecipeLike, as_recipe
 from jmoe.quant.rounding import divide_by_scales
+from jmoe.utils.debugging import as_one_operation
 from jmoe.utils.tracing import standard_promotion
 from jmoe.weights import ExpertWeights, change_recipe, dequantize_weights, matrices
 
@@ -71,6 +72,7 @@ class _Report(dict[str, RecipeReport]):
         )
 
 
+@jax.transfer_guard("allow")
 def quantization_report(
     layer: MoE,
     x: jax.Array,
@@ -202,6 +204,7 @@ def _count_row_losses(
     return int(clipped), int(flushed), rows.size
 
 
+@as_one_operation(1)
 @functools.partial(jax.jit, static_argnums=1)
 @standard_promotion()
 def _clipped_and_flushed(

@@ -57,6 +57,7 @@ def interpret_kernels(*, detect_races: bool = False) -> Iterator[None]:
         yield
 
 
+@jax.transfer_guard("allow")
 def assert_matches_reference(
     layer: MoE,
     x: jax.Array,

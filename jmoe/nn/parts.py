@@ -20,6 +20,7 @@ from jmoe.config import MoEConfig, num_choices
 from jmoe.parallel.expert_parallel import ExpertParallel
 from jmoe.quant.array import QuantizedArray
 from jmoe.sharding.specs import spec_for
+from jmoe.utils import meshes
 from jmoe.weights import STATIC_SCALES, ExpertWeights
 
 
@@ -132,9 +133,9 @@ class ParamFactory:
         sharding = NamedSharding(self.mesh, self.spec)
         # The sharding is given twice. An eager call takes its devices from `out_shardings`, and an
         # enclosing trace, which ignores `out_shardings`, sees the constraint inside `_create`.
-        return jax.jit(_create, static_argnums=(1, 2, 3), out_shardings=sharding)(
-            key, function, static, sharding
-        )
+        create = jax.jit(_create, static_argnums=(1, 2, 3), out_shardings=sharding)
+        with jax.disable_jit(False):  # Without `jit`, one device would draw the whole array.
+            return create(key, function, static, sharding)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -144,14 +145,9 @@ def _create(
     static: tuple[object, ...],
     sharding: NamedSharding | None,
 ) -> jax.Array:
-    """Returns `function(key, *static)`, constrained to `sharding` on Explicit or Auto mesh axes."""
+    """Returns `function(key, *static)`, constrained to `sharding` if there is one."""
     array = function(key, *static)
-    if sharding is None:
-        return array
-    explicit = sharding.mesh.explicit_axes
-    if explicit and set(jax.tree.leaves(tuple(sharding.spec))) <= set(explicit):
-        return jax.sharding.reshard(array, sharding)
-    return jax.lax.with_sharding_constraint(array, sharding)
+    return array if sharding is None else meshes.constrained(array, sharding)
 
 
 def _draw_matrices(
@@ -182,6 +178,7 @@ def _integers(_: None, values: tuple[int, ...]) -> jax.Array:
     return jnp.array(values, jnp.int32)
 
 
+@jax.transfer_guard("allow")
 def fork_routing_stream(rngs: nnx.Rngs) -> nnx.RngStream:
     """Returns a layer's own stream of keys, for jitter and for routing methods that sample."""
     if "routing" not in rngs and "default" not in rngs:
@@ -190,6 +187,15 @@ def fork_routing_stream(rngs: nnx.Rngs) -> nnx.RngStream:
             "pass nnx.Rngs(seed) or nnx.Rngs(params=..., routing=...), or in Linen a 'routing' key"
         )
     return rngs["routing"].fork()
+
+
+@jax.transfer_guard("allow")
+def draw_key(stream: nnx.RngStream, parallel: ExpertParallel | None) -> jax.Array:
+    """Returns a stream's next key, on the layer's devices so that the call need not copy it."""
+    key = stream()
+    if parallel is None or isinstance(key, jax.core.Tracer) or parallel.mesh.is_multi_process:
+        return key
+    return jax.device_put(key, NamedSharding(parallel.mesh, PartitionSpec()))
 
 
 class Router(nnx.Module):

@@ -41,6 +41,7 @@ if TYPE_CHECKING:  # The layer's module imports this one.
 Tree = TypeVar("Tree")
 
 
+@jax.transfer_guard("allow")
 def by_expert(model: nnx.Module, state: Tree) -> Tree:
     """Converts a state so that it holds each expert once and in order, as on one device.
 
@@ -75,6 +76,7 @@ def by_expert(model: nnx.Module, state: Tree) -> Tree:
     return _for_each_state(_by_expert, model, state)
 
 
+@jax.transfer_guard("allow")
 def by_slot(model: nnx.Module, state: Tree) -> Tree:
     """Converts a state from `by_expert` to the mesh and placement that each layer has now.
 
@@ -153,6 +155,7 @@ def _by_slot(layer: MoE, entries: Entries, flat: dict[Path, nnx.Variable]) -> No
     assign(others, [jax.tree.map(put, value) for _, value in named_values(others)])
 
 
+@jax.transfer_guard("allow")
 def current(layer: MoE) -> Placement | tuple[Placement, ...] | None:
     """Returns `MoE.placement`: one for each layer of a stack, or `None` without ranks."""
     if layer.parallel is None or slot_axis(layer.parallel) is None:
@@ -161,6 +164,7 @@ def current(layer: MoE) -> Placement | tuple[Placement, ...] | None:
     return placements if _stack_shape(layer) else placements[0]
 
 
+@jax.transfer_guard("allow")
 def move(
     layer: MoE,
     placement: Placement | Sequence[Placement],
@@ -203,6 +207,7 @@ def move(
     assign(rows, arrays)
 
 
+@jax.transfer_guard("allow")
 def mark_dead(layer: MoE, rank: int) -> None:
     """Implements `MoE.mark_dead`: sets the slots of `rank` to -1, and moves no weights."""
     check_count("rank", rank, minimum=0)

@@ -38,6 +38,7 @@ from jmoe.quant.operands import MaybeQuantized, dequantize
 from jmoe.quant.rounding import encode_rows
 from jmoe.routing.protocol import Routing
 from jmoe.routing.steps import in_range
+from jmoe.utils.debugging import bits_as_floats, floats_as_bits
 from jmoe.utils.tracing import first_order, standard_promotion
 from jmoe.weights import ExpertWeights
 
@@ -188,6 +189,8 @@ def _forward_rule(plan: Plan, *arguments: Any) -> tuple[tuple[jax.Array, jax.Arr
         plan, backend, spec, guarded_x, routing, weights, slot_experts, overlap_with
     )
     kept = [part for part in residuals if part is not None]
+    if plan.checks_nans:  # A row that has no expert may hold NaN.
+        kept = [part._replace(rest=floats_as_bits(part.rest)) for part in kept]
     saved = _Saved(weights, slot_experts, dispatched, kept, pack_fields(trainable))
     # Saved as the argument itself, x is kept once for the experts and the router together.
     return (y, overlap_with), jax.tree.map(lambda a: x if a is guarded_x else a, saved)
@@ -205,7 +208,9 @@ def _backward_rule(plan: Plan, saved: _Saved, cotangents: Any) -> tuple[Any, ...
     xs, weights, slot_experts, dy = lax.optimization_barrier(
         ([part.x for part in saved.residuals], saved.weights, saved.slot_experts, dy)
     )
-    residuals = [part._replace(x=x) for part, x in zip(saved.residuals, xs, strict=True)]
+    residuals = [
+        Residuals(x, bits_as_floats(part.rest)) for part, x in zip(saved.residuals, xs, strict=True)
+    ]
     dy = first_order(dy)
     if saved.dispatched is None:
         gradients = backend.backward(spec, residuals[0], weights, slot_experts, dy)

@@ -14,6 +14,7 @@ from jmoe.quant.recipes import RecipeLike, as_recipe
 from jmoe.routing.protocol import Routing, check_routing
 from jmoe.utils import meshes
 from jmoe.utils.checks import check_expert_ids, check_floats
+from jmoe.utils.debugging import as_one_operation
 from jmoe.utils.tracing import standard_promotion
 from jmoe.weights import ExpertWeights, check_weights, compute_dtype, matrices
 
@@ -83,6 +84,7 @@ def check_tokens(x: jax.Array, hidden_size: int | str) -> None:
     check_floats("x", x, (*x.shape[:-1], hidden_size))
 
 
+@as_one_operation(0, holds_nan=False)
 @functools.partial(jax.jit, static_argnums=0)
 @standard_promotion()
 def _fused_moe(

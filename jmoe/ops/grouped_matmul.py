@@ -24,6 +24,7 @@ from jmoe.quant.recipes import RecipeLike, as_recipe
 from jmoe.routing.steps import in_range
 from jmoe.utils import meshes
 from jmoe.utils.checks import check_floats, check_integers, known_values
+from jmoe.utils.debugging import as_one_operation
 from jmoe.utils.tracing import first_order, standard_promotion
 from jmoe.weights import check_matrix, compute_dtype
 
@@ -76,6 +77,7 @@ def grouped_matmul(
     return _grouped_matmul(options, x, w, group_sizes)
 
 
+@as_one_operation(0)
 @functools.partial(jax.jit, static_argnums=0)
 @standard_promotion()
 def _grouped_matmul(

@@ -19,7 +19,7 @@ from jmoe.quant.operands import MaybeQuantized, format_of
 from jmoe.quant.recipes import Recipe
 from jmoe.routing.protocol import Routing
 from jmoe.sharding.specs import check_blocks, check_sizes
-from jmoe.utils import meshes
+from jmoe.utils import debugging, meshes
 from jmoe.weights import BIASES, STATIC_SCALES, ExpertWeights, float_fields, matrices
 
 
@@ -30,6 +30,7 @@ class Options:
     Attributes:
       activation: The experts' activation. It is `None` only in `grouped_matmul`.
       mesh: The mesh that the call runs on, which may be empty.
+      checks_nans: Whether `jax.debug_nans` is on. `jit` does not trace again when that changes.
     """
 
     activation: Activation | None
@@ -38,6 +39,7 @@ class Options:
     parallel: ExpertParallel | None
     dtype: np.dtype
     mesh: AbstractMesh
+    checks_nans: bool = dataclasses.field(default_factory=debugging.checks_nans)
 
     def num_shards(self, *axes: str | None) -> int:
         """Returns the number of shards along the mesh `axes`.
@@ -70,6 +72,7 @@ class Plan:
       spec: What the backend is told about a call that is not differentiated.
       float_fields: The fields of `ExpertWeights` that can have a gradient.
       combine_format: The format in which the outputs are sent back, or `None` for floats.
+      checks_nans: As in `Options`.
     """
 
     schedule: DispatchSchedule
@@ -77,6 +80,7 @@ class Plan:
     spec: ExpertsSpec
     float_fields: frozenset[str]
     combine_format: Format | None = None
+    checks_nans: bool = False
 
     def specs(self, *, training: bool) -> list[ExpertsSpec]:
         """Returns the spec of the first dispatch round and, if there can be more, of those."""
@@ -228,7 +232,8 @@ def _plan_experts(
     spec = dataclasses.replace(spec, features=_features(spec, routing, weights))
     candidates = create_candidates(options.backend, spec.device)
     combine_format = FP8_TILE if options.parallel and options.parallel.fp8_combine else None
-    return _checked(Plan(schedule, candidates, spec, float_fields(weights), combine_format))
+    fields = float_fields(weights)
+    return _checked(Plan(schedule, candidates, spec, fields, combine_format, options.checks_nans))
 
 
 def _features(spec: ExpertsSpec, routing: Routing, weights: ExpertWeights) -> frozenset[Feature]:

@@ -31,9 +31,11 @@ from jmoe.routing.steps import in_range
 from jmoe.sharding.replicas import tie_replicas
 from jmoe.sharding.specs import weight_specs
 from jmoe.utils import meshes
+from jmoe.utils.debugging import as_one_operation
 from jmoe.weights import ExpertWeights, matrices
 
 
+@as_one_operation(0)
 def apply_experts(
     options: Options,
     x: jax.Array,

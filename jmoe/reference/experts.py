@@ -21,6 +21,7 @@ from jmoe.weights import MATRICES, ExpertWeights, compute_dtype, matrices
 _Expert = dict[str, jax.Array]  # Float arrays by the names of the fields of `ExpertWeights`.
 
 
+@jax.transfer_guard("allow")
 def fused_moe(
     x: jax.Array,
     routing: Routing,
@@ -157,6 +158,7 @@ def _activate(activation: Activation, *arguments: jax.Array) -> jax.Array:
     return gate * (jnp.where(jnp.abs(up) <= limit, up, jnp.sign(up) * limit) + activation.up_offset)
 
 
+@jax.transfer_guard("allow")
 def grouped_matmul(
     x: jax.Array,
     w: jax.Array | QuantizedArray,

@@ -16,6 +16,7 @@ from jmoe.routing.protocol import Routing
 from jmoe.weights import ExpertWeights, compute_dtype, matrices
 
 
+@jax.transfer_guard("allow")
 def moe(
     layer: MoE,
     x: jax.Array,

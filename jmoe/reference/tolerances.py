@@ -56,6 +56,7 @@ def tolerance(dtype: DTypeLike, recipe: RecipeLike = None) -> Tolerance:
     return _TOLERANCES["recipe" if formats_of(as_recipe(recipe)) else name]
 
 
+@jax.transfer_guard("allow")
 def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:
     """Computes `norm(actual - expected) / norm(expected)` in the L2 norm, in float64.
 

@@ -11,6 +11,7 @@ from jmoe.routing import steps
 from jmoe.routing.capacity import expert_capacity
 from jmoe.routing.protocol import Routing
 from jmoe.utils.checks import check_choice, check_count, check_flags, check_positive
+from jmoe.utils.meshes import gathered
 from jmoe.utils.tracing import standard_promotion
 
 
@@ -132,7 +133,7 @@ class ExpertChoice(steps.BuiltIn):
 
         ranking = jnp.where(usable, lax.stop_gradient(log_scores), -jnp.inf)
         # `position[t, e]` is the number of tokens that expert e prefers to token t.
-        position = jnp.argsort(jnp.argsort(-ranking, axis=0), axis=0)
+        position = jnp.argsort(jnp.argsort(-gathered(ranking), axis=0), axis=0)
         capacity = expert_capacity(self.capacity_factor, usable.sum(), num_experts)
         picked = usable & (position < capacity)
         ids = steps.best(jnp.where(picked, ranking, -jnp.inf), self.max_per_token)

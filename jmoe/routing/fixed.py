@@ -20,6 +20,7 @@ from jmoe.utils.checks import (
     check_positive,
     known_values,
 )
+from jmoe.utils.meshes import gathered
 from jmoe.utils.tracing import standard_promotion
 
 
@@ -109,8 +110,8 @@ class Hash(steps.BuiltIn):
             raise ValueError("hash routing looks experts up by token id; pass token_ids=")
         check_integers("token_ids", token_ids, (len(logits),))
         self._check_token_ids(token_ids)
-        table = jnp.asarray(np.asarray(self.table))
-        ids = table.at[token_ids].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
+        rows = jnp.asarray(np.asarray(self.table)).at[gathered(token_ids)]
+        ids = rows.get(mode="fill", fill_value=-1, wrap_negative_indices=False)
         return steps.weigh(
             steps.LOG_SCORES[self.score](logits),
             steps.replay(ids, expert_ids, logits.shape[1]),

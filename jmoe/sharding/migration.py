@@ -37,6 +37,7 @@ def put(x: HostOrDeviceArray, sharding: Sharding) -> jax.Array:
     return jax.make_array_from_callback(np.shape(x), sharding, lambda index: np.asarray(x)[index])
 
 
+@jax.disable_jit(False)  # Without `jit`, a `shard_map` compiles each operation apart.
 def move_slots(
     parallel: ExpertParallel, named: NamedArrays, old: HostOrDeviceArray, new: HostOrDeviceArray
 ) -> list[jax.Array]:
@@ -84,6 +85,7 @@ def to_slot_order(
     return [place(name, x) for name, x in named]
 
 
+@jax.disable_jit(False)
 @functools.partial(jax.jit, donate_argnums=2)
 def select(rows: np.ndarray, chosen: jax.Array, others: jax.Array) -> jax.Array:
     """Returns `chosen` where `rows [..., num_slots]` is true, else `others`, which is donated."""

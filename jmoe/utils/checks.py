@@ -99,7 +99,8 @@ def known_values(value: object) -> np.ndarray | None:
     """Returns an array's values in NumPy, or `None` if it is traced or partly on other hosts."""
     if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
         return None
-    return np.asarray(value)
+    with jax.transfer_guard_device_to_host("allow"):
+        return np.asarray(value)
 
 
 def check_expert_ids(name: str, expert_ids: ArrayLike, num_experts: int) -> None:

@@ -16,6 +16,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedShar
 from jax.typing import DTypeLike
 
 from jmoe.parallel.expert_parallel import ExpertParallel, all_axes
+from jmoe.utils.debugging import must_stay_compiled
 
 Tree = TypeVar("Tree")
 
@@ -72,14 +73,14 @@ def with_auto_axes(
     Args:
       function: A function that takes and returns pytrees of arrays.
       mesh: The mesh that it runs on.
-      out_specs: A pytree prefix of its result, with each part's `PartitionSpec` over the Explicit
-        axes.
+      out_specs: A pytree prefix of its result, with each part's `PartitionSpec`. Any Auto axes in
+        it are left to the compiler.
     """
     if not mesh.explicit_axes:
         return function
 
     def wrapped(*arguments: Any) -> Tree:
-        shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), out_specs)
+        shardings = jax.tree.map(lambda spec: NamedSharding(mesh, _explicit(spec, mesh)), out_specs)
         with jax.sharding.use_abstract_mesh(mesh):
             automatic = jax.sharding.auto_axes(
                 function, axes=mesh.explicit_axes, out_sharding=shardings
@@ -89,6 +90,30 @@ def with_auto_axes(
     return wrapped
 
 
+def _explicit(spec: PartitionSpec, mesh: AbstractMesh) -> PartitionSpec:
+    """Returns the part of `spec` that an array's type holds, which is its Explicit axes."""
+    kept = (tuple(name for name in _names(axes) if name in mesh.explicit_axes) for axes in spec)
+    return spec.update(partitions=[names or None for names in kept])
+
+
+def _names(axes: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    """Returns the mesh axes in one entry of a `PartitionSpec`."""
+    return (axes,) if isinstance(axes, str) else axes or ()
+
+
+def constrained(x: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """Returns the traced `x` in `sharding`, whatever the types of its mesh's axes."""
+    mesh, spec = sharding.mesh, sharding.spec
+    assert isinstance(mesh, Mesh)
+    named = {name for axes in spec for name in _names(axes)}
+    if mesh.explicit_axes and named <= set(mesh.explicit_axes):
+        return jax.sharding.reshard(x, sharding)
+    automatic = NamedSharding(auto_mesh(mesh), spec)
+    return with_auto_axes(
+        lambda x: lax.with_sharding_constraint(x, automatic), mesh.abstract_mesh, spec
+    )(x)
+
+
 def fitted(spec: PartitionSpec, shape: tuple[int, ...], mesh: Mesh | AbstractMesh) -> PartitionSpec:
     """Returns `spec` for an array of `shape`, leaving unsharded each axis that does not divide.
 
@@ -96,14 +121,17 @@ def fitted(spec: PartitionSpec, shape: tuple[int, ...], mesh: Mesh | AbstractMes
     """
 
     def divides(axes: str | tuple[str, ...] | None, size: int) -> bool:
-        names = (axes,) if isinstance(axes, str) else axes or ()
-        return size % math.prod(mesh.shape[name] for name in names) == 0
+        return size % math.prod(mesh.shape[name] for name in _names(axes)) == 0
 
     return PartitionSpec(*(a if divides(a, n) else None for a, n in zip(spec, shape, strict=False)))
 
 
+@jax.transfer_guard("allow")
 def sharded_alike(function: Callable[[Any], Tree], x: Any) -> Tree:
     """Returns `function(x)`, with each array sharded like the first of `x` where it divides."""
+    if must_stay_compiled(x):
+        with jax.disable_jit(False):
+            return sharded_alike(function, x)
     first = jax.tree.leaves(x)[0]
     is_traced = isinstance(first, jax.core.Tracer)
     sharding = jax.typeof(first).sharding if is_traced else getattr(first, "sharding", None)
@@ -127,6 +155,15 @@ def auto_mesh(mesh: Mesh) -> Mesh:
 def spec_of(x: jax.Array) -> PartitionSpec:
     """Returns how `x` is sharded over Explicit axes."""
     return jax.typeof(x).sharding.spec
+
+
+def gathered(x: jax.Array) -> jax.Array:
+    """Returns `x` replicated over the Explicit axes, along which JAX refuses to sort or index."""
+    if not any(spec_of(x)):
+        return x
+    sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
+    assert isinstance(sharding, NamedSharding)
+    return jax.sharding.reshard(x, NamedSharding(sharding.mesh, PartitionSpec()))
 
 
 def _varying_axes(x: jax.Array) -> frozenset[str]:

@@ -14,8 +14,14 @@ def standard_promotion() -> Iterator[None]:
     """Suspends a caller's strict rank and dtype promotion, which are meant for their own code.
 
     It decorates each entry point, and each rule of a VJP, which JAX traces after the call is over.
+    It also exempts jmoe's constants from `jax.transfer_guard`, since outside `jit` each Python
+    number is copied to the device. The guard has seen a jitted function's arguments by then.
     """
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.transfer_guard("allow"),
+    ):
         yield
 
 
