@@ -25,6 +25,7 @@ from jmoe.routing.stats import MoEStats, summarize
 from jmoe.routing.steps import bounded, in_range
 from jmoe.utils import meshes
 from jmoe.utils.checks import check_array, check_expert_ids, check_integers
+from jmoe.utils.debugging import as_one_operation
 from jmoe.utils.tracing import standard_promotion
 from jmoe.weights import ExpertWeights
 
@@ -90,6 +91,7 @@ def check_batch(config: MoEConfig, batch: Batch) -> None:
             config.routing._check_token_ids(batch.token_ids, batch.mask)
 
 
+@as_one_operation(0, 1, 2, holds_nan=False)
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 @standard_promotion()
 def run_layer(
@@ -170,6 +172,7 @@ def route_to_shared(parameters: Parameters, x: jax.Array, usable: jax.Array) -> 
     return Routing(jnp.where(usable, 0, -1), weights)
 
 
+@as_one_operation(2)
 @functools.partial(jax.checkpoint, static_argnums=2, prevent_cse=False)
 def _rows_or(chosen: jax.Array, x: jax.Array, others: float) -> jax.Array:
     """Returns the rows of `x` where `chosen [T, 1]` is true, and `others` in the rest.
