@@ -33,6 +33,7 @@ class Scaled(NamedTuple):
     global_scale: jax.Array | None
 
 
+@jax.transfer_guard("allow")
 def quantize(x: jax.Array, format: Format, *, scale: ArrayLike | None = None) -> QuantizedArray:
     """Rounds `x` to a format, to the nearest code with ties to even.
 
