@@ -22,6 +22,7 @@ from jmoe.nn.parts import (
     ParamFactory,
     Router,
     SlotTable,
+    draw_key,
     fork_routing_stream,
     read_weights,
     value_of,
@@ -33,7 +34,9 @@ from jmoe.ops.plan import Options, check_parallel, check_sharding
 from jmoe.parallel.expert_parallel import ExpertParallel, initial_slots, size_of
 from jmoe.parallel.placement import Placement
 from jmoe.quant.recipes import Recipe, RecipeLike, as_recipe
-from jmoe.routing.protocol import takes
+from jmoe.routing import LoadBalanced, SparseMixer, Static
+from jmoe.routing.gradient_check import watch_router
+from jmoe.routing.protocol import RoutingMethod, takes
 from jmoe.routing.stats import MoEStats
 from jmoe.sharding.specs import check_blocks, check_sizes
 from jmoe.utils import meshes
@@ -89,6 +92,7 @@ class MoE(nnx.Module):
       ((3, 16), (3, 2))
     """
 
+    @jax.transfer_guard("allow")
     def __init__(
         self,
         config: MoEConfig,
@@ -163,8 +167,12 @@ class MoE(nnx.Module):
         options = self._options(batch)
         training = not self.deterministic
         if training and self.rngs is not None:
-            batch = batch._replace(key=self.rngs())
-        return moe.run_layer(self.config, options, training, self._parameters(), batch)
+            batch = batch._replace(key=draw_key(self.rngs, self.parallel))
+        config, parameters = self.config, self._parameters()
+        y, stats = moe.run_layer(config, options, training, parameters, batch)
+        if _may_have_constant_weights(config.routing, stats.expert_ids.shape[-1]):
+            y = watch_router(config.routing, parameters.router, y)
+        return y, stats
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Switches between evaluation and training mode. `nnx.view` calls this method.
@@ -176,7 +184,6 @@ class MoE(nnx.Module):
         if deterministic is not None:
             self.deterministic = deterministic
 
-    @standard_promotion()
     def update_selection_bias(self, expert_load: jax.Array, *, rate: float = 1e-3) -> None:
         """Takes one step of loss-free balancing: `bias += rate * sign(mean load - load)`.
 
@@ -194,13 +201,13 @@ class MoE(nnx.Module):
         check_array("expert_load", expert_load, bias.shape)
         if (known := known_values(rate)) is not None:
             check_positive("rate", known.item(), or_zero=True)
-        if (counts := known_values(expert_load)) is not None and not np.isfinite(counts).all():
+        # Reading a load would wait for its step, and integers need no check.
+        is_float = jnp.issubdtype(expert_load.dtype, jnp.floating)
+        counts = known_values(expert_load) if is_float else None
+        if counts is not None and not np.isfinite(counts).all():
             raise ValueError(f"expert_load={counts} is not finite; pass a step's stats.expert_load")
-        # The sum is compared with E * load, since a rounded mean would move an even load's bias.
-        load = jnp.asarray(expert_load, jnp.float32)
-        direction = jnp.sign(load.sum(axis=-1, keepdims=True) - load.shape[-1] * load)
-        step = jnp.where(jnp.isfinite(load).all(), jnp.asarray(rate, jnp.float32) * direction, 0)
-        bias.set_value(bias.get_value() + step)
+        with jax.transfer_guard("allow"), jax.disable_jit(False):  # The rate is on the host.
+            bias.set_value(_balanced(bias.get_value(), expert_load, rate))
 
     def explain(self, num_tokens: int) -> str:
         """Describes how a call would run, without running it.
@@ -249,7 +256,8 @@ class MoE(nnx.Module):
         """Fixes the activations' scales in advance, at values that cover a batch.
 
         The recipe's activations must be per tensor or NVFP4. The scales only ever grow, so call
-        this method once for each calibration batch.
+        this method once for each calibration batch. It warns if the batch gives some experts no
+        token, because their activations were then not measured.
 
         Args:
           x: Tokens `[..., H]` like those that the layer will serve.
@@ -380,3 +388,20 @@ class MoE(nnx.Module):
         self.recipe = recipe
         for part, arrays in zip(self._parts(), weights, strict=True):
             write_weights(part, arrays)
+
+
+def _may_have_constant_weights(method: RoutingMethod, k: int) -> bool:
+    """Returns whether a weight may be normalized on its own, so that the router cannot learn."""
+    if isinstance(method, Static | LoadBalanced):  # These ignore the router on purpose.
+        return False
+    return k == 1 or (isinstance(method, SparseMixer) and method.epsilon == 0)
+
+
+@jax.jit
+@standard_promotion()
+def _balanced(bias: jax.Array, expert_load: jax.Array, rate: float) -> jax.Array:
+    """Returns the selection bias after one step of `MoE.update_selection_bias`."""
+    # The sum is compared with E * load, since a rounded mean would move an even load's bias.
+    load = jnp.asarray(expert_load, jnp.float32)
+    direction = jnp.sign(load.sum(axis=-1, keepdims=True) - load.shape[-1] * load)
+    return bias + jnp.where(jnp.isfinite(load).all(), jnp.asarray(rate, jnp.float32) * direction, 0)

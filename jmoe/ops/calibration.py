@@ -5,10 +5,12 @@ A static scale replaces the per-tensor scale that would otherwise be computed on
 
 import dataclasses
 import functools
+import warnings
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 
 from jmoe.backends.grouped import forward
@@ -26,6 +28,7 @@ from jmoe.routing.protocol import Routing
 from jmoe.routing.steps import in_range
 from jmoe.utils import meshes
 from jmoe.utils.checks import known_values
+from jmoe.utils.debugging import as_one_operation
 from jmoe.utils.tracing import standard_promotion
 from jmoe.weights import ExpertWeights
 
@@ -43,6 +46,7 @@ def expert_sets(parameters: moe.Parameters) -> list[ExpertWeights]:
     return [w for w in (parameters.experts, parameters.shared) if w is not None]
 
 
+@as_one_operation(0, 1)
 @functools.partial(jax.jit, static_argnums=(0, 1))
 @standard_promotion()
 def observe(
@@ -83,6 +87,7 @@ def _activations(
     )
 
 
+@standard_promotion()
 def calibrate(
     config: MoEConfig, options: Options, parameters: moe.Parameters, batch: moe.Batch
 ) -> list[ExpertWeights]:
@@ -94,6 +99,7 @@ def calibrate(
             "use one whose activations are per tensor or NVFP4, such as 'fp8_tensor'"
         )
 
+    @jax.disable_jit(False)  # Choosing a scale involves a NaN constant.
     def covering(rows: jax.Array, old: jax.Array | None, count: int) -> jax.Array:
         amax = largest_magnitude(rows, 1)
         amax = jnp.max(amax, where=jnp.isfinite(amax), initial=0)
@@ -105,14 +111,33 @@ def calibrate(
         scale = static_scale(amax, format)
         return jnp.full(count, scale) if old is None else jnp.maximum(old, scale)
 
+    observed = observe(config, options, parameters, batch)
     # All experts get the same scale. An expert that saw few tokens would clip with one of its own.
-    return [
+    calibrated = [
         dataclasses.replace(
             weights,
             input_scale=covering(seen.x, weights.input_scale, weights.up.shape[0]),
             hidden_scale=covering(seen.hidden, weights.hidden_scale, weights.up.shape[0]),
         )
-        for weights, seen in zip(
-            expert_sets(parameters), observe(config, options, parameters, batch), strict=True
-        )
+        for weights, seen in zip(expert_sets(parameters), observed, strict=True)
     ]
+    _warn_of_missed_experts(config.num_experts, observed[0].experts, parameters.slot_experts)
+    return calibrated
+
+
+def _warn_of_missed_experts(
+    num_experts: int, row_slots: jax.Array, slot_experts: jax.Array | None
+) -> None:
+    """Says how many experts are in none of the slots `row_slots [M]`, unless those are traced."""
+    if isinstance(row_slots, jax.core.Tracer):
+        return
+    experts = np.arange(num_experts) if slot_experts is None else np.asarray(slot_experts)
+    slots = np.asarray(row_slots)
+    missed = np.setdiff1d(np.arange(num_experts), experts[slots[slots < len(experts)]])
+    if missed.size:
+        warnings.warn(
+            f"this calibration batch did not reach {missed.size} of the {num_experts} experts, "
+            f"{missed.tolist()}, so their activations may saturate; unless another batch reaches "
+            "them, calibrate on more tokens",
+            stacklevel=5,  # Past the decorator of `calibrate`, to the caller of `MoE.calibrate`.
+        )

@@ -9,6 +9,7 @@ Each of a token's k choices is an assignment, and an assignment with the id -1 i
 - `batchwise.py`: `Sinkhorn` and `ExpertChoice`, which look at the whole batch.
 - `fixed.py`: `Hash`, `Static` and `LoadBalanced`, which choose experts without the logits.
 - `steps.py`: the base class and the steps that the built-in methods share.
+- `gradient_check.py`: the warning for weights through which a router cannot learn.
 - `capacity.py`: the optional limit on an expert's assignments.
 - `stats.py`: `MoEStats`, with each expert's load and the auxiliary losses.
 """

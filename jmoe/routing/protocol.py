@@ -1,5 +1,6 @@
 """What a routing method returns, and how the layer calls one."""
 
+import contextvars
 import dataclasses
 import inspect
 from collections.abc import Callable
@@ -59,6 +60,9 @@ receives only `mask`, `training` and `token_ids`; the other three must be named.
 # The parameters that a method must name if their feature is used, each with that feature.
 _NEEDS_SUPPORT = {"bias": "selection_bias=True", "expert_ids": "routing replay"}
 
+# Whether the method that is running was called through `call`, and not directly by the user.
+is_called_by_layer = contextvars.ContextVar("is_called_by_layer", default=False)
+
 
 def takes(method: RoutingMethod, name: str) -> bool:
     """Returns whether a routing method has a parameter called `name`."""
@@ -93,7 +97,11 @@ def call(method: RoutingMethod, logits: jax.Array, **offered: jax.Array | bool |
             return takes_any and name != "key" and offered[name] is not None
         return offered[name] is not None or parameters[name].default is inspect.Parameter.empty
 
-    routing = method(logits, **{name: offered[name] for name in filter(is_passed, offered)})
+    outside = is_called_by_layer.set(True)
+    try:
+        routing = method(logits, **{name: offered[name] for name in filter(is_passed, offered)})
+    finally:
+        is_called_by_layer.reset(outside)
     check_routing("the routing method's result", routing, (len(logits),))
     if routing.probabilities is not None:
         check_floats("routing.probabilities", routing.probabilities, logits.shape)
