@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jmoe.routing.gradient_check import watch_logits
 from jmoe.routing.protocol import Routing
 from jmoe.utils.checks import check_array, check_expert_ids, check_floats, check_integers
 from jmoe.utils.display import brief_repr
@@ -139,6 +140,8 @@ def weigh(
       scale: Multiplies the weights, after normalizing.
       weigh_inputs: As in `Routing`.
     """
+    if normalize and expert_ids.shape[1] == 1:
+        log_scores = watch_logits(log_scores)
     is_assigned, chosen = expert_ids >= 0, at_ids(log_scores, expert_ids)
     weights = softmax_over(chosen, is_assigned) if normalize else jnp.exp(chosen)
     return Routing(
