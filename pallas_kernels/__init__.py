@@ -7,6 +7,7 @@ base.py       what every architecture implements, and the types of its arguments
 api.py        the entry points: describing a GEMM, and running it on one architecture
 codes.py      arithmetic on FP8 and FP4 codes and their scales, shared by the architectures
 interpret.py  running a kernel on the CPU, in one of Pallas's interpreters
+tuning.py     the choices that are measured on a GPU, which `tuned.json` holds
 hopper/       the kernels for NVIDIA Hopper GPUs
 tpu/          the kernels for TPUs
 

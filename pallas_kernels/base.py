@@ -20,6 +20,7 @@ import numpy as np
 from jax import Array
 
 from jmoe.pallas_kernels.interpret import Interpreter, PallasInterpreter
+from jmoe.pallas_kernels.tuning import Tuning
 
 BLOCK = 128  # The number of FP8 codes that share a scale, along one axis of a block.
 
@@ -210,12 +211,14 @@ class Target:
       num_cores: A GPU's streaming multiprocessors (SMs), if known.
       tile_n: The columns of a tile, in place of the kernel's own choice. This is for tuning.
       interpret: The value for Pallas's `interpret=`, or `None` to compile the kernel.
+      tuning: The choices of the GPU kernels that have any.
     """
 
     device_kind: str
     num_cores: int | None = None
     tile_n: int | None = None
     interpret: object = None
+    tuning: Tuning = ()
 
 
 GemmPair = tuple[Gemm, Gemm]

@@ -20,6 +20,7 @@ from jax.sharding import AbstractDevice
 
 from jmoe.activations import GLU
 from jmoe.pallas_kernels.interpret import Interpreter
+from jmoe.pallas_kernels.tuning import Tuning
 from jmoe.quant.formats import Format
 from jmoe.quant.operands import MaybeQuantized
 from jmoe.quant.recipes import Recipe
@@ -147,11 +148,13 @@ class BackendContext(NamedTuple):
       device: The device that the call is compiled for.
       is_named: Whether the user asked for this backend by name, and not for `"auto"`.
       interpreter: The settings of the Pallas interpreters, if kernels are to run in them.
+      tuning: The choices of the GPU kernels, if they are to replace the table of measured ones.
     """
 
     device: AbstractDevice
     is_named: bool
     interpreter: Interpreter | None = None
+    tuning: Tuning | None = None
 
 
 class Backend(abc.ABC):

@@ -34,6 +34,8 @@ NAMES = BACKENDS.keys()
 # Holds the settings of the Pallas interpreters, or None. It is part of jit's cache key, so that
 # nothing traced with the interpreters is reused without them.
 interpreter = jax.make_user_context(default_value=None)
+# In the same way, holds the choices that the tuner is trying in place of the measured ones.
+tuning = jax.make_user_context(default_value=None)
 
 
 class RefusedError(ValueError):
@@ -75,6 +77,7 @@ def create_candidates(requested: str, device: AbstractDevice) -> Candidates:
         names, context = list(BACKENDS), BackendContext(device, is_named=False)
     else:
         names, context = [requested], BackendContext(device, True, interpreter.value)
+    context = context._replace(tuning=tuning.value)
     return Candidates(requested, tuple((name, BACKENDS[name](context)) for name in names))
 
 

@@ -29,6 +29,7 @@ from jmoe.pallas_kernels.base import (
     TileSchedule,
     WgradOperands,
 )
+from jmoe.pallas_kernels.tuning import tuned
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.operands import MaybeQuantized, Operand, dequantize, format_of
 
@@ -211,7 +212,9 @@ class PallasGemm(GroupedGemm):
 def make_kernels(architecture: str, context: BackendContext) -> Kernels:
     """Returns the kernels in one folder of `pallas_kernels`, for the context's device."""
     num_cores = _INTERPRETED_CORES if context.interpreter else context.device.num_cores
-    return Kernels(architecture, Target(context.device.device_kind, num_cores), context.interpreter)
+    kind = context.device.device_kind
+    tuning = tuned(kind) if context.tuning is None else context.tuning
+    return Kernels(architecture, Target(kind, num_cores, tuning=tuning), context.interpreter)
 
 
 def decoding_tile_m(spec: ExpertsSpec, choices: tuple[int, ...]) -> int | None:
