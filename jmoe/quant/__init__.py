@@ -9,6 +9,7 @@ recipe gives a format to the experts' weights, activations and gradients.
 - `scales.py`: the kinds of scale.
 - `rounding.py`: `quantize`, from floats to codes and scales.
 - `array.py`: `QuantizedArray`, which holds codes and scales and turns them back into floats.
+- `fused.py`: the matrices that engines fuse, and the scale that they share.
 - `recipes.py`: `Recipe` and the named recipes.
 - `operands.py`: the forms in which a GEMM receives its operands.
 """

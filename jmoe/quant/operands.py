@@ -5,6 +5,7 @@ or floats that lie inside another array (`View`).
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from jax.typing import DTypeLike
 from jmoe.quant import array
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import Format
+from jmoe.quant.fused import FusedScale, fused_scale, shares_scale
 from jmoe.quant.rounding import encode, round_trip
 
 
@@ -24,10 +26,16 @@ class LazyQuantized:
     Attributes:
       master: The float weights `[E, N, K]`.
       format: The format to round them to.
+      partners: The other float weights of their fused set, if the format makes them share a scale.
     """
 
     master: jax.Array
     format: Format = dataclasses.field(metadata={"static": True})
+    partners: tuple[jax.Array, ...] = ()
+
+    @property
+    def scale(self) -> FusedScale:
+        return fused_scale([self.master, *self.partners], self.format)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -82,17 +90,34 @@ def quantize_lazily(weight: MaybeQuantized, format: Format | None) -> Operand:
     return LazyQuantized(weight, format)
 
 
+def quantize_fused_lazily(weights: Sequence[Operand], format: Format | None) -> list[Operand]:
+    """Like `quantize_lazily` for a fused set, of which some may have been marked already."""
+    if format is None:
+        return list(weights)
+    masters = [w.master if isinstance(w, LazyQuantized) else materialize(w) for w in weights]
+    floats = {i: w for i, w in enumerate(masters) if not isinstance(w, QuantizedArray)}
+
+    def mark(index: int) -> LazyQuantized:
+        partners = tuple(w for i, w in floats.items() if i != index and shares_scale(format))
+        return LazyQuantized(floats[index], format, partners)
+
+    return [mark(i) if i in floats else w for i, w in enumerate(masters)]
+
+
 def materialize(operand: Operand) -> MaybeQuantized:
     """Quantizes a `LazyQuantized` and copies a `View`. Other operands are returned as they are."""
     if isinstance(operand, View):
         return operand.copy()
-    return encode(operand.master, operand.format) if isinstance(operand, LazyQuantized) else operand
+    if isinstance(operand, LazyQuantized):
+        return encode(operand.master, operand.format, *operand.scale)
+    return operand
 
 
 def dequantize(operand: Operand, dtype: DTypeLike) -> jax.Array:
     """Returns the floats that any operand stands for, in `dtype`."""
     if isinstance(operand, LazyQuantized):
-        return round_trip(operand.master, operand.format, dtype)
+        static, amax = operand.scale
+        return round_trip(operand.master, operand.format, dtype, amax, static)
     x = materialize(operand)
     return array.dequantize(x, dtype) if isinstance(x, QuantizedArray) else x.astype(dtype)
 

@@ -142,10 +142,14 @@ def encode(
 
 
 def round_trip(
-    x: jax.Array, format: Format, dtype: DTypeLike, amax: jax.Array | None = None
+    x: jax.Array,
+    format: Format,
+    dtype: DTypeLike,
+    amax: jax.Array | None = None,
+    static: jax.Array | None = None,
 ) -> jax.Array:
     """Returns `x` quantized and then dequantized to `dtype`, without packing the codes between."""
-    scaled = divide_by_scales(x, format, amax=amax)
+    scaled = divide_by_scales(x, format, static, amax)
     codes = ELEMENTS[format.element].round(scaled.ratios)
     factors = scale_factors(scaled.scales, scaled.global_scale, format)
     return blocks.join(apply_scales(codes, factors, dtype), x.shape)

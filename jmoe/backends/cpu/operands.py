@@ -8,7 +8,7 @@ import numpy as np
 
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import Format
-from jmoe.quant.operands import LazyQuantized, Operand, View
+from jmoe.quant.operands import LazyQuantized, Operand, View, materialize
 
 # The names that cpu_kernels/ffi.cc knows.
 ELEMENTS = ("e4m3", "e5m2", "e2m1", "int4")
@@ -43,6 +43,8 @@ def describe(operand: Operand, dtype: np.dtype, rounding: Format | None = None) 
     `LazyQuantized`, or to `dtype`.
     """
     if isinstance(operand, LazyQuantized):
+        if operand.partners:  # The kernels choose each matrix's scales from that matrix alone.
+            return describe(materialize(operand), dtype)
         return describe(operand.master, dtype, operand.format)
     attributes: Attributes = {"columns": np.int64(operand.shape[-1])}
     if isinstance(operand, QuantizedArray):
