@@ -21,7 +21,7 @@ from jmoe.backends.grouped.permute import Permutation, take_or_zero
 from jmoe.backends.grouped.quantizer import Quantizer, dgrad_weight_format, wgrad_formats
 from jmoe.backends.xla.gemm import XlaGemm
 from jmoe.pallas_kernels.api import RowSum
-from jmoe.quant.operands import MaybeQuantized, dequantize, quantize_lazily
+from jmoe.quant.operands import MaybeQuantized, dequantize, quantize_fused_lazily, quantize_lazily
 from jmoe.weights import BIASES, MATRICES, ExpertWeights
 
 
@@ -77,7 +77,7 @@ def input_gradient(
     quantizer, recipe = Quantizer(spec.amax_axes), spec.recipe
     return _or_xla(gemm, spec, "dgrad_combine").dgrad_combine(
         [quantizer.rows(d, recipe.gradients, perm, slot_experts=slot_experts) for d in cotangents],
-        [quantize_lazily(w, dgrad_weight_format(recipe)) for w in weights],
+        quantize_fused_lazily(weights, dgrad_weight_format(recipe)),
         perm,
         spec.dtype,
     )

@@ -16,7 +16,13 @@ from jmoe.backends.grouped.base import BiasAndWeight, Epilogue, GroupedGemm, Sta
 from jmoe.backends.grouped.permute import Permutation, permute, take_or_zero
 from jmoe.backends.grouped.quantizer import Quantizer
 from jmoe.quant.formats import is_per_tensor
-from jmoe.quant.operands import MaybeQuantized, Operand, View, quantize_lazily
+from jmoe.quant.operands import (
+    MaybeQuantized,
+    Operand,
+    View,
+    quantize_fused_lazily,
+    quantize_lazily,
+)
 from jmoe.routing.protocol import Routing
 from jmoe.weights import ExpertWeights, matrices
 
@@ -177,8 +183,9 @@ def _gate_up_stage(
 
     format = spec.recipe.activations
     is_by_row = format and not is_per_tensor(format) and weights.hidden_scale is None
+    inputs = [forward_weight(gemm, spec, getattr(weights, name)) for name in input_names(weights)]
     return Stage(
-        [forward_weight(gemm, spec, getattr(weights, name)) for name in input_names(weights)],
+        quantize_fused_lazily(inputs, spec.recipe.weights),
         Epilogue(
             epilogue, routing.row_weights, input_biases(weights), format if is_by_row else None
         ),
