@@ -14,12 +14,13 @@ from jmoe.ops import moe
 from jmoe.ops.calibration import Activations, expert_sets, observe
 from jmoe.quant.elements import ELEMENTS
 from jmoe.quant.formats import Format, has_global_scale, is_per_tensor
+from jmoe.quant.fused import fused_scale
 from jmoe.quant.operands import materialize, quantize_lazily
 from jmoe.quant.recipes import RECIPES, Recipe, RecipeLike, as_recipe
 from jmoe.quant.rounding import divide_by_scales
 from jmoe.utils.debugging import as_one_operation
 from jmoe.utils.tracing import standard_promotion
-from jmoe.weights import ExpertWeights, change_recipe, dequantize_weights, matrices
+from jmoe.weights import ExpertWeights, change_recipe, dequantize_weights, fused_matrices, matrices
 
 # Rounding a scale to float32 can put a block's largest value this far past the largest code.
 _SLACK = 1 + 2**-20
@@ -157,9 +158,12 @@ def _count_losses(recipe: Recipe, weights: ExpertWeights, activations: Activatio
     """Counts the clipped, the flushed and all quantized values of one set of experts, as `[3]`."""
     counts = np.zeros(3, np.int64)
     if recipe.weights is not None:
-        for expert in (matrix for w in matrices(weights).values() for matrix in np.asarray(w)):
-            clipped, flushed = _clipped_and_flushed(expert, recipe.weights, None, None)
-            counts += (int(clipped), int(flushed), expert.size)
+        for fused in fused_matrices(weights):
+            for expert in zip(*map(np.asarray, fused.values()), strict=True):
+                scale = _fused_scale(expert, recipe.weights)
+                for matrix in expert:
+                    clipped, flushed = _clipped_and_flushed(matrix, recipe.weights, *scale)
+                    counts += (int(clipped), int(flushed), matrix.size)
     if recipe.activations is not None:
         # The tokens form one group, 0. Those without an expert are zeros, and are left out as 1.
         groups = np.where(np.any(activations.x != 0, axis=1), 0, 1)
@@ -202,6 +206,9 @@ def _count_row_losses(
     scales = None if static is None else np.asarray(static)[groups]
     clipped, flushed = _clipped_and_flushed(rows[:, None], format, scales, amax)
     return int(clipped), int(flushed), rows.size
+
+
+_fused_scale = jax.jit(standard_promotion()(fused_scale), static_argnums=1)
 
 
 @as_one_operation(1)

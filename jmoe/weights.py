@@ -10,9 +10,10 @@ from jax.typing import DTypeLike
 
 from jmoe.activations import Activation, is_gated
 from jmoe.quant.array import QuantizedArray
+from jmoe.quant.fused import fused_set, quantize_fused
 from jmoe.quant.operands import MaybeQuantized
 from jmoe.quant.recipes import Recipe
-from jmoe.quant.rounding import check_static_scale, quantize
+from jmoe.quant.rounding import check_static_scale
 from jmoe.utils.checks import check_array, check_float_dtype, check_floats, known_values
 from jmoe.utils.display import brief_repr
 from jmoe.utils.tracing import standard_promotion
@@ -67,6 +68,14 @@ class ExpertWeights:
 def matrices(weights: ExpertWeights) -> dict[str, MaybeQuantized]:
     """Returns the matrices that are present, by name."""
     return {name: w for name in MATRICES if (w := getattr(weights, name)) is not None}
+
+
+def fused_matrices(weights: ExpertWeights) -> list[dict[str, MaybeQuantized]]:
+    """Returns the matrices that are present, by name, in one dict for each fused set."""
+    sets: dict[tuple[str, ...], dict[str, MaybeQuantized]] = {}
+    for name, w in matrices(weights).items():
+        sets.setdefault(fused_set(name), {})[name] = w
+    return list(sets.values())
 
 
 def float_fields(weights: ExpertWeights) -> frozenset[str]:
@@ -170,8 +179,10 @@ def quantize_weights(weights: ExpertWeights, recipe: Recipe) -> ExpertWeights:
         raise ValueError(
             f"recipe '{recipe}' has no format for weights; pass one that has, such as 'fp8_block'"
         )
-    floats = {n: w for n, w in matrices(weights).items() if not isinstance(w, QuantizedArray)}
-    changes: dict[str, Any] = {name: quantize(w, format) for name, w in floats.items()}
+    changes: dict[str, Any] = {}
+    for fused in fused_matrices(weights):
+        if floats := {n: w for n, w in fused.items() if not isinstance(w, QuantizedArray)}:
+            changes |= zip(floats, quantize_fused(list(floats.values()), format), strict=True)
     return dataclasses.replace(weights, **changes)
 
 

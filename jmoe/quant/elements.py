@@ -100,6 +100,7 @@ def _e2m1_from_nibbles(nibbles: jax.Array) -> jax.Array:
     return jnp.where(nibbles >= 8, -size, size)
 
 
+FP8_ELEMENTS = ("e4m3", "e5m2")
 ELEMENTS = {
     "e4m3": Element(jnp.float8_e4m3fn, -448, 448, target=448, step=2**-9, mantissa_bits=3),
     "e5m2": Element(jnp.float8_e5m2, -57344, 57344, target=57344, step=2**-16, mantissa_bits=2),

@@ -4,7 +4,7 @@ import dataclasses
 
 from jmoe.quant import formats
 from jmoe.quant.array import check_format
-from jmoe.quant.elements import ELEMENTS
+from jmoe.quant.elements import FP8_ELEMENTS
 from jmoe.quant.formats import Format
 from jmoe.utils.checks import check_choice
 from jmoe.utils.display import brief_repr
@@ -50,7 +50,7 @@ class Recipe:
                     f"{name}='{format}' has blocks that span several tokens; use blocks of one "
                     "row, such as FP8_TILE, or FP8_TENSOR"
                 )
-            is_fp8 = ELEMENTS[format.element].per_byte == 1 and not formats.has_global_scale(format)
+            is_fp8 = format.element in FP8_ELEMENTS and not formats.has_global_scale(format)
             if self.gradients is not None and not is_fp8:
                 raise ValueError(
                     f"{name}='{format}' cannot take part in a quantized backward pass, which needs "

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from jmoe.activations import GLU, Activation
 from jmoe.quant import QuantizedArray, Recipe
+from jmoe.quant.fused import fused_set
 from jmoe.quant.recipes import RecipeLike, as_recipe
 from jmoe.reference.linear import Linear, as_floats, round_both_ways, round_to
 from jmoe.routing.protocol import Routing
@@ -91,6 +92,7 @@ def _fused_moe(
     static = None if weights.input_scale is None else weights.input_scale.max()
     # A token is quantized once for all of its experts, and so is the cotangent of its output.
     tokens = round_both_ways(recipe.activations, None, tokens, static)
+    masters = [n for n, w in matrices(weights).items() if not isinstance(w, QuantizedArray)]
 
     def gemm(name: str, expert: _Expert, rows: jax.Array, factor: jax.Array) -> jax.Array:
         """Returns `factor * (rows @ expert[name].T)`, rounded as the recipe prescribes."""
@@ -98,7 +100,9 @@ def _fused_moe(
         linear = Linear(
             recipe, dtype, is_frozen, rounds_input=is_down, rounds_cotangent=not is_down
         )
-        return linear(rows, expert[name], factor, expert.get("hidden_scale") if is_down else None)
+        static = expert.get("hidden_scale") if is_down else None
+        partner = next((expert[n] for n in fused_set(name) if n != name and n in masters), None)
+        return linear(rows, expert[name], factor, static, partner)
 
     def add_expert(y: jax.Array, step: tuple[jax.Array, _Expert]) -> tuple[jax.Array, None]:
         """Adds one expert's weighted outputs to the rows of its tokens in `y [T, H]`."""

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jmoe.quant import Format, QuantizedArray, Recipe
 from jmoe.quant.recipes import formats_of
-from jmoe.reference.rounding import decode, fake_quantize
+from jmoe.reference.rounding import decode, fake_quantize, round_weights
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -43,6 +43,15 @@ def rounded(x: jax.Array, format: Format | None, scale: jax.Array | None = None)
 
 def _on_host(format: Format, x: np.ndarray, scale: np.ndarray | None) -> np.ndarray:
     return fake_quantize(x, format, scale=scale)
+
+
+def rounded_weights(w: jax.Array, partner: jax.Array | None, format: Format | None) -> jax.Array:
+    """Rounds a matrix of weights to a format, if there is one, as `round_weights` does."""
+    if format is None:
+        return w
+
+    function = functools.partial(round_weights, format=format)
+    return jax.pure_callback(function, jax.ShapeDtypeStruct(w.shape, jnp.float32), w, partner)
 
 
 def rounded_rows(x: jax.Array, format: Format | None, scale: jax.Array | None = None) -> jax.Array:
@@ -88,7 +97,12 @@ class Linear:
     rounds_cotangent: bool
 
     def __call__(
-        self, x: jax.Array, w: jax.Array, factor: jax.Array, scale: jax.Array | None = None
+        self,
+        x: jax.Array,
+        w: jax.Array,
+        factor: jax.Array,
+        scale: jax.Array | None = None,
+        partner: jax.Array | None = None,
     ) -> jax.Array:
         """Returns `factor * (x @ w.T)` as `[M, N]`.
 
@@ -97,10 +111,11 @@ class Linear:
           w: The expert's matrix, `[N, K]`.
           factor: `[M, 1]`, the routing weights or ones.
           scale: The static scale of `x`, if it has one.
+          partner: The float matrix that an engine fuses with `w`, if there is one.
         """
         if not formats_of(self.recipe):
             return factor * matmul(x, round_to(w, self.dtype).T)
-        return _quantized(self, x, w, factor, scale)
+        return _quantized(self, x, w, factor, scale, partner)
 
 
 class _Residuals(NamedTuple):
@@ -111,6 +126,7 @@ class _Residuals(NamedTuple):
     x_rounded: jax.Array
     w_rounded: jax.Array
     factor: jax.Array
+    partner: jax.Array | None
 
 
 def _transposed(format: Format | None) -> Format | None:
@@ -118,27 +134,36 @@ def _transposed(format: Format | None) -> Format | None:
 
 
 def _forward(
-    linear: Linear, x: jax.Array, w: jax.Array, factor: jax.Array, scale: jax.Array | None
+    linear: Linear,
+    x: jax.Array,
+    w: jax.Array,
+    factor: jax.Array,
+    scale: jax.Array | None,
+    partner: jax.Array | None,
 ) -> tuple[jax.Array, _Residuals]:
     x_rounded = rounded_rows(x, linear.recipe.activations if linear.rounds_input else None, scale)
-    w_rounded = rounded(w, None if linear.is_frozen else linear.recipe.weights)
-    return factor * matmul(x_rounded, w_rounded.T), _Residuals(x, w, x_rounded, w_rounded, factor)
+    w_rounded = rounded_weights(w, partner, None if linear.is_frozen else linear.recipe.weights)
+    residuals = _Residuals(x, w, x_rounded, w_rounded, factor, partner)
+    return factor * matmul(x_rounded, w_rounded.T), residuals
 
 
 def _backward(
     linear: Linear, residuals: _Residuals, dy: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array, None]:
-    """Returns the gradients of `x`, `w`, `factor` and `scale`, which has none."""
-    (x, w, x_rounded, w_rounded, factor), recipe = residuals, linear.recipe
+) -> tuple[jax.Array, jax.Array, jax.Array, None, None]:
+    """Returns the gradients of `x`, `w` and `factor`. `scale` and `partner` have none."""
+    (x, w, x_rounded, w_rounded, factor, partner), recipe = residuals, linear.recipe
     if recipe.gradients is None:  # The straight-through estimator.
         unweighted_dx, x = matmul(dy, w_rounded), x_rounded
         dw = matmul(dy.T, factor * x)
     else:  # Each operand is rounded with its blocks along the contraction axis of its GEMM.
         dy_rounded = rounded_rows(dy, recipe.gradients if linear.rounds_cotangent else None)
-        w_by_column = w if linear.is_frozen else rounded(w, _transposed(recipe.weights))
+        w_by_column = rounded_weights(
+            w, partner, None if linear.is_frozen else _transposed(recipe.weights)
+        )
         unweighted_dx = matmul(dy_rounded, w_by_column)
         dw = matmul(rounded(dy.T, recipe.gradients), rounded((factor * x).T, recipe.activations).T)
-    return factor * unweighted_dx, dw, jnp.sum(x * unweighted_dx, axis=1, keepdims=True), None
+    d_factor = jnp.sum(x * unweighted_dx, axis=1, keepdims=True)
+    return factor * unweighted_dx, dw, d_factor, None, None
 
 
 _quantized = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(0,))

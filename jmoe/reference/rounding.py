@@ -33,8 +33,29 @@ def fake_quantize(x: ArrayLike, format: Format, *, scale: ArrayLike | None = Non
       >>> jmoe.reference.fake_quantize([[6.0, 2.9, -0.4, 0.1]], jmoe.quant.MXFP4).tolist()
       [[6.0, 3.0, -0.5, 0.0]]
     """
-    values = np.asarray(x).astype(np.float32)
     static = None if scale is None else np.asarray(scale, np.float32)[..., None, None]
+    return _round(np.asarray(x).astype(np.float32), format, static)
+
+
+def round_weights(w: ArrayLike, partner: ArrayLike | None, format: Format) -> np.ndarray:
+    """Rounds a float32 matrix of a layer, which an engine may fuse with a `partner`.
+
+    A scale that covers a whole matrix is that of the fused one. A global scale is rounded as a
+    checkpoint that stores its reciprocal would round it.
+    """
+    w = np.asarray(w)
+    fused = [w] if partner is None else [w, np.asarray(partner)]
+    if format.scale == "e4m3":
+        with np.errstate(all="ignore"):
+            maxima = np.concatenate([_block_maxima(each, format) for each in fused])
+            _, outer = _scales(maxima, format, None)
+        return _round(w, format, _ONE / (_ONE / outer))
+    if format.block == (None, None):
+        return _round(np.concatenate(fused), format, None)[: len(w)]
+    return _round(w, format, None)
+
+
+def _round(values: np.ndarray, format: Format, static: np.ndarray | None) -> np.ndarray:
     if values.size == 0:
         return values
     with np.errstate(all="ignore"):
@@ -56,12 +77,20 @@ def decode(q: QuantizedArray) -> np.ndarray:
         nibbles = np.stack([codes & 15, codes >> 4], axis=-1).reshape(*codes.shape[:-1], -1)
         is_int = q.format.element == "int4"
         codes = nibbles.astype(int) - 8 if is_int else nibbles.view(ml_dtypes.float4_e2m1fn)
-    if q.format.scale.startswith("ue8m0"):
+    if q.format.scale in ("ue8m0", "ue8m0_floor"):
         scales = np.where(scales == 255, np.nan, 2 ** (scales - 127))
+    elif q.format.scale not in ("float32", "e4m3"):
+        raise _unknown_scale(q.format)
     if q.global_scale is not None:
         scales = scales * np.asarray(q.global_scale)
     values = codes[..., : q.shape[-1]].astype(np.float64) * _expand(scales, q.shape, q.format)
     return values.astype(np.float32)
+
+
+def _unknown_scale(format: Format) -> ValueError:
+    return ValueError(
+        f"jmoe.reference has no formula for scale={format.scale!r}; add one to its rounding.py"
+    )
 
 
 def _block_index(shape: tuple[int, ...], format: Format, axis: int) -> np.ndarray:
@@ -107,7 +136,9 @@ def _scales(amax: np.ndarray, format: Format, static: np.ndarray | None) -> list
     amax64 = amax.astype(np.float64)
     if format.scale == "ue8m0":
         exponent = np.ceil(np.log2(amax64 / target))
-    else:
+    elif format.scale == "ue8m0_floor":
         exponent = np.floor(np.log2(amax64)) - np.floor(np.log2(target))
+    else:
+        raise _unknown_scale(format)
     normal = np.maximum(exponent, -126)
     return [np.where(exponent < normal, 0.5, 1).astype("f4"), (2**normal).astype("f4")]

@@ -71,7 +71,10 @@ def test_four_bit_recipes_are_straight_through(recipe):
         return value + (rounded.reshape(value.shape) - exact)
 
     def dense(x, routing, weights):
-        w = jax.tree.map(lambda w: through(w, formats.weights), weights)
+        # An engine holds gate and up as one matrix.
+        fused = through(jnp.concatenate([weights.gate, weights.up], axis=1), formats.weights)
+        gate, up = jnp.split(fused, 2, axis=1)
+        w = jmoe.ExpertWeights(gate=gate, up=up, down=through(weights.down, formats.weights))
         x = through(x, formats.activations, by_row=True)
         hidden = jax.nn.silu(jnp.einsum("th,eih->tei", x, w.gate)) * jnp.einsum(
             "th,eih->tei", x, w.up
@@ -84,6 +87,34 @@ def test_four_bit_recipes_are_straight_through(recipe):
 
     actual = jax.jit(with_gradients(jmoe.fused_moe, recipe=recipe))(*ARGUMENTS)
     assert_close(actual, jax.jit(with_gradients(dense))(x, routing, weights, cotangent), 5e-3)
+
+
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        Recipe(quant.FP8_TENSOR, gradients=quant.FP8_CHANNEL),
+        Recipe(quant.NVFP4),
+        rare(Recipe(Format("int4", (None, None), "ue8m0"))),
+    ],
+    ids=str,
+)
+def test_both_passes_round_gate_and_up_as_one_matrix(recipe, backend):
+    weights = random_weights(3, 16, 48)
+    gate = weights.gate * np.float32([3.3, 0.3, 1])[:, None, None]
+    weights = jmoe.ExpertWeights(gate=gate, up=weights.up, down=weights.down)
+    fused = reference.fake_quantize(np.concatenate([gate, weights.up], axis=1), recipe.weights)
+    down = reference.fake_quantize(weights.down, recipe.weights)
+    rounded = jmoe.ExpertWeights(gate=fused[:, :16], up=fused[:, 16:], down=down)
+
+    def run(function, weights, **keywords):
+        arguments = X, random_routing(40, 3, 2), weights, normal(40, 48, seed=1)
+        return jax.jit(with_gradients(function, **keywords))(*arguments)
+
+    expected = run(reference.fused_moe, rounded, recipe=Recipe(gradients=recipe.gradients))
+    assert_close(run(jmoe.fused_moe, weights, recipe=recipe, backend=backend), expected, 1e-4)
+    if backend == "xla":
+        assert_close(run(reference.fused_moe, weights, recipe=recipe), expected, 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,9 @@ from helpers import normal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jmoe import quant
-from jmoe.quant import Format, QuantizedArray, Recipe, quantize
+from jmoe import quant, reference
+from jmoe.quant import Format, QuantizedArray, Recipe, elements, quantize
+from jmoe.quant.scales import SCALE_KINDS
 from jmoe.reference import fake_quantize
 
 pytestmark = pytest.mark.newest
@@ -186,3 +187,19 @@ def test_rows_that_are_sharded_over_an_explicit_axis_stay_so():
     rounded = quant.quantize(jax.device_put(x, by_row), quant.FP8_BLOCK).dequantize()
     assert rounded.sharding.is_equivalent_to(by_row, 2)
     np.testing.assert_array_equal(rounded, quant.quantize(x, quant.FP8_BLOCK).dequantize())
+
+
+def test_a_byte_for_each_code_does_not_make_a_format_fp8(monkeypatch):
+    int8 = elements.Element(jnp.int8, -127, 127, target=127, step=1, mantissa_bits=7)
+    monkeypatch.setitem(elements.ELEMENTS, "int8", int8)
+    with pytest.raises(ValueError, match=r"weights='int8 1x32' cannot take part .* needs FP8"):
+        quant.Recipe(quant.Format("int8", (1, 32)), gradients=quant.FP8_TILE)
+
+
+def test_the_reference_refuses_a_kind_of_scale_that_it_does_not_know(monkeypatch):
+    monkeypatch.setitem(SCALE_KINDS, "ue8m0_nearest", SCALE_KINDS["ue8m0"])
+    format, x = quant.Format("e4m3", (1, 32), "ue8m0_nearest"), np.ones((1, 32), np.float32)
+    with pytest.raises(ValueError, match="no formula for scale='ue8m0_nearest'"):
+        reference.fake_quantize(x, format)
+    with pytest.raises(ValueError, match="no formula for scale='ue8m0_nearest'"):
+        reference.rounding.decode(quant.quantize(x, format))

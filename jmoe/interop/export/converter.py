@@ -12,9 +12,10 @@ from jmoe.interop.export.roles import RoleMatcher, TensorRole
 from jmoe.interop.export.targets import choose_scheme
 from jmoe.interop.family import FAMILIES
 from jmoe.interop.mapping.slices import make_slice
-from jmoe.interop.mapping.write import check_finite, quantize_together
+from jmoe.interop.mapping.write import check_finite
 from jmoe.interop.pytorch.arrays import AnyArray, as_same_kind, is_torch, replicated, torch_to_jax
 from jmoe.quant.formats import takes_static_scale
+from jmoe.quant.fused import quantize_fused
 from jmoe.utils.checks import FLOAT_DTYPES
 from jmoe.weights import MATRICES
 
@@ -146,7 +147,7 @@ class Converter:
         """Quantizes one matrix, or gate and up together, and yields the codes and scales."""
         floats = [self._as_checked_matrix(name, tensor) for name, tensor in matrices.items()]
         for (name, tensor), q in zip(
-            matrices.items(), quantize_together(floats, self._format), strict=True
+            matrices.items(), quantize_fused(floats, self._format), strict=True
         ):
             # Wait for JAX, which may still be reading memory that the caller is free to reuse.
             for suffix, array in jax.block_until_ready(self.scheme.tensors(q)).items():

@@ -1,7 +1,7 @@
 """Works out how a model's tensors must change to hold the arrays of a `jmoe.MoE`."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,9 @@ from jmoe.interop.mapping.slices import LazyArray
 from jmoe.nn.layer import MoE
 from jmoe.nn.parts import read_weights
 from jmoe.nn.placement import by_expert
-from jmoe.quant import blocks
 from jmoe.quant.array import QuantizedArray
-from jmoe.quant.formats import Format, takes_static_scale
-from jmoe.quant.rounding import quantize, static_scale
+from jmoe.quant.formats import Format
+from jmoe.quant.fused import quantize_fused
 
 # The fields of `MoEConfig` that may differ between a layer and the model that it is saved into.
 _TRAINING_ONLY = ("capacity_factor", "input_jitter")
@@ -59,19 +58,6 @@ def changed_tensors(stored: StoredLayer, layer: MoE) -> dict[str, np.ndarray]:
         if lazy.exact:
             _check_not_overwritten(lazy, array, changed)
     return changed
-
-
-def quantize_together(matrices: Sequence[jax.Array], format: Format) -> list[QuantizedArray]:
-    """Quantizes matrices `[..., N, K]` that must share any scale that covers a whole matrix.
-
-    Inference engines fuse an expert's gate and up into one matrix, with one per-tensor scale or one
-    NVFP4 global scale. In the other formats, the matrices are quantized independently.
-    """
-    scale = None
-    if takes_static_scale(format):
-        largest = [blocks.largest_magnitude(jnp.asarray(w), (-2, -1)) for w in matrices]
-        scale = static_scale(jnp.stack(largest).max(axis=0), format)
-    return [quantize(w, format, scale=scale) for w in matrices]
 
 
 def check_finite(name: str, array: jax.Array | np.ndarray) -> None:
@@ -153,7 +139,7 @@ def _quantize_each_expert(matrices: Arrays, format: Format) -> Arrays:
     for of_one_expert in zip(*matrices.values(), strict=True):
         for path, w in zip(matrices, of_one_expert, strict=True):
             check_finite(path, w)
-        experts.append(jax.device_get(quantize_together(of_one_expert, format)))
+        experts.append(jax.device_get(quantize_fused(of_one_expert, format)))
     stacked = jax.tree.map(lambda *parts: np.stack(parts), *experts)
     return dict(zip(matrices, stacked, strict=True))
 

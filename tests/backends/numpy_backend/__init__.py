@@ -13,8 +13,8 @@ import numpy as np
 
 from jmoe.activations import GLU
 from jmoe.backends.base import Backend, Gradients, Residuals
-from jmoe.quant.operands import dequantize, materialize, quantize_lazily
-from jmoe.weights import BIASES, matrices
+from jmoe.quant.operands import dequantize, quantize_fused_lazily
+from jmoe.weights import BIASES, fused_matrices
 
 
 def create(context):
@@ -56,8 +56,11 @@ class NumpyBackend(Backend):
 def _as_floats(spec, weights):
     """Returns the arrays by name, with the matrices rounded as the recipe says."""
     rounded = {
-        name: dequantize(quantize_lazily(materialize(w), spec.recipe.weights), spec.dtype)
-        for name, w in matrices(weights).items()
+        name: dequantize(w, spec.dtype)
+        for fused in fused_matrices(weights)
+        for name, w in zip(
+            fused, quantize_fused_lazily(list(fused.values()), spec.recipe.weights), strict=True
+        )
     }
     return rounded | {name: b for name in BIASES if (b := getattr(weights, name)) is not None}
 
