@@ -82,6 +82,7 @@ test-install: .venv-build/ready
 include .ci/cpu_kernels.mk
 
 benchmark-hopper: .venv-hopper/ready
+	JAX_PLATFORMS=cpu .venv-hopper/bin/python -m benchmarks.gpu.traffic
 	JAX_PLATFORMS=cpu .venv-hopper/bin/python -m benchmarks.gpu.memory
 	JAX_PLATFORMS=cpu .venv-hopper/bin/python -m benchmarks.parallel.deepseek_v3 gpu
 
