@@ -1,8 +1,11 @@
 """`Placement`, the expert in each slot of each rank, with its file format and its checks."""
 
+import contextlib
 import dataclasses
+import glob
 import json
 import os
+import reprlib
 import uuid
 from pathlib import Path
 from typing import Any
@@ -12,6 +15,9 @@ from numpy.typing import ArrayLike
 
 _FORMAT, _VERSION = "jmoe.placement", 1
 _FIELDS = ("num_experts", "num_ranks", "slot_experts")
+_LARGEST_COUNT = 2**20  # Of experts, ranks or slots.
+_MOST_BYTES, _MOST_BRACKETS = 16_000_000, 64
+_DRAFT_SECONDS = 600
 _RANKS_AT_EACH_END = 16  # A printed placement shows this many of its first and of its last ranks.
 
 
@@ -125,6 +131,7 @@ class Placement:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+        _remove_old_drafts(path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Placement":
@@ -142,6 +149,10 @@ class Placement:
         record = _read_record(Path(path))
         if absent := [name for name in _FIELDS if name not in record]:
             raise _damaged(path, f"it has no {absent[0]!r}")
+        slots = record["slot_experts"]
+        # NumPy would take true for 1, and would pad every entry to the length of a long string.
+        if not (isinstance(slots, list) and all(type(expert) is int for expert in slots)):
+            raise _damaged(path, "slot_experts has dtypes other than int, or is no flat list")
         try:
             return cls(**{name: record[name] for name in _FIELDS})
         except (TypeError, ValueError) as error:
@@ -183,10 +194,14 @@ def by_rank(placement: Placement) -> np.ndarray:
 
 
 def check_counts(**counts: object) -> None:
-    """Raises ValueError unless every keyword argument is a positive integer."""
+    """Raises ValueError unless every keyword argument is a positive integer within the limit."""
     for name, value in counts.items():
         if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
-            raise ValueError(f"{name}={value!r} must be an integer of at least 1")
+            raise ValueError(f"{name}={reprlib.repr(value)} must be an integer of at least 1")
+        if value > _LARGEST_COUNT:
+            raise ValueError(
+                f"{name} is over the limit of {_LARGEST_COUNT:,}; check that it is meant"
+            )
 
 
 def as_load(load: ArrayLike, num_experts: int | None = None) -> np.ndarray:
@@ -216,6 +231,7 @@ def _check_slot_experts(slot_experts: np.ndarray, num_experts: int, num_ranks: i
             f"slot_experts has shape {list(slot_experts.shape)}; expected a flat list with "
             f"equally many slots for each of the {num_ranks} ranks"
         )
+    check_counts(num_slots=slot_experts.size)
     if slot_experts.dtype.kind not in "iu":
         raise TypeError(
             f"slot_experts has dtype {slot_experts.dtype}; use an integer dtype such as int32"
@@ -235,20 +251,36 @@ def _check_slot_experts(slot_experts: np.ndarray, num_experts: int, num_ranks: i
         raise ValueError("every rank is dead; a placement needs at least one live rank")
 
 
+def _remove_old_drafts(path: Path) -> None:
+    """Removes the drafts of writers that were killed. A recent one may be another host's."""
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 32}"):
+        with contextlib.suppress(OSError):
+            if draft.stat().st_mtime < path.stat().st_mtime - _DRAFT_SECONDS:
+                draft.unlink()
+
+
 def _read_record(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        data = file.read(_MOST_BYTES + 1)
+    if len(data) > _MOST_BYTES:
+        raise _damaged(path, f"it is over the limit of {_MOST_BYTES:,} bytes")
+    if sum(map(data.count, b"[{")) > _MOST_BRACKETS:
+        raise _damaged(path, f"it is over the limit of {_MOST_BRACKETS} lists and objects")
+    if data.count(b",") > 2 * _LARGEST_COUNT:
+        raise _damaged(path, f"it is over the limit of {_LARGEST_COUNT:,} slots")
     try:
-        record = json.loads(path.read_text(encoding="utf-8"))
+        record = json.loads(data.decode("utf-8"))
     except ValueError as error:
         raise _damaged(path, error) from error
     if not isinstance(record, dict) or record.get("format") != _FORMAT:
         raise ValueError(f"{path} is not a placement; pass a file that Placement.save wrote")
     version = record.get("version")
     if type(version) is not int or version < 1:
-        raise _damaged(path, f"its version is {version!r}")
+        raise _damaged(path, f"its version is {reprlib.repr(version)}")
     if version > _VERSION:
         raise ValueError(
-            f"{path} is a placement of version {version}, and this jmoe reads up to version "
-            f"{_VERSION}; upgrade jmoe"
+            f"{path} is a placement of version {reprlib.repr(version)}, and this jmoe reads up to "
+            f"version {_VERSION}; upgrade jmoe"
         )
     return record
 

@@ -1,6 +1,7 @@
 """What a low-precision format is: an element type, a block shape and a kind of scale."""
 
 import dataclasses
+import reprlib
 from typing import Literal
 
 from jmoe.quant.elements import ELEMENTS
@@ -38,8 +39,8 @@ class Format:
         is_pair = isinstance(self.block, tuple | list) and len(self.block) == 2
         if not is_pair or not all(n is None or (type(n) is int and n > 0) for n in self.block):
             raise ValueError(
-                f"block={self.block!r} must be a pair (rows, columns) of positive integers, "
-                "with None for a whole axis, such as (1, 128)"
+                f"block={reprlib.repr(self.block)} must be a pair (rows, columns) of positive "
+                "integers, with None for a whole axis, such as (1, 128)"
             )
         object.__setattr__(self, "block", tuple(self.block))
 

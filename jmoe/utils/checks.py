@@ -43,7 +43,10 @@ def check_count(name: str, value: object, minimum: int = 1) -> None:
 
 def check_positive(name: str, value: object, *, or_zero: bool = False) -> None:
     """Requires a finite Python number above zero or, with `or_zero`, at least zero."""
-    number = float(value) if isinstance(value, numbers.Real) else math.nan
+    try:
+        number = float(value) if isinstance(value, numbers.Real) else math.nan
+    except OverflowError:
+        number = math.inf
     if not (0 < number < math.inf or (or_zero and number == 0)):
         bound = "zero or more" if or_zero else "above zero"
         raise ValueError(f"{name}={value!r} must be a finite Python number, {bound}")

@@ -22,6 +22,8 @@ from jmoe.parallel.placement import Placement, as_load, by_rank, check_counts
 _PRECISION = 1e-4
 # How much busier than a fresh plan's the busiest rank may stay, so that fewer experts move.
 _SLACK = 0.015
+# The search takes time and memory in proportion to the square of the slots, or more.
+_MOST_SLOTS = 4096
 
 
 def plan_placement(
@@ -59,7 +61,7 @@ def plan_placement(
 
     Raises:
       ValueError: If a load is negative or not finite, if the sizes do not divide or do not match
-        `previous`, or if the live ranks have fewer than E slots.
+        `previous`, if the live ranks have fewer than E slots, or if there are over 4,096 slots.
 
     Example:
       >>> load = [60, 20, 20, 20]
@@ -224,6 +226,12 @@ def _check_sizes(
     check_counts(
         num_ranks=num_ranks, num_slots=num_slots, num_groups=num_groups, num_nodes=num_nodes
     )
+    if (size := max(num_experts, num_ranks, num_slots)) > _MOST_SLOTS:
+        name = {num_experts: "len(load)", num_ranks: "num_ranks", num_slots: "num_slots"}[size]
+        raise ValueError(
+            f"{name}={size} is over the planner's limit of {_MOST_SLOTS:,}; "
+            "build a Placement from a table of your own"
+        )
     if num_slots % num_ranks:
         enough = -(-max(num_slots, num_experts) // num_ranks) * num_ranks
         raise ValueError(

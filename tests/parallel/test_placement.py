@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jmoe.parallel import Placement
+from jmoe.parallel import Placement, plan_placement
 
 TABLE = [0, 1, -1, -1, 0, 3]
 
@@ -110,3 +110,23 @@ def test_refuses_a_damaged_or_newer_file(placement, tmp_path, old, new, message)
     path.write_bytes(path.read_bytes().replace(old, new))
     with pytest.raises(ValueError, match=f"layer.json.*{message}"):
         Placement.load(path)
+
+
+def test_sizes_past_the_limits_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="num_experts is over the limit of 1,048,576"):
+        Placement([0], num_experts=10**12, num_ranks=1)
+    with pytest.raises(ValueError, match="num_slots=8192 is over the planner's limit of 4,096"):
+        plan_placement([1, 2], num_ranks=2, num_slots=8192)
+    for text, limit in (("[" * 10**5, "64 lists"), (" " * (16 * 10**6 + 1), "16,000,000 bytes")):
+        (tmp_path / "file").write_text(text)
+        with pytest.raises(ValueError, match=f"over the limit of {limit}"):
+            Placement.load(tmp_path / "file")
+
+
+def test_saving_removes_the_draft_of_a_writer_that_died_long_ago(tmp_path):
+    old, recent = (tmp_path / f".file.{digit * 32}" for digit in "01")
+    old.touch()
+    recent.touch()
+    os.utime(old, (0, 0))
+    Placement([0], num_experts=1, num_ranks=1).save(tmp_path / "file")
+    assert set(tmp_path.iterdir()) == {recent, tmp_path / "file"}
