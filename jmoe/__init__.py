@@ -29,6 +29,7 @@ from types import ModuleType
 from jmoe import interop, parallel, quant, reference, routing
 from jmoe.activations import GLU
 from jmoe.config import MoEConfig
+from jmoe.nn.grid import round_to_grid
 from jmoe.nn.layer import MoE
 from jmoe.nn.parts import FrozenWeight, SelectionBias
 from jmoe.nn.placement import by_expert, by_slot
@@ -62,6 +63,7 @@ __all__ = [
     "quant",
     "quantization_report",
     "reference",
+    "round_to_grid",
     "routing",
 ]
 

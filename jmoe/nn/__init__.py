@@ -4,6 +4,7 @@
 - `parts.py`: `Router`, `Experts` and the variable types, and how their arrays are initialized.
 - `display.py`: how a layer prints.
 - `recipes.py`: `apply_recipe`, which quantizes the layers of a whole model.
+- `grid.py`: `round_to_grid`, for training under a checkpoint's own scales.
 - `placement.py`: moving experts between slots, and `by_expert` and `by_slot`.
 - `state.py`: finding a layer's variables in any `nnx.State`.
 """

@@ -10,6 +10,7 @@ recipe gives a format to the experts' weights, activations and gradients.
 - `rounding.py`: `quantize`, from floats to codes and scales.
 - `array.py`: `QuantizedArray`, which holds codes and scales and turns them back into floats.
 - `fused.py`: the matrices that engines fuse, and the scale that they share.
+- `grid.py`: rounding under the scales that a checkpoint already has.
 - `recipes.py`: `Recipe` and the named recipes.
 - `operands.py`: the forms in which a GEMM receives its operands.
 """
