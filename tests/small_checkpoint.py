@@ -110,29 +110,36 @@ def changed(tensors, before=TENSORS):
     return {n for n, t in before.items() if tensors[n].tobytes() != t.tobytes()}
 
 
-def mock_hub(tmp_path, monkeypatch):
-    """Replaces the Hub with the checkpoint in `tmp_path / "remote"`.
+FIRST_COMMIT, SECOND_COMMIT = "1" * 40, "2" * 40
 
+
+def mock_hub(tmp_path, monkeypatch):
+    """Replaces the Hub with the checkpoint in `tmp_path / "remote"`, which is `FIRST_COMMIT`.
+
+    Once `tmp_path / "pushed"` exists, it is `SECOND_COMMIT`, and every branch points to it.
     Returns a list, to which each download of a file adds `(repository, file, revision)`.
     """
-    remote, cache, requests = write(tmp_path / "remote"), tmp_path / "cache", []
-    cache.mkdir()
+    folders = {FIRST_COMMIT: write(tmp_path / "remote"), SECOND_COMMIT: tmp_path / "pushed"}
+    requests = []
+
+    def resolve(revision):
+        head = SECOND_COMMIT if folders[SECOND_COMMIT].exists() else FIRST_COMMIT
+        return revision if revision in folders else head
 
     def download(repository, file, revision):
-        requests.append((repository, file, revision))
-        if not (remote / file).exists():
+        commit = resolve(revision)
+        remote, cached = folders[commit] / file, tmp_path / "cache" / commit / file
+        if not remote.exists():
             raise huggingface_hub.errors.EntryNotFoundError(file)
-        if not (cache / file).exists():
-            (cache / file).symlink_to(remote / file)  # The real cache also holds links.
-        return str(cache / file)
+        requests.append((repository, file, revision))
+        if not cached.exists():
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            cached.symlink_to(remote)  # The real cache also holds links.
+        return str(cached)
 
-    def snapshot(repository, revision, ignore_patterns):
-        files = [path.name for path in remote.iterdir()]
-        for file in huggingface_hub.utils.filter_repo_objects(
-            files, ignore_patterns=ignore_patterns
-        ):
-            download(repository, file, revision)
+    def list_files(repository, revision):
+        return [file for file, data in contents(folders[resolve(revision)]).items() if data]
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", list_files)
     return requests

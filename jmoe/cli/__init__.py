@@ -10,6 +10,7 @@ import argparse
 import sys
 from collections.abc import Callable, Sequence
 
+from jmoe import __version__
 from jmoe.cli.describe import describe
 from jmoe.cli.doctor import doctor
 from jmoe.cli.parity import parity
@@ -34,6 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jmoe", description="The MoE layer for JAX.")
+    parser.add_argument("--version", action="version", version=f"jmoe {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def add(

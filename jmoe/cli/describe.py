@@ -7,6 +7,7 @@ import math
 import jax
 
 from jmoe.interop.export.targets import known_exports
+from jmoe.interop.families.passed_over import warn_of_passed_over_keys
 from jmoe.interop.family import model_type_of
 from jmoe.interop.files.checkpoint import Checkpoint
 from jmoe.interop.mapping.find import StoredLayer, all_moe_layers
@@ -24,6 +25,8 @@ def describe(source: str, revision: str | None, layers: list[int] | None) -> Non
     groups: dict[str, list[int]] = {}
     stored_layers = [StoredLayer(checkpoint, layer) for layer in layers or found]
     for stored in stored_layers:
+        warn_of_passed_over_keys(source, checkpoint.hf_config, stored.config)
+        stored.check_scales()
         groups.setdefault(_description(stored), []).append(stored.index)
     for description, members in groups.items():
         print(f"\nLayers {_ranges(members)}\n{description}")

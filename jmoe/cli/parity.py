@@ -5,13 +5,13 @@ of each MoE module in transformers, and jmoe's layer then runs on the same input
 """
 
 import functools
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jmoe.interop.files.checkpoint import Checkpoint
+from jmoe.interop.files.locations import expand_home
 from jmoe.interop.mapping.find import StoredLayer, candidate_prefixes, decoder_moe_layers
 from jmoe.interop.mapping.read import read_layer
 from jmoe.interop.pytorch.arrays import TorchTensor, is_torch, torch_to_numpy
@@ -56,7 +56,7 @@ def parity(
         raise ValueError(f"transformers runs MoE in layers {known} of {source}; choose from those")
     stored_layers = [StoredLayer(checkpoint, layer) for layer in layers or known]
     token_ids, recordings = _run_transformers(
-        stored_layers, revision, _read_text(text), tokens, dtype
+        stored_layers, checkpoint, _read_text(text), tokens, dtype
     )
 
     # In bfloat16 both libraries round, so they may differ by twice the error that each may have.
@@ -82,7 +82,7 @@ def _read_text(file: str | None) -> str:
 
         return topics["types"]
     try:
-        return Path(file).expanduser().read_text("utf-8-sig")
+        return expand_home(file).read_text("utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{file} is not UTF-8 text; save it as UTF-8") from None
 
@@ -106,7 +106,7 @@ def _compare(
 
 
 def _run_transformers(
-    stored_layers: list[StoredLayer], revision: str | None, text: str, tokens: int, dtype: str
+    stored_layers: list[StoredLayer], checkpoint: Checkpoint, text: str, tokens: int, dtype: str
 ) -> tuple[np.ndarray, list[_Recording]]:
     """Runs the whole model once, and returns the token ids `[T]` and each layer's recording."""
     try:
@@ -115,8 +115,8 @@ def _run_transformers(
     except ImportError as error:
         raise ImportError(f"{error}; install it with pip install 'jmoe[torch]'") from None
 
-    source = stored_layers[0].tensors.source
-    safely = {"revision": revision, "trust_remote_code": False}
+    source = str(checkpoint.folder) if checkpoint.is_local else checkpoint.source
+    safely = {"revision": checkpoint.location.revision, "trust_remote_code": False}
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, **safely)
     if not (token_ids := tokenizer(text, verbose=False).input_ids[:tokens]):
         raise ValueError(f"the text gives no tokens; check it, and that {source} has a tokenizer")

@@ -1,6 +1,7 @@
 """Describes a family of models to jmoe, and keeps the registry of families."""
 
 import dataclasses
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 
 from jmoe.config import MoEConfig
@@ -141,8 +142,9 @@ def model_type_of(hf_config: HFConfig) -> str:
         for candidate in (name, name.removesuffix("_text")):
             if candidate in FAMILIES:
                 return candidate
+    shown = reprlib.repr(hf_config["model_type"])
     raise ValueError(
-        f"unknown model_type {hf_config['model_type']!r} in config.json; describe it with "
+        f"unknown model_type {shown} in config.json; describe it with "
         f"jmoe.interop.register_family, or use one of {', '.join(map(repr, sorted(FAMILIES)))}"
     )
 

@@ -3,7 +3,8 @@
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jmoe.interop.files.checkpoint import Checkpoint, Source
+from jmoe.interop.files.checkpoint import Checkpoint
+from jmoe.interop.files.locations import Source
 from jmoe.interop.mapping.find import StoredLayer, all_moe_layers
 from jmoe.interop.mapping.read import read_layer
 from jmoe.nn.layer import MoE

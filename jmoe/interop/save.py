@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jmoe.interop.files.checkpoint import Checkpoint, Source
+from jmoe.interop.files.checkpoint import Checkpoint
+from jmoe.interop.files.locations import Source
 from jmoe.interop.files.writer import check_destination, write_atomically
 from jmoe.interop.mapping.find import StoredLayer
 from jmoe.interop.mapping.write import changed_tensors, check_layer
@@ -22,7 +23,8 @@ def save_checkpoint(
     """Writes a copy of a checkpoint in which some MoE layers have new weights.
 
     The tensors keep the source's names, layout, dtype and format, so float weights are rounded to
-    the source's dtype or quantized to its format. `out` appears whole or not at all.
+    the source's dtype or quantized to its format. Stored codes and scales stay wherever the floats
+    still fit them. `out` appears whole or not at all.
 
     Args:
       source: The checkpoint to copy: a folder, or a Hugging Face model id. It is never written to.
@@ -30,7 +32,8 @@ def save_checkpoint(
       layers: The layers to save, by their index in the model. Each must have the config that
         `load_moe` gives for that index, apart from `capacity_factor` and `input_jitter`.
       revision: For a model id, the branch, tag or commit.
-      overwrite: Whether to replace a checkpoint that is already at `out`.
+      overwrite: Whether to replace a checkpoint that is already at `out`. The folder's other
+        files stay.
 
     Example:
       >>> from transformers import MixtralConfig, MixtralForCausalLM

@@ -6,9 +6,9 @@ from importlib.metadata import entry_points
 
 import numpy as np
 import pytest
-from small_checkpoint import CODES, PREFIX, TENSORS, UP, mock_hub, read, write
+from small_checkpoint import CODES, FIRST_COMMIT, PREFIX, TENSORS, UP, mock_hub, read, write
 
-from jmoe import cli
+from jmoe import __version__, cli
 
 
 @pytest.fixture
@@ -25,6 +25,25 @@ def run(capsys):
 
 def test_the_command_is_installed():
     assert entry_points(group="console_scripts")["jmoe"].load() is cli.main
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert capsys.readouterr().out == f"jmoe {__version__}\n"
+
+
+def test_the_home_of_an_unknown_user_is_bad_input(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source, path = write(tmp_path / "source"), "~no-such-user/x"
+    for command in (
+        ["inspect", path],
+        ["quantize", source, path, "--format", "fp8_block"],
+        ["parity", source, "--text", path],
+    ):
+        status, _, errors = run(*command)
+        assert (status, "no user of that name" in errors) == (2, True), errors
+    assert list(tmp_path.iterdir()) == [source]
 
 
 def test_inspect_groups_layers_and_lists_exports(run, tmp_path):
@@ -50,8 +69,9 @@ def test_inspect_does_not_download_a_whole_model(run, tmp_path, monkeypatch):
     hub = mock_hub(tmp_path, monkeypatch)
     status, out, _ = run("inspect", "org/model", "--revision", "v2")
     assert (status, "Only layer 1 is downloaded" in out) == (0, True)
-    assert ("org/model", "b.safetensors", "v2") in hub
-    assert ("org/model", "c.safetensors", "v2") not in hub
+    assert hub[0] == ("org/model", "config.json", "v2")
+    assert ("org/model", "b.safetensors", FIRST_COMMIT) in hub
+    assert "c.safetensors" not in {file for _, file, _ in hub}
 
 
 def test_quantize_passes_on_every_option(run, tmp_path):

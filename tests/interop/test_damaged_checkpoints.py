@@ -41,6 +41,10 @@ CONTENTS = {
     "flag as text": (TENSORS, {"norm_topk_prob": "false"}, "'false' must be True or False"),
     "activation": (TENSORS, {"hidden_act": "mish"}, "unknown hidden_act"),
     "dense layer": (TENSORS, {"mlp_only_layers": [0, 1]}, r"not an MoE layer; choose from \[2\]"),
+    "layers": (TENSORS, {"num_hidden_layers": 10**9}, "num_hidden_layers=1000000000 is over"),
+    "alias": (TENSORS, {"num_experts": None, "n_routed_experts": 10**6}, "n_routed_experts=1000"),
+    "k": (TENSORS, {"num_experts_per_tok": 5}, "num_experts_per_tok=5 must be at most the 4"),
+    "long list": (TENSORS, {"mlp_only_layers": [0] * 2000}, "mlp_only_layers=.* over the limit"),
     "blocks": (CODES, {"quantization_config": {"weight_block_size": 128}}, "state its blocks"),
 }
 
@@ -53,6 +57,12 @@ def test_contents_at_odds_with_the_config(tmp_path, case):
 
 
 POINTER, SHARD = b"version https://git-lfs.github.com/spec/v1", "a.safetensors"
+EMPTY = {"dtype": "F32", "shape": [0], "data_offsets": [0, 0]}
+
+
+def header(content):
+    text = json.dumps(content).encode()
+    return len(text).to_bytes(8, "little") + text
 
 
 @pytest.mark.parametrize(
@@ -61,16 +71,23 @@ POINTER, SHARD = b"version https://git-lfs.github.com/spec/v1", "a.safetensors"
         (SHARD, lambda data: data[:-5], "ends before"),
         (SHARD, lambda data: b"", "header claims"),
         (SHARD, lambda data: b"\xff" * 8 + data[8:], "header claims"),
-        (SHARD, lambda data: data[:8] + b"x" + data[9:], "no JSON object"),
+        (SHARD, lambda data: data[:8] + b"x" + data[9:], "header is not valid JSON"),
         (SHARD, lambda data: data.replace(b"[4,128]", b"[4,129]"), "cannot span bytes"),
         (SHARD, lambda data: data.replace(b"[0,131072]", b"[4,131076]"), "starts at byte 4"),
         (SHARD, lambda data: data.replace(b"1.mlp.gate.", b"1.mlp.late."), "lacks 'model"),
+        (SHARD, lambda data: header({"x" * 1025: {}}), "limit of 1,024 characters"),
+        (SHARD, lambda data: header({"x": EMPTY | {"shape": [0] * 33}}), "limit of 32"),
+        (SHARD, lambda data: header({"x": EMPTY | {"shape": [0, 2**40, 2**40]}}), "cannot span"),
         (SHARD, lambda data: POINTER, "Git LFS"),
         (INDEX, lambda data: data.replace(b'"c.', b'"../c.'), "not a file within its folder"),
         (INDEX, lambda data: data.replace(b'"c.', b'"/c.'), "not a file within its folder"),
         (INDEX, lambda data: b"{}", "no weight_map"),
         ("config.json", lambda data: data[:-1], "not valid JSON"),
         ("config.json", lambda data: POINTER, "Git LFS"),
+        ("config.json", lambda data: data + b" " * 32_000_000, "over the limit of 32 MB"),
+        ("config.json", lambda data: b'{"a":' * 66 + b"1" + b"}" * 66, "limit of 64 levels"),
+        (INDEX, lambda data: b"[" * 200_000, "limit of 64 levels"),
+        (INDEX, lambda data: b"[" + b"0," * 2_000_000, "limit of 2,000,000 JSON values"),
     ],
 )
 def test_damaged_files_are_named(tmp_path, file, damage, message):

@@ -43,3 +43,14 @@ def test_models_that_cannot_be_read():
         interop.from_torch(make_model("qwen3_moe").to("meta"), 1)
     with pytest.raises(ValueError, match=r"moe_latent_size=8, and jmoe\.MoE has no projections"):
         interop.from_torch(make_model("nemotron_h", moe_latent_size=8), 1)
+
+
+def test_a_selection_bias_is_widened_and_not_rounded():
+    model = make_model("minimax_m2").bfloat16()
+    layer, block = interop.from_torch(model, 1), model.model.layers[1].mlp
+    bias, held = 7 + np.arange(8, dtype=np.float32) / 1000, block.e_score_correction_bias
+    layer.router.selection_bias[...] = bias
+    interop.to_torch(layer, model, 1)
+    assert block.e_score_correction_bias is held
+    np.testing.assert_array_equal(held.numpy(), bias)
+    assert model(torch.tensor([[3, 4]])).logits.dtype == torch.bfloat16

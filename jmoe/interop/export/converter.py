@@ -2,30 +2,33 @@
 
 import fnmatch
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmoe.interop.export.roles import RoleMatcher, TensorRole
+from jmoe.interop.export.roles import DenseRole, RoleMatcher, TensorRole
 from jmoe.interop.export.targets import choose_scheme
 from jmoe.interop.family import FAMILIES
 from jmoe.interop.mapping.slices import make_slice
 from jmoe.interop.mapping.write import check_finite
 from jmoe.interop.pytorch.arrays import AnyArray, as_same_kind, is_torch, replicated, torch_to_jax
-from jmoe.quant.formats import takes_static_scale
-from jmoe.quant.fused import quantize_fused
+from jmoe.quant.fused import fused_set, quantize_fused, shares_scale
 from jmoe.utils.checks import FLOAT_DTYPES
 from jmoe.weights import MATRICES
 
 NamedTensors = Iterator[tuple[str, AnyArray]]
+# One fused set of a model: its module, its routed expert if it has one, and its matrices.
+_SetKey = tuple[str, int | None, tuple[str, ...]]
 
 
 class Converter:
     """A quantizer of one model's tensors, which remembers what it did for the config to list.
 
-    Call `convert` on each tensor, and then `finish`. The arguments are those of `quantize_stream`.
+    Call `convert` on each tensor, and then `flush` and `finish`. The arguments are those of
+    `quantize_stream`. If `names` lists all tensors in advance, `flush` has nothing to yield.
 
     Attributes:
       scheme: How the target expects the format to be stored.
@@ -40,6 +43,7 @@ class Converter:
         model_type: str | None,
         dense: bool,
         exclude: str | Iterable[str],
+        names: Iterable[str] = (),
     ) -> None:
         self._format, self.scheme = choose_scheme(format, target, model_type)
         if dense and self.scheme.only_for:
@@ -51,15 +55,18 @@ class Converter:
             p: _compile_exclusion(p) for p in ([exclude] if isinstance(exclude, str) else exclude)
         }
         self._unused_exclusions = set(self._exclude)
-        # A gate or up matrix that waits for its partner, by module and expert and then by name.
-        self._unpaired: dict[tuple[str, int | None], dict[str, AnyArray]] = {}
+        # The named tensors that wait for the rest of their set, by their matrix within that set.
+        self._waiting: dict[_SetKey, dict[str, tuple[str, AnyArray]]] = {}
+        self._expected: dict[_SetKey, set[str]] = {}
+        for role in filter(None, map(self._roles.dense_role, names)):
+            self._expected.setdefault(_set_of(role), set()).add(role.matrix)
         self.quantized: set[str] = set()
         self.kept: set[str] = set()
 
     def convert(self, name: str, tensor: AnyArray) -> NamedTensors:
         """Yields the named tensors that replace one tensor, as arrays of the same library.
 
-        It may yield nothing yet, if the tensor shares a scale with one that is still to come.
+        It may yield nothing yet, if an engine fuses the tensor with one that is still to come.
         """
         if not (is_torch(tensor) or isinstance(tensor, np.ndarray | jax.Array)):
             raise TypeError(
@@ -68,16 +75,35 @@ class Converter:
         if role := self._roles.moe_role(name):
             yield from self._convert_moe_tensor(name, tensor, role)
             return
-        module = self._roles.dense_module(name) if self._dense else None
-        is_wanted = module is not None and not self._is_excluded(module)
-        if is_wanted and self._has_whole_blocks(tensor.shape, dense=True):
-            yield from self._quantize({name: tensor})
-        else:
+        dense = self._roles.dense_role(name) if self._dense else None
+        if dense is None or self._is_excluded(dense.module):
             yield self._keep(name, tensor)
+            return
+        if fused := self._gather(_set_of(dense), dense.matrix, name, tensor):
+            yield from self._convert_dense_set(fused)
+        # Latent attention without a q_a has a q, and fuses neither that nor its kv_a.
+        lone = [_set_of(DenseRole(dense.module, matrix)) for matrix in ("q", "kv_a")]
+        if all(key in self._waiting for key in lone):
+            for key in lone:
+                yield from self._convert_dense_set(self._release(key))
+
+    def flush(self) -> NamedTensors:
+        """Yields the projections outside the experts whose fused set never came whole."""
+        for key, waiting in list(self._waiting.items()):
+            name = next(iter(waiting.values()))[0]
+            if self._roles.moe_role(name):
+                continue
+            if shares_scale(self._format):
+                warnings.warn(
+                    f"engines keep one scale for {', '.join(key[2])} of {key[0]!r}, but only "
+                    f"{', '.join(waiting)} came; pass all of them in one stream",
+                    stacklevel=2,
+                )
+            yield from self._convert_dense_set(self._release(key))
 
     def finish(self) -> None:
         """Checks that nothing is left waiting, every exclusion matched and something changed."""
-        if unpaired := [name for group in self._unpaired.values() for name in group]:
+        if unpaired := [name for each in self._waiting.values() for name, _ in each.values()]:
             raise ValueError(
                 f"{unpaired[0]!r} shares a scale with its expert's other matrix, gate or up, "
                 "which never came; pass both"
@@ -116,26 +142,46 @@ class Converter:
                 yield name, tensor
             return
 
-        is_paired = field != "down" and f"{part}.gate" in published.tensors
+        is_fused = shares_scale(self._format) and f"{part}.gate" in published.tensors
         whole = [(role.paths[0], role.expert, tensor)]
         for path, expert, matrix in whole if role.is_plain else _split(name, tensor, role):
             renamed = prefix + published.tensors[path].replace("{expert}", str(expert))
             if not quantizes:
                 yield self._keep(renamed, matrix)
-            elif is_paired and takes_static_scale(self._format):
-                yield from self._quantize_in_pairs((module, expert), renamed, matrix)
-            else:
+            elif not is_fused:
                 yield from self._quantize({renamed: matrix})
+            else:
+                member = path.partition(".")[2]
+                key = module, expert, fused_set(member)
+                if fused := self._gather(key, member, renamed, matrix):
+                    yield from self._quantize(fused)
 
-    def _quantize_in_pairs(
-        self, key: tuple[str, int | None], name: str, tensor: AnyArray
-    ) -> NamedTensors:
-        """Holds back an expert's gate or up until the other arrives, since they share a scale."""
-        if key in self._unpaired:
-            yield from self._quantize(self._unpaired.pop(key) | {name: tensor})
-        else:  # Copy it, since a trainer may reuse one buffer for every tensor that it gathers.
-            copy = tensor.detach().clone() if is_torch(tensor) else tensor.copy()
-            self._unpaired[key] = {name: copy}
+    def _gather(
+        self, key: _SetKey, matrix: str, name: str, tensor: AnyArray
+    ) -> dict[str, AnyArray]:
+        """Returns a fused set's tensors by name if this one completes it, or else holds it back."""
+        waiting = self._waiting.setdefault(key, {})
+        if {*waiting, matrix} >= self._expected.get(key, set(key[2])):
+            waiting[matrix] = name, tensor
+            return self._release(key)
+        # Copy it, since a trainer may reuse one buffer for every tensor that it gathers.
+        waiting[matrix] = name, tensor.detach().clone() if is_torch(tensor) else tensor.copy()
+        return {}
+
+    def _release(self, key: _SetKey) -> dict[str, AnyArray]:
+        """Stops holding a set's tensors, and returns them in the order in which they are fused."""
+        waiting = self._waiting.pop(key)
+        return dict(waiting[matrix] for matrix in key[2] if matrix in waiting)
+
+    def _convert_dense_set(self, tensors: dict[str, AnyArray]) -> NamedTensors:
+        """Quantizes all of a fused set outside the experts, or none, since it has one format."""
+        *others, last = (tensor.shape for tensor in tensors.values())
+        # A partial block of rows would reach into the next matrix.
+        fits = all(self._has_whole_blocks(shape, dense=False) for shape in others)
+        if fits and self._has_whole_blocks(last, dense=True):
+            yield from self._quantize(tensors)
+        else:
+            yield from (self._keep(name, tensor) for name, tensor in tensors.items())
 
     def _keep(self, name: str, tensor: AnyArray) -> tuple[str, AnyArray]:
         """Passes a tensor through, and records a linear layer as one that stayed floats."""
@@ -143,8 +189,10 @@ class Converter:
             self.kept.add(name.removesuffix(".weight"))
         return name, tensor
 
-    def _quantize(self, matrices: dict[str, AnyArray]) -> NamedTensors:
-        """Quantizes one matrix, or gate and up together, and yields the codes and scales."""
+    @jax.transfer_guard("allow")
+    def _quantize(self, matrices: dict[str, AnyArray]) -> list[tuple[str, AnyArray]]:
+        """Quantizes the matrices of one fused set, and returns the codes and scales by name."""
+        results = []
         floats = [self._as_checked_matrix(name, tensor) for name, tensor in matrices.items()]
         for (name, tensor), q in zip(
             matrices.items(), quantize_fused(floats, self._format), strict=True
@@ -152,7 +200,8 @@ class Converter:
             # Wait for JAX, which may still be reading memory that the caller is free to reuse.
             for suffix, array in jax.block_until_ready(self.scheme.tensors(q)).items():
                 self.quantized.add(name + suffix)
-                yield name + suffix, as_same_kind(array, tensor)
+                results.append((name + suffix, as_same_kind(array, tensor)))
+        return results
 
     def _as_checked_matrix(self, name: str, tensor: AnyArray) -> jax.Array:
         """Returns a tensor as a JAX array, after checking that it can be quantized."""
@@ -164,7 +213,7 @@ class Converter:
             )
         if tensor.ndim != (3 if self.scheme.only_for else 2):
             raise ValueError(f"{name!r} has shape {list(tensor.shape)}; pass the whole matrix")
-        is_dense = self._roles.dense_module(name) is not None
+        is_dense = self._roles.dense_role(name) is not None
         if not self._has_whole_blocks(tensor.shape, dense=is_dense):
             raise ValueError(
                 f"{name!r} of shape {list(tensor.shape)} ends in a partial block of format "
@@ -189,6 +238,10 @@ class Converter:
         matched = {p for p, regex in self._exclude.items() if any(map(regex.fullmatch, enclosing))}
         self._unused_exclusions -= matched
         return bool(matched)
+
+
+def _set_of(role: DenseRole) -> _SetKey:
+    return role.module, None, fused_set(role.matrix)
 
 
 def _compile_exclusion(pattern: str) -> re.Pattern[str]:

@@ -3,9 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from jmoe.interop.export.converter import Converter
+from jmoe.interop.export.targets import choose_scheme
 from jmoe.interop.family import model_type_of
-from jmoe.interop.files.checkpoint import CONFIG, Checkpoint, Source
+from jmoe.interop.files.checkpoint import Checkpoint
 from jmoe.interop.files.hf_config import HFConfig
+from jmoe.interop.files.locations import CONFIG, Source
+from jmoe.interop.files.side_files import ASCEND_CONFIG
 from jmoe.interop.files.writer import CheckpointWriter, check_destination, write_atomically
 from jmoe.interop.mapping.find import StoredLayer, all_moe_layers
 from jmoe.interop.pytorch.arrays import AnyArray
@@ -33,7 +36,8 @@ def quantize_stream(
 
     Returns:
       An iterator over pairs of a name and an array, of the same library as the input. A quantized
-      matrix gives its codes and then its scales. Other tensors pass through.
+      matrix gives its codes and then its scales. Other tensors pass through. A matrix that engines
+      fuse with others may be held back until those have come.
 
     Example:
       >>> weights = {"model.layers.0.mlp.experts.0.up_proj.weight": jnp.ones((32, 64))}
@@ -51,6 +55,7 @@ def quantize_stream(
     def stream() -> Iterator[tuple[str, AnyArray]]:
         for name, tensor in pairs:
             yield from converter.convert(name, tensor)
+        yield from converter.flush()
         converter.finish()
 
     return stream()
@@ -85,7 +90,8 @@ def quantize_checkpoint(
         Each must match the whole name of a layer's routed experts, shared expert, attention or
         dense MLP, or of a module that contains one, such as `"model.layers.0"`.
       revision: For a model id, the branch, tag or commit.
-      overwrite: Whether to replace a checkpoint that is already at `out`.
+      overwrite: Whether to replace a checkpoint that is already at `out`. The folder's other
+        files stay.
       progress: Whether to show a progress bar on standard error.
 
     Example:
@@ -99,13 +105,15 @@ def quantize_checkpoint(
     from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
     checkpoint = Checkpoint(source, revision)
-    converter = Converter(format, target, model_type_of(checkpoint.hf_config), dense, exclude)
+    model_type = model_type_of(checkpoint.hf_config)
+    choose_scheme(format, target, model_type)  # Refuses an export before any shard is downloaded.
     destination = check_destination(checkpoint, out, overwrite)
     if checkpoint.quantization:
         raise ValueError(
             f"{checkpoint.source} is already quantized, and codes are never quantized again; "
             "start from the model's float weights"
         )
+    converter = Converter(format, target, model_type, dense, exclude, checkpoint.names)
     shards = checkpoint.shards()
     for layer in all_moe_layers(checkpoint):
         StoredLayer(checkpoint, layer)  # Finds a damaged layer before any work is done.
@@ -145,4 +153,4 @@ def _write_quantization_config(
         name: scheme.label if name in converter.quantized else "FLOAT"
         for name in sorted({*names, "lm_head.weight"})
     }
-    writer.write_json("quant_model_description.json", {"group_size": 32} | labels)
+    writer.write_json(ASCEND_CONFIG, {"group_size": 32} | labels)

@@ -9,11 +9,19 @@ from typing import NamedTuple
 
 from jmoe.interop.family import ROOTS, Family, Naming
 
-_ATTENTION = "q_proj|k_proj|v_proj|o_proj|q_a_proj|q_b_proj|kv_a_proj_with_mqa|kv_b_proj"
-_DENSE_PROJECTION = re.compile(
-    rf"(?P<attention>self_attn)\.(?:{_ATTENTION})\.weight"
-    r"|(?P<mlp>mlp|feed_forward)\.(?:gate_proj|up_proj|down_proj|w1|w2|w3)\.weight"
-)
+# From the name of a linear layer outside the experts to its name in `FUSED_SETS`.
+_ATTENTION = {f"{name}_proj": name for name in ("q", "k", "v", "o", "q_a", "q_b", "kv_b")}
+_ATTENTION |= {"kv_a_proj_with_mqa": "kv_a"}
+_MLP = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
+_MLP |= {"w1": "gate", "w3": "up", "w2": "down"}
+_DENSE_MODULES = {"self_attn": _ATTENTION, "mlp": _MLP, "feed_forward": _MLP}
+
+
+class DenseRole(NamedTuple):
+    """A projection of attention or of a dense MLP: that module's full name, and which matrix."""
+
+    module: str
+    matrix: str
 
 
 class TensorRole(NamedTuple):
@@ -76,11 +84,13 @@ class RoleMatcher:
             )
         return None
 
-    def dense_module(self, name: str) -> str | None:
-        """Returns the name of the attention or dense MLP that `name` is a projection of, if any."""
+    def dense_role(self, name: str) -> DenseRole | None:
+        """Returns the role of a projection of attention or of a dense MLP, or else `None`."""
         layer_prefix, rest = self._split_prefix(name)
-        match = _DENSE_PROJECTION.fullmatch(rest)
-        return layer_prefix + (match["attention"] or match["mlp"]) if match else None
+        match rest.split("."):
+            case [module, linear, "weight"] if linear in _DENSE_MODULES.get(module, ()):
+                return DenseRole(layer_prefix + module, _DENSE_MODULES[module][linear])
+        return None
 
     def _split_prefix(self, name: str) -> tuple[str, str]:
         """Splits a name after its decoder layer. Outside those layers, both parts are empty."""

@@ -1,7 +1,8 @@
 """The model families that jmoe knows. A family is one `model_type` of transformers.
 
-builtin.py        the table of families, which joins the three files below
+builtin.py        the table of families, which joins configs, namings and sparse layers
 configs.py        from a family's config.json to an MoEConfig
 namings.py        what each family calls its tensors
+passed_over.py    the warning about routing keys that a family does not read
 sparse_layers.py  which decoder layers have an MoE layer
 """

@@ -4,7 +4,9 @@ A function that is named after a family is its `Family.config`. It takes config.
 index of a layer. A key that is absent has the default that transformers gives it.
 """
 
+import copy
 import dataclasses
+import reprlib
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
@@ -17,7 +19,7 @@ from jmoe.config import MoEConfig
 from jmoe.interop.files.hf_config import HFConfig
 from jmoe.routing import Hash, RoutingMethod, SparseMixer, TopK
 from jmoe.routing.protocol import Routing
-from jmoe.utils.checks import check_choice, check_positive
+from jmoe.utils.checks import check_positive
 
 Choice = TypeVar("Choice")
 
@@ -33,6 +35,7 @@ _UNGATED_ACTIVATIONS = {
 _CLAMPED_FUNCTIONS: dict[str, Literal["silu", "gelu"]] = {"silu": "silu", "gelu": "gelu"}
 _SCORES = {"sqrtsoftplus": "sqrt_softplus", "sigmoid": "sigmoid"}
 _MOE_SIZE = "moe_intermediate_size"
+_LARGEST_HASH_TABLE = 2**23
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +66,11 @@ class Rescaled:
 
 def _choose(hf: HFConfig, key: str, default: str, choices: Mapping[str, Choice]) -> Choice:
     """Returns the entry of `choices` that the value of `key` names."""
-    check_choice(key, name := hf.get(key) or default, choices)
+    if not isinstance(name := hf.get(key) or default, str) or name not in choices:
+        raise ValueError(
+            f"unknown {key} {reprlib.repr(name)} in config.json; "
+            f"choose from {', '.join(map(repr, choices))}"
+        )
     return choices[name]
 
 
@@ -71,7 +78,7 @@ def _refuse(hf: HFConfig, key: str, feature: str) -> None:
     """Raises if `key` is set, since it turns on a `feature` that `jmoe.MoE` lacks."""
     if hf.get(key):
         raise ValueError(
-            f"config.json has {key}={hf[key]!r}, and jmoe.MoE has no {feature}; "
+            f"config.json has {key}={reprlib.repr(hf[key])}, and jmoe.MoE has no {feature}; "
             "build this layer around jmoe.fused_moe"
         )
 
@@ -91,14 +98,27 @@ def _moe_config(
     )
 
 
+def _k(hf: HFConfig) -> int:
+    if (k := hf.integer("num_experts_per_tok")) > (num_experts := hf.integer("num_experts")):
+        raise hf.error("num_experts_per_tok", f"must be at most the {num_experts} experts")
+    return k
+
+
 def _top_k(hf: HFConfig, **fields: Any) -> TopK:
-    return TopK(hf.integer("num_experts_per_tok"), **fields)
+    return TopK(_k(hf), **fields)
+
+
+def _jitter(hf: HFConfig, key: str) -> float:
+    return hf.number(key, 0.0, or_zero=True) if hf.get(key) else 0.0
+
+
+def _limit(hf: HFConfig, default: float) -> float | None:
+    """Returns `swiglu_limit`. An absent key means `default`, but a null means no limit."""
+    return None if hf.get("swiglu_limit", default) is None else hf.number("swiglu_limit", default)
 
 
 def _normalizes(hf: HFConfig, default: bool) -> bool:
-    """Returns `norm_topk_prob`. An absent key means `default`, but a null means False."""
-    value = hf.get("norm_topk_prob", default)
-    return False if value is None else value
+    return hf.flag("norm_topk_prob", default)
 
 
 def _shared_size(hf: HFConfig, key: str, default: int) -> int:
@@ -111,6 +131,17 @@ def _groups(hf: HFConfig, num_groups: int, top_groups: int, score: str) -> dict[
     num_groups, top_groups = hf.integer("n_group", num_groups), hf.integer("topk_group", top_groups)
     if num_groups == top_groups:
         return {}
+    size, rest = divmod(num_experts := hf.integer("num_experts"), num_groups)
+    if rest or size < (2 if score == "top2" else 1):
+        raise ValueError(
+            f"config.json's n_group={num_groups} must divide the {num_experts} experts into "
+            "equal groups" + (" of two or more" if score == "top2" else "")
+        )
+    if top_groups > num_groups or top_groups * size < _k(hf):
+        raise ValueError(
+            f"config.json's topk_group={top_groups} must be at most n_group={num_groups}, and "
+            f"enough groups of {size} to supply {_k(hf)} experts"
+        )
     return {"num_groups": num_groups, "top_groups": top_groups, "group_score": score}
 
 
@@ -119,9 +150,7 @@ def granite(hf: HFConfig, layer: int) -> MoEConfig:
 
 
 def mixtral(hf: HFConfig, layer: int) -> MoEConfig:
-    return dataclasses.replace(
-        granite(hf, layer), input_jitter=hf.get("router_jitter_noise") or 0.0
-    )
+    return dataclasses.replace(granite(hf, layer), input_jitter=_jitter(hf, "router_jitter_noise"))
 
 
 def minimax_m2(hf: HFConfig, layer: int) -> MoEConfig:
@@ -157,7 +186,8 @@ def deepseek_v2(hf: HFConfig, layer: int) -> MoEConfig:
         hf, "topk_method", "greedy", {"greedy": False, "group_limited_greedy": True}
     )
     groups = _groups(hf, 1, 1, "max") if has_groups else {}
-    routing = _top_k(hf, normalize=False, scale=hf.get("routed_scaling_factor", 1.0), **groups)
+    scale = hf.number("routed_scaling_factor", 1.0)
+    routing = _top_k(hf, normalize=False, scale=scale, **groups)
     return _moe_config(
         hf, routing, shared_intermediate_size=_shared_size(hf, "n_shared_experts", 2)
     )
@@ -171,7 +201,7 @@ def _deepseek_v3_routing(
         hf,
         score="sigmoid",
         normalize=_normalizes(hf, normalize),
-        scale=hf.get("routed_scaling_factor", scale),
+        scale=hf.number("routed_scaling_factor", scale),
         **_groups(hf, *groups, "top2"),
     )
 
@@ -189,20 +219,23 @@ def deepseek_v4(hf: HFConfig, layer: int) -> MoEConfig:
     if (kinds := hf.optional_list("mlp_layer_types")) is None:
         kinds = ["hash_moe"] * hf.integer("num_hash_layers", 3, minimum=0)
     is_hash = kinds[: hf.integer("num_hidden_layers")][layer : layer + 1] == ["hash_moe"]
-    weighting = {
+    weighting: dict[str, Any] = {
         "score": _choose(hf, "scoring_func", "sqrtsoftplus", _SCORES),
-        "scale": hf.get("routed_scaling_factor", 1.5),
+        "scale": hf.number("routed_scaling_factor", 1.5),
     }
     routing: RoutingMethod = _top_k(hf, **weighting)
     if is_hash:
         # These zeros give only the shape. `StoredLayer` replaces them with the stored table.
-        shape = hf.integer("vocab_size"), hf.integer("num_experts_per_tok")
+        shape = hf.integer("vocab_size"), _k(hf)
+        if shape[0] * shape[1] > _LARGEST_HASH_TABLE:
+            limit = f"the limit of {_LARGEST_HASH_TABLE:,} entries"
+            raise hf.error("vocab_size", f"makes a hash table {list(shape)}, over {limit}")
         routing = Hash(np.zeros(shape, np.int32), **weighting)
     function = _choose(hf, "hidden_act", "silu", _CLAMPED_FUNCTIONS)
     return _moe_config(
         hf,
         routing,
-        activation=GLU(function, limit=hf.get("swiglu_limit", 10.0)),
+        activation=GLU(function, limit=_limit(hf, 10.0)),
         selection_bias=not is_hash,
         shared_intermediate_size=hf.integer(_MOE_SIZE),
     )
@@ -221,7 +254,7 @@ def nemotron_h(hf: HFConfig, layer: int) -> MoEConfig:
 
 
 def gpt_oss(hf: HFConfig, layer: int) -> MoEConfig:
-    limit, alpha = hf.get("swiglu_limit", 7.0), hf.get("swiglu_alpha", 1.702)
+    limit, alpha = _limit(hf, 7.0), hf.number("swiglu_alpha", 1.702)
     activation: Activation = GLU(limit=limit, alpha=alpha, up_offset=1.0)
     return _moe_config(
         hf,
@@ -240,8 +273,8 @@ def llama4(hf: HFConfig, layer: int) -> MoEConfig:
 
 
 def phimoe(hf: HFConfig, layer: int) -> MoEConfig:
-    epsilon, jitter = hf.get("router_jitter_noise", 0.01), hf.get("input_jitter_noise") or 0.0
-    routing = SparseMixer(hf.integer("num_experts_per_tok"), epsilon=epsilon)
+    routing = SparseMixer(_k(hf), epsilon=hf.number("router_jitter_noise", 0.01, or_zero=True))
+    jitter = _jitter(hf, "input_jitter_noise")
     return _moe_config(hf, routing, "intermediate_size", input_jitter=jitter)
 
 
@@ -255,38 +288,41 @@ def ernie(hf: HFConfig, layer: int) -> MoEConfig:
 
 def hunyuan(hf: HFConfig, layer: int) -> MoEConfig:
     # These two keys hold one value for all layers, or a list with a value for each.
-    per_layer = {key: hf[key] for key in ("num_experts", "num_experts_per_tok")}
-    hf = HFConfig({key: hf.get(key) for key in ("hidden_size", "intermediate_size", "hidden_act")})
-    for key, value in per_layer.items():
-        hf[key] = dict(enumerate(value)).get(layer) if isinstance(value, list) else value
+    hf = copy.copy(hf)
+    for key in ("num_experts", "num_experts_per_tok"):
+        if isinstance(values := hf[key], list):
+            if layer >= len(values):
+                raise hf.error(key, f"has no entry for layer {layer}")
+            hf[key] = values[layer]
     size_key = "intermediate_size"
     return _moe_config(hf, _top_k(hf), size_key, shared_intermediate_size=hf.integer(size_key))
 
 
 def afmoe(hf: HFConfig, layer: int) -> MoEConfig:
-    routing = _top_k(hf, score="sigmoid", scale=hf.get("route_scale", 1.0))
+    routing = _top_k(hf, score="sigmoid", scale=hf.number("route_scale", 1.0))
     size = _shared_size(hf, "num_shared_experts", 2)
     return _moe_config(hf, routing, selection_bias=True, shared_intermediate_size=size)
 
 
 def dbrx(hf: HFConfig, layer: int) -> MoEConfig:
-    ffn = HFConfig(dict(hf["ffn_config"], hidden_size=hf["hidden_size"]))
-    ffn["hidden_act"] = (ffn.get("ffn_act_fn") or {}).get("name")
-    p = ffn.get("moe_normalize_expert_weights", 1)
+    ffn = HFConfig(hf.section("ffn_config") | {"hidden_size": hf.integer("hidden_size")})
+    ffn["ffn_act_fn"] = ffn.section("ffn_act_fn").get("name")
+    activation = _choose(ffn, "ffn_act_fn", "silu", _GATED_ACTIVATIONS)
+    key = "moe_normalize_expert_weights"
+    p = None if ffn.get(key, 1) is None else ffn.number(key, 1)
     top_k = _top_k(ffn, normalize=p is not None)
-    routing = top_k if p in (None, 1) else Rescaled(top_k, p=p)
-    return _moe_config(
-        ffn, routing, "ffn_hidden_size", input_jitter=ffn.get("moe_jitter_eps") or 0.0
-    )
+    routing = top_k if p is None or p == 1 else Rescaled(top_k, p=p)
+    jitter = _jitter(ffn, "moe_jitter_eps")
+    return _moe_config(ffn, routing, "ffn_hidden_size", activation=activation, input_jitter=jitter)
 
 
 def lfm2(hf: HFConfig, layer: int) -> MoEConfig:
-    scale = hf.get("routed_scaling_factor", 1.0)
+    scale = hf.number("routed_scaling_factor", 1.0)
     top_k = _top_k(hf, score="sigmoid", normalize=False)
     routing: RoutingMethod = dataclasses.replace(top_k, scale=scale)
     if _normalizes(hf, True):
         # Other families add 1e-20 to the sum, which vanishes in float32. This epsilon does not.
         routing = Rescaled(top_k, epsilon=1e-6, scale=scale)
     return _moe_config(
-        hf, routing, activation="swiglu", selection_bias=hf.get("use_expert_bias", True)
+        hf, routing, activation="swiglu", selection_bias=hf.flag("use_expert_bias", True)
     )

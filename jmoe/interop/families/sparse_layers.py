@@ -6,7 +6,7 @@ requires. The defaults are those of transformers.
 
 from collections.abc import Callable
 
-from jmoe.interop.files.hf_config import HFConfig
+from jmoe.interop.files.hf_config import MOST_LAYERS, HFConfig
 
 Rule = Callable[[HFConfig], list[bool]]
 
@@ -37,13 +37,13 @@ def granite(hf: HFConfig) -> list[bool]:
 
 
 def qwen(hf: HFConfig) -> list[bool]:
-    dense, step = hf.optional_list("mlp_only_layers") or (), hf.integer("decoder_sparse_step", 1)
+    dense, step = hf.layer_indices("mlp_only_layers") or (), hf.integer("decoder_sparse_step", 1)
     has_experts = hf.integer("num_experts", minimum=0) > 0
     return [has_experts and i not in dense and (i + 1) % step == 0 for i in _indices(hf)]
 
 
 def llama4(hf: HFConfig) -> list[bool]:
-    listed, step = hf.optional_list("moe_layers"), hf.integer("interleave_moe_layer_step", 1)
+    listed, step = hf.layer_indices("moe_layers"), hf.integer("interleave_moe_layer_step", 1)
     return [(i + 1) % step == 0 if listed is None else i in listed for i in _indices(hf)]
 
 
@@ -62,6 +62,8 @@ def jamba(hf: HFConfig) -> list[bool]:
 
 def nemotron_h(hf: HFConfig) -> list[bool]:
     kinds = hf.optional_list("layers_block_type") or hf["hybrid_override_pattern"]
+    if not isinstance(kinds, str | list) or len(kinds) > MOST_LAYERS:
+        raise hf.error("hybrid_override_pattern", f"must be up to {MOST_LAYERS:,} letters")
     return [kind in ("moe", "E") for kind in kinds]
 
 

@@ -1,28 +1,30 @@
-"""Reads a model's files from a folder or from the Hugging Face Hub."""
+"""Reads a model's config, index and shards, from a folder or from the Hugging Face Hub."""
 
-import fnmatch
 import functools
-import json
 import os
-import re
+import reprlib
 from collections.abc import Collection
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import Any, Protocol
 
 import numpy as np
 
 from jmoe.interop.files.hf_config import HFConfig
+from jmoe.interop.files.json_text import MB, read_object
+from jmoe.interop.files.locations import (
+    CONFIG,
+    INDEX,
+    MODELOPT_CONFIG,
+    SINGLE_SHARD,
+    HubModel,
+    Source,
+    locate,
+    missing_file_error,
+)
 from jmoe.interop.files.safetensors import Shard
 
-Source = str | os.PathLike[str]  # A folder, or a Hugging Face model id.
-
-CONFIG, INDEX = "config.json", "model.safetensors.index.json"
-_SINGLE_SHARD, _MODELOPT_CONFIG = "model.safetensors", "hf_quant_config.json"
-_MODEL_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-# A copy of a checkpoint leaves out bookkeeping, and the same weights in other formats, which would
-# be stale after a change.
-_NOT_COPIED = [".git/*", ".cache/*", "original/*", "metal/*", "onnx/*", "*.gguf"]
-_NOT_COPIED += ["pytorch_model*", "tf_model*", "flax_model*", "consolidated*"]
+MOST_CONFIG_BYTES, _MOST_INDEX_BYTES = 32 * MB, 100 * MB
+_MOST_SHARDS, _LONGEST_PATH = 10_000, 255
 
 
 class TensorSource(Protocol):
@@ -54,51 +56,38 @@ class Checkpoint:
     tensor.
 
     Attributes:
+      location: Finds and lists the files.
       folder: Where the files are. For a model id, this is a folder in the Hub's cache.
       raw_config: The content of config.json, exactly as stored.
     """
 
     def __init__(self, source: Source, revision: str | None = None) -> None:
-        self.source, self._revision = os.fspath(source), revision
-        self._local_folder: Path | None = Path(source).expanduser()
+        self.source, self.location = os.fspath(source), locate(source, revision)
+        self.folder = self.location.folder
         self._shards: dict[str, Shard] = {}
-        if self._local_folder.is_file():
-            raise NotADirectoryError(f"{self.source} is a file; pass the folder with config.json")
-        if not self._local_folder.is_dir():
-            if not (isinstance(source, str) and _MODEL_ID.fullmatch(source)):
-                raise FileNotFoundError(
-                    f"there is no folder {self.source!r}; pass one with config.json, or a model id"
-                )
-            self._local_folder = None
-        config = self.path(CONFIG)
-        self.folder, self.raw_config = config.parent, _read_json(config)
+        if not os.path.isfile(self.folder / CONFIG):
+            raise missing_file_error(self.source, CONFIG)
+        self.raw_config = read_object(self.folder / CONFIG, MOST_CONFIG_BYTES)
         self.hf_config = HFConfig(self.raw_config)
 
     @property
     def is_local(self) -> bool:
         """Whether the source is a folder, so that reading it downloads nothing."""
-        return self._local_folder is not None
+        return not isinstance(self.location, HubModel)
 
     @functools.cached_property
     def index(self) -> dict[str, Any] | None:
         """The content of the index, or `None` if all tensors are in one file."""
-        if self._local_folder is not None and self._find(_SINGLE_SHARD):
+        if self.location.find(SINGLE_SHARD, is_optional=True):
             return None  # Like transformers, prefer the single shard to a leftover index.
-        if (path := self._find(INDEX)) is None:
-            return None
-        index = _read_json(path)
-        if not isinstance(index.get("weight_map"), dict):
-            raise ValueError(f"{path} has no weight_map; download or save the model again")
-        for file in index["weight_map"].values():
-            if not (isinstance(file, str) and _stays_inside(file)):
-                raise ValueError(f"{path} names {file!r}, which is not a file within its folder")
-        return index
+        path = self.location.find(INDEX, is_optional=True)
+        return None if path is None else read_index(path)
 
     @functools.cached_property
     def files(self) -> dict[str, str]:
         """The name of the shard that holds each tensor."""
         if self.index is None:
-            return dict.fromkeys(self.shard(_SINGLE_SHARD).names, _SINGLE_SHARD)
+            return dict.fromkeys(self.shard(SINGLE_SHARD).names, SINGLE_SHARD)
         return self.index["weight_map"]
 
     @property
@@ -109,10 +98,14 @@ class Checkpoint:
     def quantization(self) -> dict[str, Any]:
         """The `quantization_config` in config.json, or else the content of ModelOpt's own file."""
         found = self.hf_config.get("quantization_config")
-        if found is None and (path := self._find(_MODELOPT_CONFIG)):
-            found = _read_json(path)
+        if found is None:  # Its name in early releases of compressed-tensors.
+            found = self.hf_config.get("compression_config")
+        if found is None and (path := self.location.find(MODELOPT_CONFIG, is_optional=True)):
+            found = read_object(path, MOST_CONFIG_BYTES)
         if not isinstance(found, dict | None):
-            raise ValueError(f"{self.source} has quantization_config={found!r}; make it an object")
+            raise ValueError(
+                f"{self.source} has quantization_config={reprlib.repr(found)}; make it an object"
+            )
         return found or {}
 
     def read(self, name: str) -> np.ndarray:
@@ -137,74 +130,37 @@ class Checkpoint:
             )
         return shards
 
-    def side_files(self) -> list[str]:
-        """Lists the files besides the shards that belong in a copy, such as the tokenizer's.
-
-        For a model id, this downloads every file that belongs in a copy.
-        """
-        if self._local_folder is None:
-            import huggingface_hub  # Slow to import.
-
-            huggingface_hub.snapshot_download(
-                self.source, revision=self._revision, ignore_patterns=_NOT_COPIED
-            )
-        found = {
-            (Path(folder) / name).relative_to(self.folder).as_posix()
-            for folder, _, names in os.walk(self.folder, followlinks=True)
-            for name in names
-        }
-        found -= {PurePosixPath(file).as_posix() for file in set(self.files.values())}
-        return sorted(f for f in found if not any(fnmatch.fnmatch(f, p) for p in _NOT_COPIED))
-
     def path(self, file: str) -> Path:
         """Returns the local path of a required file, after downloading it if need be."""
-        if (path := self._find(file)) is None:
-            raise FileNotFoundError(
-                f"{self.source} has no {file}; jmoe reads what transformers' save_pretrained "
-                "writes: config.json and every safetensors shard"
-            )
+        if (path := self.location.find(file)) is None:
+            raise missing_file_error(self.source, file)
         return path
 
-    def _find(self, file: str) -> Path | None:
-        """Returns the local path of a file, or `None` if the model has no such file."""
-        if self._local_folder is not None:
-            return self._local_folder / file if (self._local_folder / file).is_file() else None
-        from huggingface_hub import errors, hf_hub_download  # Slow to import.
 
-        try:
-            return Path(hf_hub_download(self.source, file, revision=self._revision))
-        except errors.LocalEntryNotFoundError as error:
-            # Offline, an optional file that was never cached looks like one that cannot be reached.
-            if file in (INDEX, _MODELOPT_CONFIG):
-                return None
-            raise self._unavailable(file) from error
-        except errors.EntryNotFoundError:
-            return None
-        except errors.HfHubHTTPError as error:
-            raise self._unavailable(file) from error
-
-    def _unavailable(self, file: str) -> FileNotFoundError:
-        return FileNotFoundError(
-            f"{self.source!r} is not a folder, and the Hugging Face Hub did not supply its {file}; "
-            "check the path or model id, the revision, your login and the connection"
-        )
+def read_index(path: Path) -> dict[str, Any]:
+    """Returns the content of an index, after checking it."""
+    index = read_object(path, _MOST_INDEX_BYTES)
+    if not isinstance(index.get("weight_map"), dict):
+        raise ValueError(f"{path} has no weight_map; download or save the model again")
+    if not isinstance(index.get("metadata") or {}, dict):
+        raise ValueError(f"{path} has metadata that is no JSON object; remove it")
+    files: set[str] = set()
+    for file in index["weight_map"].values():
+        if not (isinstance(file, str) and (file in files or _stays_inside(file))):
+            raise ValueError(
+                f"{path} names {reprlib.repr(file)}, which is not a file within its folder"
+            )
+        files.add(file)
+        if len(files) > _MOST_SHARDS:
+            raise ValueError(
+                f"{path} is over the limit of {_MOST_SHARDS:,} shards; save larger shards"
+            )
+    return index
 
 
-@functools.lru_cache(maxsize=1024)  # An index repeats a few names a hundred thousand times.
 def _stays_inside(file: str) -> bool:
-    """Returns whether a path from the index stays within the checkpoint's folder."""
+    """Returns whether a path from the index can be a file within the checkpoint's folder."""
+    if len(file) > _LONGEST_PATH or not file.isprintable():
+        return False
     path = PureWindowsPath(file)  # This class parses both kinds of slash, and drives.
     return bool(path.parts) and not path.anchor and ".." not in path.parts
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    data = path.read_bytes()
-    if data.startswith(b"version "):
-        raise ValueError(f"{path} is a Git LFS pointer; run `git lfs pull` in its folder")
-    try:
-        content = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON ({error}); download or save it again") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} holds no JSON object; download or save it again")
-    return content

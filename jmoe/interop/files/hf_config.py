@@ -1,9 +1,18 @@
 """A model's config.json, read the same way whichever aliases its keys use."""
 
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from jmoe.utils.checks import check_count
+import numpy as np
+
+MOST_LAYERS, MOST_EXPERTS, _LARGEST_SIZE = 1024, 65_536, 2**24
+_MAXIMA = {
+    "num_hidden_layers": MOST_LAYERS,
+    "num_hash_layers": MOST_LAYERS,
+    "num_experts": MOST_EXPERTS,
+}
+_FLOAT32 = np.finfo(np.float32)
 
 # Each row holds the keys that different families use for the same value.
 _ALIASES = (
@@ -25,19 +34,25 @@ class HFConfig(dict[str, Any]):
       model_types: The `model_type` of the model, and then that of its text model.
     """
 
+    _spellings: Mapping[str, str] = {}  # From each alias to the key that the file has.
+
     def __init__(self, content: Mapping[str, Any]) -> None:
         text = content.get("text_config")
         text = text if isinstance(text, Mapping) else {}
         super().__init__(content)
         self.update({key: value for key, value in text.items() if value is not None})
         self.model_types = [part["model_type"] for part in (content, text) if "model_type" in part]
+        self._spellings = {}
         for keys in _ALIASES:
             given = _given(text, keys) or _given(content, keys)
             values = list(given.values())
             if any(value != values[0] for value in values):
-                raise ValueError(f"config.json has {given}, which must agree; keep the right one")
+                raise ValueError(
+                    f"config.json has {reprlib.repr(given)}, which must agree; keep the right one"
+                )
             if values:
                 self.update(dict.fromkeys(keys, values[0]))
+                self._spellings |= dict.fromkeys(keys, next(iter(given)))
 
     def __getitem__(self, key: str) -> Any:
         if self.get(key) is None:
@@ -47,14 +62,54 @@ class HFConfig(dict[str, Any]):
     def integer(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
         """Returns an integer of at least `minimum`. Without a `default`, it must be there."""
         value = default if default is not None and self.get(key) is None else self[key]
-        check_count(f"config.json's {key}", value, minimum)
+        if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < minimum:
+            raise self.error(key, f"must be an integer of at least {minimum}")
+        if value > (maximum := _MAXIMA.get(key, _LARGEST_SIZE)):
+            raise self.error(key, f"is over the limit of {maximum:,}; check that it is meant")
+        return int(value)
+
+    def number(self, key: str, default: float, *, or_zero: bool = False) -> float:
+        """Returns a number above zero or, with `or_zero`, at least zero, that float32 can hold."""
+        value = self.get(key, default)
+        is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
+        smallest = 0 if or_zero else float(_FLOAT32.smallest_normal)
+        if not (is_number and smallest <= value <= float(_FLOAT32.max)):
+            bound = "zero or more" if or_zero else "above zero"
+            raise self.error(key, f"must be a number within the range of float32, {bound}")
         return value
 
+    def flag(self, key: str, default: bool) -> bool:
+        """Returns a bool. An absent key means `default`, but a null means False."""
+        if not isinstance(value := self.get(key, default), bool | None):
+            raise self.error(key, "must be True or False")
+        return bool(value)
+
+    def section(self, key: str) -> dict[str, Any]:
+        """Returns a nested object, which is empty if the key is absent or null."""
+        if not isinstance(value := self.get(key), dict | None):
+            raise self.error(key, "must be an object")
+        return value or {}
+
     def optional_list(self, key: str) -> list[Any] | None:
-        """Returns a list, or `None` if the key is absent or null."""
+        """Returns a list with an entry for each of some layers, or `None` for an absent key."""
         if not isinstance(value := self.get(key), list | tuple | None):
-            raise ValueError(f"config.json's {key}={value!r} must be a list")
+            raise self.error(key, "must be a list")
+        if value is not None and len(value) > MOST_LAYERS:
+            raise self.error(key, f"is over the limit of {MOST_LAYERS:,} layers")
         return None if value is None else list(value)
+
+    def layer_indices(self, key: str) -> set[int] | None:
+        """Returns the integers of a list, or `None` for an absent key."""
+        if (indices := self.optional_list(key)) is None:
+            return None
+        if not all(isinstance(index, int | np.integer) for index in indices):
+            raise self.error(key, "must be a list of integers")
+        return set(indices)
+
+    def error(self, key: str, problem: str) -> ValueError:
+        """Returns the error for the value of `key`, which it spells as the file does."""
+        spelled = self._spellings.get(key, key)
+        return ValueError(f"config.json's {spelled}={reprlib.repr(self.get(key))} {problem}")
 
 
 def _given(content: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:

@@ -4,9 +4,9 @@ The safetensors package cannot return FP8 tensors as NumPy arrays, so jmoe parse
 A file is 8 bytes that give the length of the header, a JSON header, and then the tensors' bytes.
 """
 
-import json
 import math
 import mmap
+import reprlib
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
+
+from jmoe.interop.files.json_text import MB, parse_object
 
 _DTYPES: dict[str, DTypeLike] = {
     "BOOL": np.bool_,
@@ -28,7 +30,8 @@ _DTYPES: dict[str, DTypeLike] = {
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 _LENGTH_BYTES = 8
-_LONGEST_HEADER = 100_000_000  # The format's own limit.
+_LONGEST_HEADER = 100 * MB  # The format's own limit.
+_MOST_AXES, _MOST_ELEMENTS, _LONGEST_NAME = 32, 2**48, 1024
 
 
 class _Entry(NamedTuple):
@@ -60,12 +63,13 @@ class Shard:
             if length > _LONGEST_HEADER:
                 raise self._damaged(f"its header of {length} bytes is over the limit of 100 MB")
             try:
-                header = dict(json.loads(file.read(length)))
-            except (ValueError, TypeError, RecursionError):
-                raise self._damaged("its header is no JSON object") from None
+                header = parse_object(file.read(length))
+            except ValueError as error:
+                raise self._damaged(f"its header {error}") from None
         self.metadata = header.pop("__metadata__", None)
-        if not isinstance(self.metadata, dict | None):
-            raise self._damaged("its metadata is no JSON object")
+        metadata = {} if self.metadata is None else self.metadata
+        if not (isinstance(metadata, dict) and all(type(v) is str for v in metadata.values())):
+            raise self._damaged("its metadata is no JSON object of strings")
         self._entries = {name: self._parse(name, entry) for name, entry in header.items()}
         self._start = _LENGTH_BYTES + length
         self._check_spans(size - self._start)
@@ -85,8 +89,8 @@ class Shard:
             raise self._damaged(f"it lacks {name!r}, which the index places in it")
         if entry.dtype_name not in _DTYPES:
             raise ValueError(
-                f"{name!r} in {self.path} has dtype {entry.dtype_name}, which jmoe cannot read; "
-                "save it as bytes, with dtype U8"
+                f"{name!r} in {self.path} has dtype {entry.dtype_name:.40}, which jmoe cannot "
+                "read; save it as bytes, with dtype U8"
             )
         # The mapping is held by a weak reference, so it closes with the last view. Its pages then
         # stop counting towards the memory of the process.
@@ -99,21 +103,25 @@ class Shard:
 
     def _parse(self, name: str, entry: Any) -> _Entry:
         """Checks the header's JSON `entry` for one tensor."""
-        try:
-            dtype_name, shape, (begin, end) = (
-                entry["dtype"],
-                tuple(entry["shape"]),
-                entry["data_offsets"],
-            )
-            dtype = _DTYPES.get(dtype_name)
-        except (KeyError, TypeError, ValueError):
-            raise self._damaged(f"it has no usable entry for {name!r}") from None
-        is_sound = all(type(n) is int and n >= 0 for n in (*shape, begin, end))
+        if len(name) > _LONGEST_NAME:
+            raise self._damaged(f"a name is over the limit of {_LONGEST_NAME:,} characters")
+        match entry:
+            case {"dtype": str(dtype_name), "shape": list(shape), "data_offsets": [begin, end]}:
+                pass
+            case _:
+                raise self._damaged(f"it has no usable entry for {name!r}")
+        if len(shape) > _MOST_AXES:
+            raise self._damaged(f"{name!r} has {len(shape)} axes, over the limit of {_MOST_AXES}")
+        is_sound = all(type(n) is int and 0 <= n <= _MOST_ELEMENTS for n in (*shape, begin, end))
+        # An axis of size 0 must not hide that the others are more than NumPy can index.
+        is_sound = is_sound and begin <= end and math.prod(filter(None, shape)) <= _MOST_ELEMENTS
+        dtype = _DTYPES.get(dtype_name)
         if not is_sound or (dtype and end - begin != math.prod(shape) * np.dtype(dtype).itemsize):
             raise self._damaged(
-                f"{name!r} of shape {list(shape)} cannot span bytes {begin} to {end}"
+                f"{name!r} of shape {reprlib.repr(shape)} cannot span bytes {reprlib.repr(begin)} "
+                f"to {reprlib.repr(end)}"
             )
-        return _Entry(begin, end, dtype_name, shape)
+        return _Entry(begin, end, dtype_name, tuple(shape))
 
     def _check_spans(self, size: int) -> None:
         """Checks that the tensors follow each other without a gap, within `size` bytes."""

@@ -4,14 +4,16 @@ import contextlib
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jmoe.interop.files.checkpoint import CONFIG, INDEX, Checkpoint, Source
+from jmoe.interop.files import staging
+from jmoe.interop.files.checkpoint import Checkpoint
+from jmoe.interop.files.locations import INDEX, Source, expand_home, walk
+from jmoe.interop.files.side_files import holds_checkpoint, replaced_files, side_files
 
 
 class CheckpointWriter:
@@ -55,8 +57,8 @@ class CheckpointWriter:
         """Copies a file's content. A file in the Hub's cache is a link, which must be followed."""
         shutil.copyfile(self._checkpoint.folder / file, self._path(file))
 
-    def finish(self, side_files: list[str]) -> None:
-        """Writes the index if it has changed, and copies the `side_files` not yet written."""
+    def finish(self, others: list[str]) -> None:
+        """Writes the index if it has changed, and copies the `others` not yet written."""
         if (index := self._checkpoint.index) is not None:
             shards = self._checkpoint.shards().values()
             before = sum(shard.nbytes(name) for shard in shards for name in shard.names)
@@ -64,7 +66,7 @@ class CheckpointWriter:
                 metadata = (index.get("metadata") or {}) | {"total_size": self._size}
                 files = dict(sorted(self._files.items()))
                 self.write_json(INDEX, index | {"metadata": metadata, "weight_map": files})
-        for file in side_files:
+        for file in others:
             if not (self._folder / file).exists():
                 self.copy(file)
 
@@ -83,56 +85,54 @@ def check_destination(checkpoint: Checkpoint, out: Source, overwrite: bool) -> P
     """Returns `out` as an absolute path, after checking that writing there is safe.
 
     `out` may not overlap the source or any file that the source links to. If it is not empty,
-    `overwrite` must be set and `out` must hold a checkpoint.
+    `overwrite` must be set and `out` must hold a checkpoint. What a killed writer left is removed.
     """
-    out, source = Path(out).expanduser().resolve(), checkpoint.folder.resolve()
-    linked = (path.resolve() for path in source.rglob("*") if path.is_symlink())
-    if out.is_relative_to(source) or any(p.is_relative_to(out) for p in (source, *linked)):
+    out, source = (Path(os.path.realpath(p)) for p in (expand_home(out), checkpoint.folder))
+    held = [source, *(Path(os.path.realpath(path)) for path in walk(source))]
+    if out.is_relative_to(source) or any(
+        path.is_relative_to(out) or path.is_relative_to(staging.work_folders(out)[0])
+        for path in held
+    ):
         raise ValueError(
             f"{out} overlaps the source {checkpoint.source}, which is never written to; "
             "choose a folder beside it"
         )
-    if out.exists() and not out.is_dir():
+    if os.path.lexists(out) and not out.is_dir():
         raise FileExistsError(f"{out} is a file; choose a new folder")
-    if out.exists() and any(out.iterdir()):
-        if not overwrite:
-            raise FileExistsError(
-                f"{out} is not empty; choose a new folder, or pass overwrite=True (--overwrite)"
-            )
-        if not ((out / CONFIG).is_file() and any(out.glob("*.safetensors*"))):
-            raise FileExistsError(
-                f"{out} holds something other than a checkpoint, which overwrite=True would "
-                "delete; choose a new folder"
-            )
+    staging.tidy(out)
+    _check_contents(out, overwrite)
     return out
+
+
+def _check_contents(out: Path, overwrite: bool) -> None:
+    if not out.exists() or set(out.iterdir()) <= set(staging.work_folders(out)):
+        return
+    if not overwrite:
+        raise FileExistsError(
+            f"{out} is not empty; choose a new folder, or pass overwrite=True (--overwrite)"
+        )
+    if not holds_checkpoint(out):
+        raise FileExistsError(
+            f"{out} holds something other than a checkpoint, and overwrite=True replaces only a "
+            "checkpoint; choose a new folder"
+        )
 
 
 @contextlib.contextmanager
 def write_atomically(
     checkpoint: Checkpoint, out: Path, overwrite: bool
 ) -> Iterator[CheckpointWriter]:
-    """Yields a writer for a hidden folder beside `out`, and renames that folder once it is whole.
+    """Yields a writer for a hidden folder, whose files appear in `out` once all are written.
 
-    After an error or an interrupt, whatever was at `out` is still there.
+    After an error or a kill, `out` holds what it held before or the whole new checkpoint.
     """
-    side_files = checkpoint.side_files()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=out.parent) as staging:
-        new, old = Path(staging, "new"), Path(staging, "old")
-        new.mkdir()
-        writer = CheckpointWriter(checkpoint, new)
+
+    def replaces(new_files: list[str]) -> set[str]:
+        _check_contents(out, overwrite)  # `out` may have appeared meanwhile.
+        return replaced_files(out, new_files)
+
+    others = side_files(checkpoint)
+    with staging.staged(out, replaces) as folder:
+        writer = CheckpointWriter(checkpoint, folder)
         yield writer
-        writer.finish(side_files)
-        # Flush before the rename, or a power cut could leave truncated files under the final name.
-        for path in new.rglob("*"):
-            if path.is_file():
-                with path.open("r+b") as file:
-                    os.fsync(file.fileno())
-        check_destination(checkpoint, out, overwrite)  # `out` may have appeared meanwhile.
-        try:
-            if out.exists():
-                out.rename(old)
-            new.rename(out)
-        finally:
-            if old.exists() and not out.exists():
-                old.rename(out)
+        writer.finish(others)

@@ -4,10 +4,12 @@ A *tensor* is what a checkpoint stores under a name. An *array* is what a layer 
 in its state, such as "experts.up". One array may be spread over a tensor for each expert, and one
 tensor may hold both gate and up.
 
-find.py          StoredLayer: finds and checks the tensors of one MoE layer
-slices.py        where an array lies in its tensors, and reading it lazily
-quantized.py     recognizes the codes and scales of a quantized matrix
-scale_blocks.py  the block shapes that a quantization config allows
-read.py          from stored tensors to a layer
-write.py         from a layer to the tensors that must change
+find.py              StoredLayer: finds and checks the tensors of one MoE layer
+slices.py            where an array lies in its tensors, and reading it lazily
+quantized.py         recognizes the codes and scales of a quantized matrix
+quantizer_config.py  refuses a quantization config that changes what the weights mean
+scale_blocks.py      the block shapes that a quantization config allows
+scale_values.py      refuses scales such as NaN
+read.py              from stored tensors to a layer
+write.py             from a layer to the tensors that must change
 """

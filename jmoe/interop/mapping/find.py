@@ -7,12 +7,15 @@ import numpy as np
 from jmoe.config import num_choices
 from jmoe.interop.family import ROOTS, Naming, family_of
 from jmoe.interop.files.checkpoint import TensorSource
+from jmoe.interop.files.hf_config import MOST_EXPERTS
 from jmoe.interop.mapping.quantized import common_dtype, find_quantization, missing_tensor_error
+from jmoe.interop.mapping.quantizer_config import check_quantizer_config
+from jmoe.interop.mapping.scale_values import check_weight_scales
 from jmoe.interop.mapping.slices import LazyArray, TensorSlice, array_shapes, make_slice
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import Format
 from jmoe.routing import Hash
-from jmoe.utils.checks import FLOAT_DTYPES, check_count, check_expert_ids, check_integers
+from jmoe.utils.checks import FLOAT_DTYPES, check_array, check_count, check_expert_ids
 from jmoe.weights import MATRICES
 
 _MAX_MTP_LAYERS = 32  # How many multi-token prediction layers to look for.
@@ -77,6 +80,8 @@ class StoredLayer:
         family = family_of(tensors.hf_config)
         self.tensors, self.index = tensors, index
         self.config = family.config(tensors.hf_config, index)
+        if self.config.num_experts > MOST_EXPERTS:  # A custom family may not have checked.
+            raise ValueError(f"config.json is over the limit of {MOST_EXPERTS:,} experts")
         candidates = candidate_prefixes(tensors, index)
         prefixes = tuple({prefix for prefix, _ in candidates})
         present = {name for name in tensors.names if name.startswith(prefixes)}
@@ -88,6 +93,7 @@ class StoredLayer:
         self.arrays: dict[str, LazyArray | QuantizedArray] = {}
         self.input_scales: dict[str, LazyArray] = {}
         self.names: set[str] = set()
+        check_quantizer_config(tensors, is_plain=self._is_plain(present))
         self._check_no_extra_experts(present)
         for path, where in self.slices.items():
             self._add_array(path, where)
@@ -105,6 +111,17 @@ class StoredLayer:
         """Returns the format of the array at `path`, or `None` if it is stored as floats."""
         array = self.arrays[path]
         return array.format if isinstance(array, QuantizedArray) else None
+
+    def check_scales(self) -> None:
+        """Reads the scales of the layer's weights, and requires that they can be used."""
+        for array in self.arrays.values():
+            if isinstance(array, QuantizedArray):
+                check_weight_scales(array)
+
+    def _is_plain(self, present: set[str]) -> bool:
+        """Returns whether all tensors in `present` have the names of a float layer's."""
+        names = {name for where in self.slices.values() for name in where.names}
+        return present <= names | {self.prefix + self.naming.tensors.get("router.table", "")}
 
     def _add_array(self, path: str, where: TensorSlice) -> None:
         """Checks the tensors of one array, quantized or not, and records them."""
@@ -151,7 +168,9 @@ class StoredLayer:
         if name not in self.tensors.names:
             raise missing_tensor_error(self.tensors, name)
         table = self.tensors.read(name)
-        check_integers(repr(name), table, np.shape(routing.table))
+        if table.dtype.kind not in "iu":
+            raise ValueError(f"{name!r} has dtype {table.dtype}; store the table as integers")
+        check_array(repr(name), table, np.shape(routing.table))
         check_expert_ids(repr(name), table, num_choices(self.config))
         routing = dataclasses.replace(routing, table=table)
         self.config = dataclasses.replace(self.config, routing=routing)

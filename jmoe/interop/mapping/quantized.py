@@ -57,7 +57,8 @@ _CONVENTIONS = (
 
 
 def _reciprocal(x: np.ndarray) -> np.ndarray:
-    return np.float32(1) / x.astype(np.float32)
+    with np.errstate(divide="ignore", over="ignore"):  # The checks of scales report these.
+        return np.float32(1) / x.astype(np.float32)
 
 
 # From a name's pattern to the conversion of its value, which is the same in both directions.

@@ -1,6 +1,7 @@
 """Builds a `jmoe.MoE` from a model's stored tensors."""
 
 import functools
+import warnings
 from typing import Any
 
 import jax
@@ -10,7 +11,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jmoe.config import MoEConfig
+from jmoe.interop.families.passed_over import warn_of_passed_over_keys
 from jmoe.interop.mapping.find import StoredLayer
+from jmoe.interop.mapping.scale_values import check_static_scales
 from jmoe.interop.mapping.slices import LazyArray
 from jmoe.nn.layer import MoE
 from jmoe.nn.parts import fork_routing_stream, write_weights
@@ -32,6 +35,7 @@ PARTS = ("experts", "shared")
 SCALED_INPUTS = {"input_scale": ("gate", "up"), "hidden_scale": ("down",)}
 
 
+@jax.transfer_guard("allow")
 def read_layer(
     stored: StoredLayer,
     *,
@@ -46,12 +50,16 @@ def read_layer(
     """Returns a layer that holds a copy of the stored arrays. The keywords are `load_moe`'s."""
     if param_dtype is not None:
         check_float_dtype("param_dtype", param_dtype)
+    warn_of_passed_over_keys(stored.tensors.source, stored.tensors.hf_config, stored.config)
+    stored.check_scales()
     layer = abstract_layer(
         stored.config, recipe=recipe, backend=backend, parallel=parallel, dtype=dtype
     )
     sources: Arrays = stored.arrays | _static_scales(stored, as_recipe(recipe))
     if not dequantize:
         _check_formats(stored, as_recipe(recipe), parallel)
+    else:
+        _warn_of_new_int4_scales(stored, as_recipe(recipe))
     if parallel is not None and layer.slot_experts is not None:
         sources["slot_experts"] = initial_slots(parallel, stored.config.num_experts)
     arrays = {}
@@ -112,6 +120,18 @@ def _check_formats(stored: StoredLayer, recipe: Recipe, parallel: ExpertParallel
         check_blocks(parallel, _weights_of(stored.arrays, "experts"), recipe, local_size)
 
 
+def _warn_of_new_int4_scales(stored: StoredLayer, recipe: Recipe) -> None:
+    """Warns of a recipe that looks like the stored format, and yet changes every weight."""
+    format = recipe.weights
+    if format and format.element == "int4" and format in map(stored.format_of, stored.arrays):
+        warnings.warn(
+            f"recipe '{recipe}' chooses its scales anew, which moves the INT4 weights of "
+            f"{stored.tensors.source} by several percent; to train under the stored scales, use "
+            "jmoe.round_to_grid",
+            stacklevel=2,
+        )
+
+
 def _static_scales(stored: StoredLayer, recipe: Recipe) -> Arrays:
     """Reads the static activation scales `[E]` that `recipe` can use.
 
@@ -124,14 +144,16 @@ def _static_scales(stored: StoredLayer, recipe: Recipe) -> Arrays:
     for part in PARTS:
         for name, matrices in SCALED_INPUTS.items():
             found = [
-                stored.input_scales[path].materialize()
+                stored.input_scales[path]
                 for path in (f"{part}.{matrix}" for matrix in matrices)
                 if path in stored.input_scales
                 and (stored_format := stored.format_of(path))
                 and stored_format.element == format.element
             ]
+            for each in found:
+                check_static_scales(each)
             if found:
-                scales[f"{part}.{name}"] = np.max(found, axis=0)
+                scales[f"{part}.{name}"] = np.max([each.materialize() for each in found], axis=0)
     return scales
 
 

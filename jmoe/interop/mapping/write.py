@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from flax import nnx
 
 from jmoe.activations import as_function
 from jmoe.interop.mapping.find import StoredLayer
+from jmoe.interop.mapping.quantized import common_dtype
 from jmoe.interop.mapping.read import PARTS, SCALED_INPUTS, Arrays
 from jmoe.interop.mapping.slices import LazyArray
 from jmoe.nn.layer import MoE
@@ -17,7 +19,9 @@ from jmoe.nn.parts import read_weights
 from jmoe.nn.placement import by_expert
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import Format
-from jmoe.quant.fused import quantize_fused
+from jmoe.quant.fused import shares_scale
+from jmoe.quant.grid import matrix_scale, requantize
+from jmoe.quant.recipes import Recipe, as_recipe
 
 # The fields of `MoEConfig` that may differ between a layer and the model that it is saved into.
 _TRAINING_ONLY = ("capacity_factor", "input_jitter")
@@ -41,13 +45,15 @@ def check_layer(stored: StoredLayer, layer: MoE) -> None:
             )
 
 
+@jax.transfer_guard("allow")
 def changed_tensors(stored: StoredLayer, layer: MoE) -> dict[str, np.ndarray]:
     """Returns, by name, the new content of each stored tensor that differs from `layer`.
 
     The results have the stored layout, dtype and format. The model itself is not changed.
     """
     check_layer(stored, layer)
-    updates = list(_updates(stored, jax.tree.map(_to_host, _layer_arrays(layer))))
+    arrays = jax.tree.map(_to_host, _layer_arrays(layer))
+    updates = list(_updates(stored, arrays, as_recipe(layer.recipe)))
     changed: dict[str, np.ndarray] = {}
     for lazy, array in updates:
         for name, values in _split_by_tensor(lazy, array):
@@ -92,7 +98,7 @@ def _to_host(array: jax.Array | np.ndarray) -> np.ndarray:
     return np.asarray(array)
 
 
-def _updates(stored: StoredLayer, arrays: Arrays) -> Iterator[Update]:
+def _updates(stored: StoredLayer, arrays: Arrays, recipe: Recipe) -> Iterator[Update]:
     """Pairs each stored array with the layer's, after quantizing floats whose place holds codes."""
     for path, old in stored.arrays.items():
         if tuple(arrays[path].shape) != old.shape:
@@ -103,17 +109,17 @@ def _updates(stored: StoredLayer, arrays: Arrays) -> Iterator[Update]:
     for part in PARTS:
         for scale, matrices in SCALED_INPUTS.items():
             paths = [path for m in matrices if (path := f"{part}.{m}") in stored.arrays]
-            arrays |= _to_stored_format(stored, {path: arrays[path] for path in paths})
+            arrays |= _to_stored_format(stored, {path: arrays[path] for path in paths}, recipe)
             if f"{part}.{scale}" in arrays:
                 yield from _static_scale_updates(stored, paths, arrays[f"{part}.{scale}"])
     for path, old in stored.arrays.items():
         yield from zip(jax.tree.leaves(old), jax.tree.leaves(arrays[path]), strict=True)
 
 
-def _to_stored_format(stored: StoredLayer, matrices: Arrays) -> Arrays:
+def _to_stored_format(stored: StoredLayer, matrices: Arrays, recipe: Recipe) -> Arrays:
     """Quantizes those float `matrices` that the model stores quantized, and returns only those.
 
-    `matrices` holds gate and up, or down. A quantized one must already have the stored format.
+    `matrices` is one fused set: gate and up, or down. Codes must be in the stored format.
     """
     floats_by_format: dict[Format, Arrays] = {}
     for path, w in matrices.items():
@@ -127,19 +133,48 @@ def _to_stored_format(stored: StoredLayer, matrices: Arrays) -> Arrays:
                 )
         elif format is not None:
             floats_by_format.setdefault(format, {})[path] = w
+    _check_shared_scale(stored, matrices)
     quantized: Arrays = {}
     for format, floats in floats_by_format.items():
-        quantized |= _quantize_each_expert(floats, format)
+        quantized |= _quantize_each_expert(stored, floats, is_trained=format == recipe.weights)
     return quantized
 
 
-def _quantize_each_expert(matrices: Arrays, format: Format) -> Arrays:
-    """Quantizes one expert at a time, since a sharded layer may not fit on one device."""
+def _check_shared_scale(stored: StoredLayer, matrices: Arrays) -> None:
+    """Requires codes with one scale for a fused set, wherever the model has one."""
+    codes = {path: w for path, w in matrices.items() if isinstance(w, QuantizedArray)}
+    formats = [w.format for w in codes.values()]
+    if len(codes) < 2 or formats[0] != formats[1] or not shares_scale(formats[0]):
+        return
+    old: list[Any] = [stored.arrays[path] for path in codes]
+    scales: list[Any] = list(map(matrix_scale, old))
+    was_shared = np.equal(*(lazy.materialize() for lazy in scales))
+    gate, up = map(matrix_scale, codes.values())
+    if (was_shared & (gate != up)).any():
+        raise ValueError(
+            f"{stored.slices[min(codes)].names[0]!r} has one scale for gate and up, as engines "
+            "need, but the layer has two; call layer.dequantize() first"
+        )
+
+
+def _quantize_each_expert(stored: StoredLayer, matrices: Arrays, *, is_trained: bool) -> Arrays:
+    """Quantizes one expert at a time, since a sharded layer may not fit on one device.
+
+    If the layer `is_trained` in the stored format, a block that has changed is rounded exactly as
+    its recipe rounds it, with a float32 scale. Otherwise the stored scales change as little as
+    they can, and keep their dtype.
+    """
+    old: list[Any] = [stored.arrays[path] for path in matrices]
+    scale_dtype = np.dtype(np.float32)
+    if not is_trained and old[0].format.scale == "float32":
+        scale_dtype = common_dtype(stored.tensors, old[0].scales.where)
     experts = []
-    for of_one_expert in zip(*matrices.values(), strict=True):
-        for path, w in zip(matrices, of_one_expert, strict=True):
+    for index, floats in enumerate(zip(*matrices.values(), strict=True)):
+        for path, w in zip(matrices, floats, strict=True):
             check_finite(path, w)
-        experts.append(jax.device_get(quantize_fused(of_one_expert, format)))
+        grids = jax.tree.map(lambda lazy, i=index: np.asarray(lazy[i], lazy.dtype), old)
+        new = requantize(list(floats), grids, keeps_near=not is_trained, scale_dtype=scale_dtype)
+        experts.append(jax.device_get(new))
     stacked = jax.tree.map(lambda *parts: np.stack(parts), *experts)
     return dict(zip(matrices, stacked, strict=True))
 

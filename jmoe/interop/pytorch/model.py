@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from jmoe.interop.families.passed_over import warn_of_passed_over_keys
 from jmoe.interop.files.hf_config import HFConfig
 from jmoe.interop.mapping.find import StoredLayer, decoder_moe_layers
 from jmoe.interop.mapping.read import abstract_layer, read_layer
@@ -77,7 +78,8 @@ def to_torch(moe: MoE, model: Any, layer: int) -> None:
     Args:
       moe: The layer. It must have the config that `from_torch(model, layer)` gives, apart from
         `capacity_factor` and `input_jitter`.
-      model: A whole transformers model. Its parameters keep their identity, dtype and device.
+      model: A whole transformers model. Its parameters keep their identity, dtype and device,
+        except that a selection bias or a scale becomes float32 if its dtype would round it.
       layer: The index of the decoder layer to write to.
 
     Example:
@@ -91,8 +93,13 @@ def to_torch(moe: MoE, model: Any, layer: int) -> None:
       tensor(False)
     """
     tensors = TorchModel(model)
+    variables = model.state_dict(keep_vars=True)
     for name, array in changed_tensors(StoredLayer(tensors, layer), moe).items():
-        tensors.state[name].copy_(as_torch(array, "cpu"))
+        tensor, values = variables[name], as_torch(array, "cpu")
+        if values.dtype != tensor.dtype:  # It was widened, because its values must stay exact.
+            tensor.data, tensor.grad = values.to(tensor.device), None
+        else:
+            tensors.state[name].copy_(values)
 
 
 def patch_model(model: Model, *, recipe: RecipeLike = None, backend: str = "auto") -> Model:
@@ -131,5 +138,6 @@ def patch_model(model: Model, *, recipe: RecipeLike = None, backend: str = "auto
                 f"{stored.prefix[:-1]!r} holds codes; load the model dequantized, and pass recipe="
             )
     for stored in layers:
+        warn_of_passed_over_keys(tensors.source, tensors.hf_config, stored.config)
         patch_layer(model, stored, as_recipe(recipe), backend)
     return model
