@@ -21,7 +21,7 @@ GRANITE_KERNELS = tests/backends/test_granite_kernels.py
 LIBRARY = jmoe/backends/cpu/_kernels.abi3.so
 CPP_FILES := $(shell find cpu_kernels benchmarks tests -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test test-xla lint docs test-model test-newest test-kernels test-tpu test-compilers \
+.PHONY: demo test test-xla fuzz lint docs test-model test-newest test-kernels test-tpu test-compilers \
 	test-exhaustive test-install benchmark-hopper benchmark-tpu environments library clean
 
 demo: .venv-demo/ready
@@ -75,6 +75,10 @@ test-exhaustive: environments
 test-compilers: .venv-hopper/ready .venv-tpu/ready
 	.venv-hopper/bin/python $(PYTEST) --exhaustive $(HOPPER_COMPILES)
 	$(TPU_PYTHON) $(PYTEST) --exhaustive $(TPU_COMPILES)
+
+FILES ?= 10000
+fuzz: .venv/ready
+	.venv/bin/python $(PYTEST) --fuzzed-files $(FILES) --timeout 0 -rP tests/interop/test_fuzzed_files.py
 
 test-install: .venv-build/ready
 	.venv-build/bin/python .ci/check_install.py $(PYTHON) $(NEW_PYTHON)

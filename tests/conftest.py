@@ -40,6 +40,7 @@ def pytest_addoption(parser):
         help="when the TPU interpreter carries out a DMA",
     )
     parser.addoption("--exhaustive", action="store_true", help="also run the tests so marked")
+    parser.addoption("--fuzzed-files", type=int, help="fuzz the readers with so many new files")
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
     parser.addoption(
         "--require-cpu", action="store_true", help="fail if the CPU kernels cannot be used"
