@@ -22,7 +22,8 @@ LIBRARY = jmoe/backends/cpu/_kernels.abi3.so
 CPP_FILES := $(shell find cpu_kernels benchmarks tests -name '*.cc' -o -name '*.h')
 
 .PHONY: demo test test-xla fuzz lint docs test-model test-newest test-kernels test-tpu test-compilers \
-	test-exhaustive test-install benchmark-hopper benchmark-tpu environments library clean
+	test-exhaustive test-install benchmark-hopper benchmark-wheels benchmark-tpu environments \
+	library clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/train_lm.py
@@ -89,6 +90,16 @@ benchmark-hopper: .venv-hopper/ready
 	JAX_PLATFORMS=cpu .venv-hopper/bin/python -m benchmarks.gpu.traffic
 	JAX_PLATFORMS=cpu .venv-hopper/bin/python -m benchmarks.gpu.memory
 	JAX_PLATFORMS=cpu .venv-hopper/bin/python -m benchmarks.parallel.deepseek_v3 gpu
+
+# What `python -m benchmarks.gpu` may lack on a machine with jax, torch and Python 3.12.
+# DeepGEMM's wheel suits one version of torch, which is 2.11.
+DOWNLOAD = $(NEW_PYTHON) -m pip download --quiet --dest build/wheels -c constraints-common.txt \
+	--only-binary=:all: --python-version 3.12 \
+	--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64
+benchmark-wheels:
+	rm -rf build/wheels
+	$(DOWNLOAD) --no-deps liger-kernel==0.8.7 sgl-deep-gemm==0.1.4 apache-tvm-ffi==0.1.11 chex toolz
+	$(DOWNLOAD) hypothesis pytest pytest-timeout pytest-xdist
 
 benchmark-tpu: .venv-tpu/ready
 	$(TPU_PYTHON) -m benchmarks.tpu.bundles

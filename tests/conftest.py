@@ -5,6 +5,7 @@ import os
 from contextlib import nullcontext
 from importlib.metadata import version
 
+OUTER_ENVIRONMENT = {name: os.environ.get(name, "") for name in ("JAX_PLATFORMS", "XLA_FLAGS")}
 # These flags more than halve the time of compiling. Any XLA_FLAGS in the environment, even an empty
 # one, replaces them. All flags must be set before JAX starts a backend.
 quick = "--xla_backend_optimization_level=0"
@@ -43,6 +44,9 @@ def pytest_addoption(parser):
     parser.addoption("--fuzzed-files", type=int, help="fuzz the readers with so many new files")
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
     parser.addoption(
+        "--on-device", action="store_true", help="run kernels on the accelerator, not interpreted"
+    )
+    parser.addoption(
         "--require-cpu", action="store_true", help="fail if the CPU kernels cannot be used"
     )
     parser.addoption(
@@ -51,6 +55,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.getoption("on_device"):
+        os.environ.update(OUTER_ENVIRONMENT)
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
+        jax.config.update("jax_platforms", OUTER_ENVIRONMENT["JAX_PLATFORMS"] or None)
+        if jax.default_backend() == "cpu":
+            raise pytest.UsageError("jax finds no accelerator; leave out --on-device to interpret")
     if config.getoption("without_cpu"):
         library.load = lambda: library.Library(failure="--without-cpu hides its kernels")
     elif config.getoption("require_cpu") and (failure := library.load().failure):

@@ -2,6 +2,8 @@
 
 import contextlib
 import multiprocessing
+import os
+import signal
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -38,15 +40,18 @@ class Worker:
         return result
 
     def stop(self) -> None:
-        """Kills the process. The next call starts a new one."""
-        if self._process is not None:
-            self._process.kill()
-            self._process.join()
-            self._process = None
+        """Kills the process and those that it started. The next call starts a new one."""
+        process, self._process = self._process, None
+        if process is not None:
+            with contextlib.suppress(ProcessLookupError):  # It may not have made its group yet.
+                os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
+            process.join()
 
 
 def _serve(pipe: Connection) -> None:
     """Answers each function with its result, and with whether this process can be used again."""
+    os.setpgid(0, 0)
     while True:
         function = pipe.recv()
         try:

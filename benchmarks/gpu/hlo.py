@@ -17,8 +17,9 @@ _NO_LAUNCH = {
     *("opt-barrier", "after-all", "add-dependency"),
 }
 _UPDATE_OPERAND = {"scatter": 2, "dynamic-update-slice": 1}  # These work in place.
-_EXPERT_GEMM = re.compile(
-    r"jmoe_\w*(_gemm_|_wgrad_)|jmoe_(floats|fp8|widen)_(rows|weight_gradient)\b"
+# The name of a kernel that multiplies by the experts' weights, or computes their gradient.
+EXPERT_GEMM = re.compile(
+    r"jmoe_\w*_(?:gemm|wgrad)_\w*|jmoe_(?:floats|fp8|widen)_(?:rows|weight_gradient)\b"
 )
 
 
@@ -30,16 +31,14 @@ class Launch(NamedTuple):
       scope: Its `op_name`, which holds the named scopes around it and a Pallas kernel's name.
       read, written: Its bytes. For an expert GEMM these are whole arrays, of which it skips the
         unused experts and tiles.
+      is_expert_gemm: Whether it is a kernel whose name matches `EXPERT_GEMM`.
     """
 
     name: str
     scope: str
     read: float
     written: float
-
-    @property
-    def is_expert_gemm(self) -> bool:
-        return bool(_EXPERT_GEMM.search(self.scope))
+    is_expert_gemm: bool
 
 
 class _Instruction(NamedTuple):
@@ -69,8 +68,9 @@ def launches(hlo: str) -> list[Launch]:
         if opcode == "fusion":
             body = computations[re.findall(r"calls=%([\w.-]+)", attributes)[0]]
             read, written = _fusion_bytes(body)
-        scope = re.search(r'op_name="([^"]*)"', attributes)
-        found.append(Launch(name, scope[1] if scope else "", read, written))
+        scope = "".join(re.findall(r'op_name="([^"]*)"', attributes))
+        is_expert_gemm = opcode == "custom-call" and bool(EXPERT_GEMM.search(scope))
+        found.append(Launch(name, scope, read, written, is_expert_gemm))
     return found
 
 

@@ -11,15 +11,15 @@ import jmoe
 from benchmarks.gpu.case import Case
 
 
-def make_layer(case: Case, seed: int = 0, backend: str = "auto") -> jmoe.MoE:
-    """Returns a layer with random bfloat16 weights, which are quantized if the case serves."""
-    layer = jmoe.MoE(
-        case.config,
-        recipe=case.recipe,
-        backend=backend,
-        param_dtype=jnp.bfloat16,
-        rngs=nnx.Rngs(seed),
-    )
+def make_layer(case: Case, weights: dict[str, jax.Array] | None = None) -> jmoe.MoE:
+    """Returns a layer with bfloat16 weights, which are quantized if the case serves.
+
+    `weights` has the router and the experts' arrays by name. Without it, the layer draws its own.
+    """
+    layer = jmoe.MoE(case.config, recipe=case.recipe, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    for name, value in (weights or {}).items():
+        variable = layer.router.weight if name == "router" else getattr(layer.experts, name)
+        variable.set_value(value)
     if case.recipe and not case.is_training:
         layer.quantize()
     return layer
@@ -40,4 +40,4 @@ def train(
     y, pull_back = jax.vjp(call, layer, tokens)
     # As in a model, the backward pass cannot start before the forward pass has ended.
     y, cotangent = jax.lax.optimization_barrier((y, cotangent))
-    return y, pull_back(cotangent)
+    return y, pull_back(cotangent.astype(y.dtype))

@@ -15,11 +15,9 @@ from jax.stages import Compiled
 
 from benchmarks.common.aot import compile_for, gpus
 from benchmarks.gpu import hlo, steps
-from benchmarks.gpu.case import Case, usual_cases
+from benchmarks.gpu.case import CASES_HELP, Case, parse_cases
 from jmoe.backends import registry
 from jmoe.pallas_kernels.tuning import EVERY_KERNEL, Choices
-
-_SHAPES = "qwen3", "deepseek", "mixtral", "gpt_oss"
 
 
 def compile_case(case: Case, *, gather: bool = False) -> Compiled:
@@ -52,19 +50,12 @@ def _print_launches(case: Case, launches: list[hlo.Launch]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.traffic", description=__doc__)
-    parser.add_argument(
-        "cases",
-        nargs="*",
-        default=["qwen3"],
-        help=f"cases like qwen3-train-8192-fp8_block, or shapes for their eight: {_SHAPES}",
-    )
+    parser.add_argument("cases", nargs="*", default=["qwen3"], help=CASES_HELP)
     parser.add_argument("--launches", action="store_true", help="also lists every launch")
     parser.add_argument("--gather", action="store_true", help="has the GEMMs gather their rows")
     args = parser.parse_args()
-    cases: list[Case] = []
     try:
-        for name in args.cases:
-            cases += usual_cases(name) if name in _SHAPES else [Case.parse(name)]
+        cases = parse_cases(args.cases)
     except ValueError as error:
         parser.error(str(error))
 

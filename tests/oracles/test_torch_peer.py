@@ -1,4 +1,4 @@
-"""The PyTorch baselines of `benchmarks/gpu/kernels.py` and `benchmarks/cpu/layer.py`."""
+"""The PyTorch baselines of `benchmarks/cpu/layer.py`."""
 
 import sys
 
@@ -10,12 +10,6 @@ from benchmarks.cpu.contenders import jmoe_contender
 from benchmarks.cpu.peers import Peers
 from benchmarks.cpu.race import Entry, check_agreement
 from benchmarks.cpu.workload import Workload
-from benchmarks.gpu import cases
-
-
-def test_grouped_mm_is_called_rightly():
-    matmul = cases.Matmul(num_experts=3, rows=40, n=32, k=64)
-    assert 0 < cases.torch_grouped_mm(matmul).error < 1e-2
 
 
 @pytest.mark.parametrize(("dtype", "train"), [("bfloat16", False), ("float32", True)])

@@ -26,7 +26,7 @@ ENTRY %main (x: bf16[ROWS,1000], i: s32[200000], a: f32[100], b: f32[50]) -> f32
   %a = f32[100]{0} parameter(2)
   %b = f32[50]{0} parameter(3)
   %zero = s32[] constant(0)
-  %gather = bf16[200000,1000]{1,0} fusion(%x, %i), kind=kLoop, calls=%take
+  %gather = bf16[200000,1000] fusion(%x, %i), calls=%take, metadata={op_name="jmoe_a_gemm_"}
   %gemm = f32[8]{0} custom-call(%gather), metadata={op_name="jit(f)/jmoe_fp8_gemm_m128/call"}
   %both = (f8e4m3fn[8]{0}, pred[3]{0}) custom-call(%a, %a), metadata={op_name="jmoe_quantize_rows"}
   ROOT %update = f32[100]{0} fusion(%a, %b, %zero), kind=kLoop, calls=%patch
