@@ -113,6 +113,8 @@ def _fits(x: jax.Array, q: QuantizedArray, keeps_near: bool) -> jax.Array:
     bits = f"uint{8 * x.dtype.itemsize}"
     is_equal = apply_scales(codes, _factors(q), x.dtype).view(bits) == split.view(bits)
     is_on_grid = jnp.all(is_equal | (split == 0), blocks.WITHIN_BLOCK)
+    for factor in _factors(q):  # Zeros would otherwise keep a scale of NaN.
+        is_on_grid &= jnp.isfinite(factor)
     if not keeps_near:
         return is_on_grid
     widest_step = max(element.step, 2.0 ** (int(np.log2(element.highest)) - element.mantissa_bits))

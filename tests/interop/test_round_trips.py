@@ -101,6 +101,10 @@ def test_every_way_gives_the_weights_that_trained(target, name, tmp_path):
     assert not changed(read(tmp_path / "saved"), exported)
 
 
+_GROUP = {"weights": {"num_bits": 4, "type": "int", "group_size": 32}}
+INT4 = {"quantization_config": {"config_groups": {"group_0": _GROUP}}}
+
+
 def int4_checkpoint(folder):
     """Writes INT4 as another tool does: codes from -7 to 7, and bfloat16 scales."""
     tensors = {f"{PREFIX}gate.weight": FLOATS[f"{PREFIX}gate.weight"]}
@@ -111,8 +115,7 @@ def int4_checkpoint(folder):
         nibbles = (codes + 8).astype(np.uint8).reshape(SIZE, SIZE)
         tensors[f"{name}_packed"] = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).view(np.int32)
         tensors[f"{name}_scale"] = scales
-    groups = {"group_0": {"weights": {"num_bits": 4, "type": "int", "group_size": 32}}}
-    return write_small(folder, tensors, quantization_config={"config_groups": groups})
+    return write_small(folder, tensors, **INT4)
 
 
 @pytest.mark.parametrize("keywords", [{}, {"param_dtype": BF16}], ids=["float32", "bfloat16"])
@@ -139,6 +142,14 @@ def test_a_trip_under_a_debugging_flag(flag, tmp_path):
             layer = jmoe.round_to_grid(load_moe(folder, 1, dequantize=True), load_moe(folder, 1))
             save_checkpoint(folder, tmp_path / "out", {1: layer}, overwrite=True)
             assert not changed(read(tmp_path / "out"), read(folder))
+
+
+def test_saving_floats_mends_a_scale_of_nan(tmp_path):
+    source, scale = int4_checkpoint(tmp_path / "source"), f"{name_of('up')}_scale"
+    layer, tensors = load_moe(source, 1, dequantize=True), read(source)
+    write_small(source, tensors | {scale: np.full_like(tensors[scale], np.nan)}, **INT4)
+    save_checkpoint(source, tmp_path / "out", {1: layer})
+    assert_close(decoded(load_moe(tmp_path / "out", 1))["up"], layer.experts.up[...], 0.1)
 
 
 def test_only_blocks_that_left_their_codes_get_new_scales_in_the_old_dtype(tmp_path):

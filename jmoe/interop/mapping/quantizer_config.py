@@ -46,7 +46,7 @@ _HARMLESS = re.compile(
     "|modules_to_(not_)?convert|ignore(d_layers)?|exclude(_modules)?|targets|weights|producer"
     "|(input|output)_activations|act(ivation)?_.*|kv_cache_.*|observer(_kwargs)?|(.*_)?version"
     "|global_compression_ratio|dequantize|iters|nsamples|seqlen|batch_size|block_name_to_quantize"
-    "|packed_modules_mapping"
+    "|packed_modules_mapping|run_compressed"
 )
 
 
