@@ -74,6 +74,10 @@ struct Arguments {
   std::vector<Array> results;
 
   bool flag(std::string_view key) const { return checked(attributes.get<bool>(key)); }
+  // The operands from `first` on, as weights.
+  Weights weights(std::size_t first) const {
+    return {std::span(operands).subspan(first), flag("is_transposed"), flag("share_scale")};
+  }
 };
 
 Call call_of(ffi::ThreadPool pool, const ffi::Dictionary& attributes, Groups groups) {
@@ -120,8 +124,8 @@ Arguments arguments_of(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Rem
 void run_gather_gemm(const Arguments& arguments) {
   const std::span operands = arguments.operands;
   require(!operands.empty(), "gather_gemm needs operands");
-  gather_gemm(arguments.call, operands[0], {operands.subspan(1), arguments.flag("is_transposed")},
-              element_of(arguments.attributes), arguments.results);
+  gather_gemm(arguments.call, operands[0], arguments.weights(1), element_of(arguments.attributes),
+              arguments.results);
 }
 
 // The operands are some rows, and then as many weights. The row weights and the bias follow,
@@ -134,8 +138,7 @@ void run_gemm_combine(const Arguments& arguments) {
           "the earlier sums must share the result's buffer");
   const std::span operands = arguments.operands;
   const std::size_t pairs = operands.size() / 2;
-  gemm_combine(arguments.call, operands.first(pairs),
-               {operands.subspan(pairs), arguments.flag("is_transposed")}, arguments.others[0],
+  gemm_combine(arguments.call, operands.first(pairs), arguments.weights(pairs), arguments.others[0],
                arguments.others[1], arguments.results[0], adds);
 }
 

@@ -18,19 +18,26 @@ constexpr Index kMostBufferedValues = 1 << 18;
 // Each expert's part of an operand. It is rounded if that was asked, but only where it is used.
 class Parts {
  public:
-  Parts(const Call& call, const Operand& operand, std::vector<Matrix> matrices)
-      : matrices_(std::move(matrices)) {
-    if (!operand.rounding) return;
-    roundings_.resize(matrices_.size());
-    const auto round = [&](Index expert) {
-      if (call.groups.rows(expert).size() == 0) return;
-      roundings_[expert] = choose_rounding(call.kernels, matrices_[expert], *operand.rounding);
-      matrices_[expert].rounding = &roundings_[expert];
-    };
-    (is_code(operand.rounding->element) ? call.pool : ThreadPool{})
-        .run(std::ssize(matrices_), round);
-  }
+  explicit Parts(std::vector<Matrix> matrices) : matrices_(std::move(matrices)) {}
   Parts(Parts&&) = default;
+
+  // Rounds the operands of one fused set, if there is a format to round them to.
+  static void round(const Call& call, std::span<Parts> fused, const std::optional<Format>& format) {
+    if (!format) return;
+    for (Parts& parts : fused) parts.roundings_.resize(parts.matrices_.size());
+    const auto round_expert = [&](Index expert) {
+      if (call.groups.rows(expert).size() == 0) return;
+      std::vector<Matrix> matrices;
+      for (const Parts& parts : fused) matrices.push_back(parts[expert]);
+      std::vector<Rounding> roundings = choose_roundings(call.kernels, matrices, *format);
+      for (std::size_t i = 0; i < fused.size(); ++i) {
+        fused[i].roundings_[expert] = std::move(roundings[i]);
+        fused[i].matrices_[expert].rounding = &fused[i].roundings_[expert];
+      }
+    };
+    (is_code(format->element) ? call.pool : ThreadPool{})
+        .run(call.groups.num_experts(), round_expert);
+  }
 
   const Matrix& operator[](Index expert) const { return matrices_[expert]; }
   Index columns() const { return matrices_[0].columns; }
@@ -41,15 +48,19 @@ class Parts {
 };
 
 Parts rows_by_expert(const Call& call, const Operand& operand, bool by_token) {
-  return Parts(call, operand, rows_of(operand, call.groups, by_token));
+  Parts parts(rows_of(operand, call.groups, by_token));
+  Parts::round(call, {&parts, 1}, operand.rounding);
+  return parts;
 }
 
 std::vector<Parts> weights_by_expert(const Call& call, const Weights& weights) {
   require(!weights.stacks.empty(), "there are no weights");
   std::vector<Parts> parts;
   for (const Operand& stack : weights.stacks) {
-    parts.emplace_back(call, stack, matrices_of(stack, call.groups));
+    parts.emplace_back(matrices_of(stack, call.groups));
+    if (!weights.share_scale) Parts::round(call, {&parts.back(), 1}, stack.rounding);
   }
+  if (weights.share_scale) Parts::round(call, parts, weights.stacks[0].rounding);
   return parts;
 }
 

@@ -24,6 +24,7 @@ struct Call {
 struct Weights {
   std::span<const Operand> stacks;
   bool is_transposed = true;
+  bool share_scale = false;  // Whether the stacks are rounded to one format as a fused set.
 };
 
 // Sets each result [M, N] to `x[token] @ w[expert]` for one of the weights. Padding becomes zero.

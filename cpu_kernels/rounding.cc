@@ -34,44 +34,60 @@ float e4m3_scale(float maximum, float target) {
   return std::bit_cast<float>((bits + half_to_even) >> kDropped << kDropped);
 }
 
-float global_scale(const std::vector<float>& maxima, float target) {
+// Returns the largest of the blocks' maxima, which `roundings` hold in place of their scales.
+float largest_finite(const std::vector<Rounding>& roundings) {
   float largest = 0;
-  for (float maximum : maxima) {
-    if (std::isfinite(maximum)) largest = std::max(largest, maximum);
+  for (const Rounding& rounding : roundings) {
+    for (float maximum : rounding.scales) {
+      if (std::isfinite(maximum)) largest = std::max(largest, maximum);
+    }
   }
-  return std::max(largest * (1 / (target * kLargestE4m3Scale)),
-                  kSmallestScale / kSmallestE4m3Scale);
+  return largest;
+}
+
+// It is rounded as a checkpoint that stores its reciprocal would round it.
+float global_scale(float largest, float target) {
+  const float scale =
+      std::max(largest * (1 / (target * kLargestE4m3Scale)), kSmallestScale / kSmallestE4m3Scale);
+  return 1 / (1 / scale);
+}
+
+float block_scale(float maximum, const Rounding& rounding) {
+  const Format& format = rounding.format;
+  const float target = range_of(format.element).target;
+  if (!std::isfinite(maximum)) return std::numeric_limits<float>::quiet_NaN();
+  if (format.scale == ScaleKind::kFloat32) return float32_scale(maximum, target);
+  if (format.scale == ScaleKind::kE4m3) {
+    return e4m3_scale(maximum * (1 / rounding.global_scale), target);
+  }
+  return power_of_two_scale(maximum, target, format.scale == ScaleKind::kUe8m0);
 }
 
 }  // namespace
 
-Rounding choose_rounding(const Kernels& kernels, const Matrix& matrix, const Format& format) {
-  Rounding rounding;
-  rounding.format = format;
-  if (format.scale == ScaleKind::kNone) return rounding;
-
-  rounding.scales_per_row = ceil_div(matrix.columns, format.block_columns);
-  rounding.scales.resize(ceil_div(matrix.rows, format.block_rows) * rounding.scales_per_row);
-  kernels.block_maxima(matrix, format, rounding.scales.data());
-
-  const float target = range_of(format.element).target;
-  if (format.scale == ScaleKind::kE4m3) {
-    rounding.global_scale = global_scale(rounding.scales, target);
+std::vector<Rounding> choose_roundings(const Kernels& kernels, std::span<const Matrix> fused,
+                                       const Format& format) {
+  std::vector<Rounding> roundings(fused.size());
+  for (std::size_t i = 0; i < fused.size(); ++i) {
+    Rounding& rounding = roundings[i];
+    rounding.format = format;
+    if (format.scale == ScaleKind::kNone) continue;
+    rounding.scales_per_row = ceil_div(fused[i].columns, format.block_columns);
+    rounding.scales.resize(ceil_div(fused[i].rows, format.block_rows) * rounding.scales_per_row);
+    kernels.block_maxima(fused[i], format, rounding.scales.data());
   }
-  const float over_global = 1 / rounding.global_scale;
-  for (float& scale : rounding.scales) {
-    const float maximum = scale;
-    if (!std::isfinite(maximum)) {
-      scale = std::numeric_limits<float>::quiet_NaN();
-    } else if (format.scale == ScaleKind::kFloat32) {
-      scale = float32_scale(maximum, target);
-    } else if (format.scale == ScaleKind::kE4m3) {
-      scale = e4m3_scale(maximum * over_global, target);
-    } else {
-      scale = power_of_two_scale(maximum, target, format.scale == ScaleKind::kUe8m0);
+
+  const bool has_global_scale = format.scale == ScaleKind::kE4m3;
+  const float largest = has_global_scale || fused.size() > 1 ? largest_finite(roundings) : 0;
+  for (Rounding& rounding : roundings) {
+    if (has_global_scale) {
+      rounding.global_scale = global_scale(largest, range_of(format.element).target);
+    } else if (rounding.scales.size() == 1 && std::isfinite(rounding.scales[0])) {
+      rounding.scales[0] = std::max(rounding.scales[0], largest);
     }
+    for (float& scale : rounding.scales) scale = block_scale(scale, rounding);
   }
-  return rounding;
+  return roundings;
 }
 
 }  // namespace jmoe

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmoe.backends.cpu.operands import FfiOperand, describe, or_empty, prefixed
+from jmoe.backends.cpu.operands import FfiOperand, describe, or_empty, prefixed, share_scale
 from jmoe.backends.grouped.base import BiasAndWeight, Epilogue, WgradOperand
 from jmoe.backends.grouped.permute import Permutation
 from jmoe.backends.xla import gemm as xla
@@ -87,6 +87,7 @@ class GatherCall:
             perm,
             operands,
             is_transposed=self.weight_axis == 1,
+            share_scale=share_scale(weights),
         )
 
     def portable(
@@ -136,6 +137,7 @@ class CombineCall:
             or_empty(operands.earlier),
             in_place=operands.earlier is not None,
             is_transposed=self.weight_axis == 1,
+            share_scale=share_scale(operands.weights),
         )
 
     def portable(self, perm: Permutation, operands: CombineOperands) -> list[jax.Array]:

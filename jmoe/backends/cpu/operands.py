@@ -1,5 +1,6 @@
 """Turns an operand into what the kernels take: three buffers, and attributes that describe them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import Format
-from jmoe.quant.operands import LazyQuantized, Operand, View, materialize
+from jmoe.quant.operands import LazyQuantized, Operand, View
 
 # The names that cpu_kernels/ffi.cc knows.
 ELEMENTS = ("e4m3", "e5m2", "e2m1", "int4")
@@ -43,8 +44,6 @@ def describe(operand: Operand, dtype: np.dtype, rounding: Format | None = None) 
     `LazyQuantized`, or to `dtype`.
     """
     if isinstance(operand, LazyQuantized):
-        if operand.partners:  # The kernels choose each matrix's scales from that matrix alone.
-            return describe(materialize(operand), dtype)
         return describe(operand.master, dtype, operand.format)
     attributes: Attributes = {"columns": np.int64(operand.shape[-1])}
     if isinstance(operand, QuantizedArray):
@@ -59,6 +58,13 @@ def describe(operand: Operand, dtype: np.dtype, rounding: Format | None = None) 
     if rounding is not None:
         attributes |= prefixed("rounding", _codes(rounding))
     return FfiOperand(buffers, attributes)
+
+
+def share_scale(weights: Sequence[Operand]) -> bool:
+    """Returns whether the weights of a GEMM are a fused set, which the kernels round as one."""
+    counts = {len(w.partners) if isinstance(w, LazyQuantized) else 0 for w in weights}
+    assert counts in ({0}, {len(weights) - 1})
+    return counts != {0}
 
 
 def _codes(format: Format) -> Attributes:
