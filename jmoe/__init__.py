@@ -30,6 +30,7 @@ from jmoe import interop, parallel, quant, reference, routing
 from jmoe.activations import GLU
 from jmoe.config import MoEConfig
 from jmoe.nn.grid import round_to_grid
+from jmoe.nn.kept_codes import keep_codes
 from jmoe.nn.layer import MoE
 from jmoe.nn.parts import FrozenWeight, SelectionBias
 from jmoe.nn.placement import by_expert, by_slot
@@ -59,6 +60,7 @@ __all__ = [
     "fused_moe",
     "grouped_matmul",
     "interop",
+    "keep_codes",
     "parallel",
     "quant",
     "quantization_report",

@@ -1,7 +1,7 @@
 """`ExpertWeights`, the checks on it, and quantizing it."""
 
 import dataclasses
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -63,6 +63,18 @@ class ExpertWeights:
     hidden_scale: jax.Array | None = None
 
     __repr__ = brief_repr
+
+
+class WeightCodes(NamedTuple):
+    """The codes of float matrices, by name, which a GEMM then need not make for itself.
+
+    Attributes:
+      forward: What the forward GEMMs read.
+      dgrad: What the GEMMs of the inputs' gradients read, where that is something else.
+    """
+
+    forward: dict[str, Any]
+    dgrad: dict[str, Any]
 
 
 def matrices(weights: ExpertWeights) -> dict[str, MaybeQuantized]:

@@ -4,6 +4,7 @@ Nothing here is public. Users choose the kernels with `backend=`, and `jmoe.back
 them.
 
 base.py       what every architecture implements, and the types of its arguments
+glue.py       the kernels that an architecture may add for routing and quantizing
 api.py        the entry points: describing a GEMM, and running it on one architecture
 codes.py      arithmetic on FP8 and FP4 codes and their scales, shared by the architectures
 interpret.py  running a kernel on the CPU, in one of Pallas's interpreters

@@ -26,11 +26,13 @@ from jmoe.pallas_kernels.base import (
     Requantize,
     Store,
     SumRows,
+    SumTiles,
     Target,
     Term,
     TileSchedule,
     WgradOperands,
 )
+from jmoe.pallas_kernels.glue import DenseRows, Glue, Orientations, Quantize, Rows, Scores, TopK
 from jmoe.pallas_kernels.interpret import Arguments, Interpreter, Results, run_interpreted
 
 PyTree = Any
@@ -81,7 +83,8 @@ def make_gemm_call(
     per_expert: PyTree = None,
     tokens: Array | None = None,
     transposed: bool = False,
-    requantize: Requantize | None = None,
+    first_output: Requantize | SumTiles | None = None,
+    dense_tokens: int | None = None,
 ) -> GemmCall:
     """Describes a GEMM whose epilogue works on pytrees.
 
@@ -96,7 +99,8 @@ def make_gemm_call(
       per_expert: A pytree of arrays `[E, N]`.
       tokens: `[M]`, the token of each row, if the kernel is to gather its lhs from `[T, K]`.
       transposed: Whether the weights are `[E, K, N]`, and not `[E, N, K]`.
-      requantize: If given, the first tile that the epilogue returns is quantized in this way.
+      first_output: If given, the first tile that the epilogue returns is stored in this way.
+      dense_tokens: As in `Gemm`.
     """
     row_leaves, expert_leaves = jax.tree.leaves(per_row), jax.tree.leaves(per_expert)
     inputs_tree = jax.tree.structure((per_row, per_expert))
@@ -116,14 +120,9 @@ def make_gemm_call(
     counts = len(terms[0].weights), len(row_leaves), len(expert_leaves)
     jax.eval_shape(flat_epilogue, *([tile] * count for count in counts))
 
-    gemm = Gemm(tile_m, n, transposed, flat_epilogue, (requantize or outputs[0], *outputs[1:]))
-    operands = Operands(
-        schedule,
-        tokens,
-        terms,
-        [x.astype(jnp.float32) if x.ndim == 1 else x for x in row_leaves],
-        [x.astype(jnp.float32) for x in expert_leaves],
-    )
+    stored = first_output or outputs[0], *outputs[1:]
+    gemm = Gemm(tile_m, n, transposed, flat_epilogue, stored, dense_tokens)
+    operands = Operands(schedule, tokens, terms, row_leaves, expert_leaves)
     return GemmCall(gemm, operands, result_trees[0])
 
 
@@ -174,10 +173,33 @@ class Kernels:
 
     def wgrad(self, operands: WgradOperands, dtype: np.dtype) -> Array:
         """Returns `lhs.T @ rhs` over each expert's rows, as `[E, N, K]` in `dtype`."""
-        num_experts = len(operands.schedule.first_tiles) - 1
-        shape = num_experts, operands.lhs.values.shape[1], operands.rhs.values.shape[1]
         kernel = functools.partial(self._load().wgrad, dtype)
-        return self._run(kernel, operands, ShapeDtypeStruct(shape, dtype))
+        return self._run(kernel, operands, ShapeDtypeStruct(operands.gradient_shape, dtype))
+
+    def top_k(self, rule: TopK, scores: Scores[Array]) -> tuple[Array, Array]:
+        """Returns each token's expert ids and routing weights, both `[T, k]`."""
+        return self._run(functools.partial(self._glue().top_k, rule), scores)
+
+    def dense_tiles(
+        self, num_experts: int, num_tiles: int, tables: DenseRows[Array]
+    ) -> tuple[TileSchedule[Array], DenseRows[Array]]:
+        """Keeps the rows of `tables [E, 64]` whose expert has a token, as dense tiles."""
+        return self._run(
+            functools.partial(self._glue().dense_tiles, num_experts, num_tiles), tables
+        )
+
+    def quantize_weights(self, how: Quantize, master: Array) -> Orientations:
+        """Quantizes `master [E, N, K]` in blocks of 128 x 128."""
+        return self._run(functools.partial(self._glue().quantize_weights, how), master)
+
+    def quantize_rows(self, how: Quantize, dtype: np.dtype, rows: Rows) -> Orientations:
+        """Quantizes rows `[M, N]` in blocks of 128 columns and, for a wgrad, of 128 rows."""
+        return self._run(functools.partial(self._glue().quantize_rows, how, dtype), rows)
+
+    def _glue(self) -> Glue:
+        glue = self._load().glue
+        assert glue is not None, f"{self.architecture} has only GEMM kernels"
+        return glue
 
     def _load(self) -> Architecture:
         """Imports the kernels on first use, since they may need a newer jax than is installed."""
@@ -188,10 +210,12 @@ class Kernels:
         self,
         kernel: Callable[[Arguments, Target], Results],
         arguments: Arguments,
-        result_types: PyTree,
+        result_types: PyTree = None,
     ) -> Results:
         if self.interpreter is None:
             return kernel(arguments, self.target)
+        if result_types is None:
+            result_types = jax.eval_shape(lambda x: kernel(x, self.target), arguments)
         interpreter = self._load().interpreter(self.interpreter)
         target = dataclasses.replace(self.target, interpret=interpreter.parameters)
         return run_interpreted(
@@ -209,6 +233,8 @@ def _result_types(call: GemmCall) -> list[ShapeDtypeStruct | Matrix[ShapeDtypeSt
             return ShapeDtypeStruct((num_rows, gemm.n), output.dtype)
         if isinstance(output, SumRows):
             return ShapeDtypeStruct((num_rows,), jnp.float32)
+        if isinstance(output, SumTiles):
+            return ShapeDtypeStruct((gemm.dense_tokens, gemm.n), jnp.float32)
         num_blocks = -(-gemm.n // (output.block or gemm.n))
         codes = ShapeDtypeStruct((num_rows, gemm.n), jnp.float8_e4m3fn)
         scales = ShapeDtypeStruct((num_rows, num_blocks), jnp.float32)

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import jax
 import numpy as np
@@ -21,6 +21,9 @@ from jax import Array
 
 from jmoe.pallas_kernels.interpret import Interpreter, PallasInterpreter
 from jmoe.pallas_kernels.tuning import Tuning
+
+if TYPE_CHECKING:
+    from jmoe.pallas_kernels.glue import Glue
 
 BLOCK = 128  # The number of FP8 codes that share a scale, along one axis of a block.
 
@@ -66,14 +69,16 @@ class Matrix(Generic[Leaf]):
     A quantized entry stands for its code times the scale of its block.
 
     Attributes:
-      values: Floats, FP8 codes, or uint8 pairs of e2m1 codes (even column in the low nibble).
-      scales: float32, or uint8 exponents with a bias of 127. `None` if the values are floats.
+      values: Floats, FP8 codes, or uint8 pairs of 4-bit codes (even column in the low nibble).
+      scales: float32, e4m3, or uint8 exponents with a bias of 127. `None` if the values are floats.
       block: The rows and columns that share a scale. `None` spans the whole axis.
+      element: The type of 4-bit codes. Those of `"int4"` are offset by 8.
     """
 
     values: Leaf
     scales: Leaf | None = None
     block: Block = dataclasses.field(default=(None, None), metadata={"static": True})
+    element: str | None = dataclasses.field(default=None, metadata={"static": True})
 
 
 class TileSchedule(NamedTuple, Generic[Leaf]):
@@ -81,7 +86,9 @@ class TileSchedule(NamedTuple, Generic[Leaf]):
 
     Attributes:
       tile_experts: int32 `[M / tile_m]`, each tile's expert. An idle tile names the last expert.
+        A GPU's GEMM also takes each row's expert, `[M / tile_m, tile_m]`, and reads a tile's first.
       first_tiles: int32 `[E + 1]`, each expert's first tile, and then the number of occupied tiles.
+        For dense tiles it holds only that last number.
     """
 
     tile_experts: Leaf
@@ -92,10 +99,10 @@ class Term(NamedTuple, Generic[Leaf]):
     """One lhs and the weights that multiply it, such as the tokens with gate and up.
 
     Attributes:
-      lhs: The rows `[M, K]`. If they are quantized, both they and the weights are FP8, with a
-        float32 scale for each 128 along K or for all of K.
+      lhs: The rows `[M, K]`. If they are quantized they are FP8, and the weights are FP8 or INT4.
+        Both then have a scale for each 128 along K or for all of K.
       weights: The rhs of each GEMM, all of one shape and format. If only the weights are quantized,
-        they are `[E, N, K]`, and a block spans 32, 128 or all of K.
+        they are `[E, N, K]`, and a block spans all of K or divides 128.
     """
 
     lhs: Matrix[Leaf]
@@ -114,8 +121,8 @@ class Operands(NamedTuple):
       tokens: int32 `[M]`, to gather the rows, or `None`. If given, `lhs.values` is `[T, K]` and row
         i is `lhs.values[tokens[i]]`, or zeros for the token T. `lhs.scales` always has M rows.
       terms: The operands of the matrix multiplications.
-      per_row: Further inputs of the epilogue, each float32 `[M]` or floats `[M, N]`.
-      per_expert: Further inputs of the epilogue, each float32 `[E, N]`.
+      per_row: Further inputs of the epilogue, each `[M]` or `[M, N]`.
+      per_expert: Further inputs of the epilogue, each `[E, N]`.
     """
 
     schedule: TileSchedule[Array]
@@ -142,6 +149,14 @@ class SumRows:
 
 
 @dataclasses.dataclass(frozen=True)
+class SumTiles:
+    """The only output of a GEMM over dense tiles, of which their sum is stored: float32 `[T, N]`.
+
+    The epilogue must return zeros in the rows whose token did not choose the tile's expert.
+    """
+
+
+@dataclasses.dataclass(frozen=True)
 class Requantize:
     """An output that is quantized, to a `Matrix` of e4m3 codes `[M, N]` with float32 scales.
 
@@ -154,7 +169,7 @@ class Requantize:
     power_of_two: bool
 
 
-Output = Store | SumRows | Requantize
+Output = Store | SumRows | SumTiles | Requantize
 Result = Array | Matrix[Array]  # What an architecture returns for one `Output`.
 # What a kernel writes for one `Output`: a matrix `[M, N]` unless it sums rows, and vectors along M
 # for row sums or scales.
@@ -172,6 +187,8 @@ class Gemm:
       epilogue: Maps `(accumulators, per_row, per_expert)` to one tile for each output. Each
         argument is a list of float32 tiles, and all the tiles have the same shape.
       outputs: How each tile that the epilogue returns is stored.
+      dense_tokens: T, if the tiles are dense: row t of each is token t, so that nothing need be
+        gathered. A kernel may leave a tile's rows from T on unwritten.
     """
 
     tile_m: int
@@ -179,27 +196,59 @@ class Gemm:
     transposed: bool
     epilogue: Callable[[Arrays, Arrays, Arrays], Arrays]
     outputs: tuple[Output, ...]
+    dense_tokens: int | None = None
 
 
-class WgradOperands(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class WgradOperands:
     """The arrays of a weight gradient, which is `lhs.T @ rhs` over each expert's own rows.
 
     Both operands hold zeros in the padding of occupied tiles. Both are floats, or both are FP8 with
-    a float32 scale for each column of every 128 rows: `[M / 128, N]` and `[M / 128, K]`. Under the
+    a scale for each column of every 128 rows: `[M / 128, N]` and `[M / 128, K]`. Under the
     block `(None, 1)`, a column's scales are equal within each expert.
 
     Attributes:
-      schedule: The row tiles, whose `tile_m` must be a multiple of 128.
+      schedule: The row tiles, whose `tile_m` must be a multiple of 128, or on a GPU of 64 for
+        floats.
       lhs: The gradient of the GEMM's output, `[M, N]`.
       rhs: The GEMM's input, `[M, K]`.
       tokens: For `lhs` and for `rhs`, the indices that gather its rows, as in `Operands`. Only
         floats may be gathered.
+      transposed: Whether the values lie as `[N, M]` and `[K, M]`, as a GPU needs FP8 codes.
     """
 
     schedule: TileSchedule[Array]
     lhs: Matrix[Array]
     rhs: Matrix[Array]
     tokens: tuple[Array | None, Array | None]
+    transposed: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def gradient_shape(self) -> tuple[int, int, int]:
+        """`(E, N, K)`."""
+        n, k = (x.values.shape[not self.transposed] for x in (self.lhs, self.rhs))
+        return len(self.schedule.first_tiles) - 1, n, k
+
+    @property
+    def tile_m(self) -> int:
+        """The rows of a row tile."""
+        tokens = self.tokens[0]
+        num_rows = self.lhs.values.shape[self.transposed] if tokens is None else len(tokens)
+        return num_rows // len(self.schedule.tile_experts)
+
+
+class Trial(NamedTuple):
+    """Makes the kernels of a small trial the same as those of the call that it stands for.
+
+    Attributes:
+      row_tiles, num_experts: The real call's `Target.nominal_tiles`, and its E.
+      num_blocks: The thread blocks to launch. They are few, so that each takes several tiles.
+    """
+
+    row_tiles: int
+    num_experts: int
+    num_blocks: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -209,16 +258,25 @@ class Target:
     Attributes:
       device_kind: The device, as `jax.Device.device_kind` names it.
       num_cores: A GPU's streaming multiprocessors (SMs), if known.
-      tile_n: The columns of a tile, in place of the kernel's own choice. This is for tuning.
       interpret: The value for Pallas's `interpret=`, or `None` to compile the kernel.
       tuning: The choices of the GPU kernels that have any.
+      trial: Set when the GPU kernels are being tried on the device, before they are trusted.
     """
 
     device_kind: str
     num_cores: int | None = None
-    tile_n: int | None = None
     interpret: object = None
     tuning: Tuning = ()
+    trial: Trial | None = None
+
+    def nominal_tiles(self, schedule: TileSchedule[Array]) -> int:
+        """Returns the number of row tiles that a GPU kernel is named after and tuned for."""
+        return self.trial.row_tiles if self.trial else power_of_two(len(schedule.tile_experts))
+
+
+def power_of_two(count: int) -> int:
+    """Rounds up to a power of two, so that calls of about the same size get the same kernels."""
+    return 2 ** (count - 1).bit_length()
 
 
 GemmPair = tuple[Gemm, Gemm]
@@ -247,12 +305,14 @@ class Architecture:
       wgrad: Returns the weight gradient `[E, N, K]` in the given dtype.
       interpreter: Sets up the Pallas interpreter that can run these kernels on the CPU.
       fused_mlp: The kernel for both forward GEMMs, if the architecture has one.
+      glue: The kernels for the work around the GEMMs, if the architecture has them.
     """
 
     gemm: Callable[[Gemm, Operands, Target], list[Result]]
     wgrad: Callable[[np.dtype, WgradOperands, Target], Array]
     interpreter: Callable[[Interpreter], PallasInterpreter]
     fused_mlp: FusedMlp | None = None
+    glue: Glue | None = None
 
 
 def gather_rows(values: Array, tokens: Array | None) -> Array:

@@ -22,8 +22,16 @@ def scale_as_float(scales: Array) -> Array:
     if scales.dtype == jnp.float32:
         return scales
     exponents = scales.astype(jnp.int32)
-    powers = lax.bitcast_convert_type(exponents << _MANTISSA_BITS, jnp.float32)
+    powers = _power_of_two(exponents)
     return jnp.where(exponents == 255, np.float32(np.nan), powers)
+
+
+def read_scale(scales: Array) -> Array:
+    """Converts stored scales of any kind to float32, with NaN for inf, which a clamp would hide."""
+    if scales.dtype == jnp.uint8:
+        return scale_as_float(scales)
+    scales = scales.astype(jnp.float32)
+    return _or_nan(jnp.abs(scales), scales)
 
 
 def scale_for(amax: Array, output: Requantize) -> Array:
@@ -33,14 +41,36 @@ def scale_for(amax: Array, output: Requantize) -> Array:
       amax: The largest magnitude in each block.
       output: Says whether the scales are rounded up to powers of two.
     """
-    if output.power_of_two:
-        # 448 is 1.75 * 2**8. The addition carries a mantissa above 1.75 into the next exponent.
-        bits = lax.bitcast_convert_type(amax, jnp.int32) + (2 ** (_MANTISSA_BITS - 2) - 1)
-        exponents = jnp.maximum((bits >> _MANTISSA_BITS) - 8, 1)
-        scales = lax.bitcast_convert_type(exponents << _MANTISSA_BITS, jnp.float32)
-    else:
-        scales = jnp.maximum(amax * np.float32(1 / _E4M3_LARGEST), np.float32(2.0**-126))
-    return jnp.where(amax <= _LARGEST_FLOAT, scales, np.float32(np.nan))
+    if not output.power_of_two:
+        return float_scale_for(amax)
+    return _or_nan(amax, _power_of_two(jnp.maximum(_fitting_exponent(amax), 1)))
+
+
+def float_scale_for(amax: Array) -> Array:
+    """Returns the scale that maps each block's largest magnitude to the largest e4m3 code."""
+    return _or_nan(amax, jnp.maximum(amax * np.float32(1 / _E4M3_LARGEST), np.float32(2.0**-126)))
+
+
+def exponent_for(amax: Array) -> tuple[Array, Array]:
+    """Returns the uint8 exponent of the scale that fits each block into e4m3, and its inverse."""
+    exponents = jnp.maximum(_fitting_exponent(amax), 0)
+    stored = jnp.where(amax <= _LARGEST_FLOAT, exponents, 255).astype(jnp.uint8)
+    return stored, _or_nan(amax, _power_of_two(254 - exponents))
+
+
+def _fitting_exponent(amax: Array) -> Array:
+    # 448 is 1.75 * 2**8. The addition carries a mantissa above 1.75 into the next exponent.
+    bits = lax.bitcast_convert_type(amax, jnp.int32) + (2 ** (_MANTISSA_BITS - 2) - 1)
+    return (bits >> _MANTISSA_BITS) - 8
+
+
+def _power_of_two(exponents: Array) -> Array:
+    return lax.bitcast_convert_type(exponents << _MANTISSA_BITS, jnp.float32)
+
+
+def _or_nan(magnitudes: Array, values: Array) -> Array:
+    """Returns `values` where `magnitudes` are finite, and NaN elsewhere."""
+    return jnp.where(magnitudes <= _LARGEST_FLOAT, values, np.float32(np.nan))
 
 
 def as_e4m3(ratios: Array) -> Array:

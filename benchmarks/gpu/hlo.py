@@ -18,9 +18,7 @@ _NO_LAUNCH = {
 }
 _UPDATE_OPERAND = {"scatter": 2, "dynamic-update-slice": 1}  # These work in place.
 # The name of a kernel that multiplies by the experts' weights, or computes their gradient.
-EXPERT_GEMM = re.compile(
-    r"jmoe_\w*_(?:gemm|wgrad)_\w*|jmoe_(?:floats|fp8|widen)_(?:rows|weight_gradient)\b"
-)
+EXPERT_GEMM = re.compile(r"jmoe_\w*_(?:gemm|wgrad)_\w*")
 
 
 class Launch(NamedTuple):

@@ -19,17 +19,20 @@ import numpy as np
 from jax.sharding import AbstractDevice
 
 from jmoe.activations import GLU
+from jmoe.pallas_kernels import glue
 from jmoe.pallas_kernels.interpret import Interpreter
 from jmoe.pallas_kernels.tuning import Tuning
 from jmoe.quant.formats import Format
 from jmoe.quant.operands import MaybeQuantized
 from jmoe.quant.recipes import Recipe
 from jmoe.routing.protocol import Routing
-from jmoe.weights import ExpertWeights
+from jmoe.weights import ExpertWeights, WeightCodes
 
 if TYPE_CHECKING:
     from jmoe.backends.grouped.base import GroupedGemm
 
+# Returns each token's expert ids and routing weights, both `[T, k]`.
+TopKKernel = Callable[[glue.TopK, glue.Scores[jax.Array]], tuple[jax.Array, jax.Array]]
 Feature = Literal["bias", "weigh_inputs", "static_scales", "mesh_amax"]
 
 # What a call may use beyond a plain MLP, in the words of the message that refuses it.
@@ -78,6 +81,7 @@ class ExpertsSpec:
       recipe: The formats that the operands are rounded to.
       stored_formats: The format of each matrix that is present, in the order gate, up, down.
         `None` means floats, which the backend rounds to `recipe.weights`.
+      stored_dtypes: In the same order, the dtype of each matrix that is floats, else `None`.
       features: What the call uses beyond a plain MLP.
       amax_axes: The mesh axes that a per-tensor scale spans.
       training: Whether the call is being differentiated.
@@ -98,6 +102,7 @@ class ExpertsSpec:
     activation: GLU | str | Callable[..., jax.Array] | None
     recipe: Recipe
     stored_formats: tuple[Format | None, ...]
+    stored_dtypes: tuple[np.dtype | None, ...]
     features: frozenset[Feature] = frozenset()
     amax_axes: AmaxAxes = dataclasses.field(default_factory=AmaxAxes)
     training: bool = False
@@ -182,6 +187,11 @@ class Backend(abc.ABC):
         return None
 
     @property
+    def top_k(self) -> TopKKernel | None:
+        """The kernel that the layer routes by in place of `TopK`, if the backend has one."""
+        return None
+
+    @property
     def needs_self_check(self) -> bool:
         """Whether `"auto"` compares the backend with `xla` on the device before trusting it."""
         return False
@@ -198,6 +208,15 @@ class Backend(abc.ABC):
     def fallbacks(self, spec: ExpertsSpec) -> dict[str, str]:
         """Returns the parts of an accepted call that run on plain XLA, each with the reason."""
         return {}
+
+    def weights_for_passes(
+        self, spec: ExpertsSpec, weights: ExpertWeights, codes: WeightCodes | None
+    ) -> tuple[ExpertWeights, ExpertWeights]:
+        """Returns the weights that `forward` and `backward` are to get, once for all their calls.
+
+        A backend may put codes in place of float matrices: its own, or the `codes` that were kept.
+        """
+        return weights, weights
 
     @abc.abstractmethod
     def forward(

@@ -1,34 +1,41 @@
 """Compares a backend with `xla` on the real device, before `backend="auto"` trusts it.
 
 The test suite cannot run the GPU and TPU kernels on their devices, and a user's compiler or driver
-may differ from ours. So the first call of each kind runs a small training step through `Backend`.
+may differ from ours. So the first call of each kind runs a trial: a training step with that call's
+sizes, formats, epilogues and tiles, but with only a few experts and tokens.
 """
 
-import concurrent.futures
 import dataclasses
 import functools
+import threading
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractDevice
 
-from jmoe.backends.base import AmaxAxes, Backend, ExpertsSpec
+from jmoe.backends.base import AmaxAxes, Backend, ExpertsSpec, TopKKernel
 from jmoe.backends.grouped.mlp import GroupedMlp
 from jmoe.backends.xla.gemm import XlaGemm
 from jmoe.quant.formats import Format
 from jmoe.quant.operands import MaybeQuantized
 from jmoe.quant.rounding import encode, static_scale
 from jmoe.routing.protocol import Routing
+from jmoe.routing.top_k import TopK
 from jmoe.utils.tracing import standard_promotion
 from jmoe.weights import MATRICES, ExpertWeights, float_fields
 
-# The hidden size is large enough to reuse each stage of a kernel's pipeline.
-_HIDDEN_SIZE, _INTERMEDIATE_SIZE, _NUM_EXPERTS = 1280, 256, 4
-_TOKEN_COUNTS = 192, 128, 64, 32, 16
+_NUM_EXPERTS = 4
+_NUM_TOKENS = 192
+_SECONDS = 600  # The time limit of a trial, most of which goes to compiling.
 # Relative L2 errors. With quantized activations, a last bit in one GEMM flips codes in the next.
-_LARGEST_ERROR, _LARGEST_QUANTIZED_ERROR = 2e-2, 5e-2
+_LARGEST_ERROR, _LARGEST_QUANTIZED_ERROR, _LARGEST_ROUTING_ERROR = 2e-2, 5e-2, 1e-5
+
+Errors = dict[str, float]  # The relative L2 difference from `xla` of each result, by name.
 
 # The result of each trial in this process: why the backend failed, or None.
 _findings: dict[Hashable, str | None] = {}
@@ -37,18 +44,40 @@ _findings: dict[Hashable, str | None] = {}
 def failure(name: str, backend: Backend, spec: ExpertsSpec) -> str | None:
     """Returns why a backend is not to be trusted with calls like `spec`, or `None`.
 
-    The trial runs once in a process for each dtype, recipe, activation, set of features and tile
-    height, and warns if it fails. A call that is compiled for a device which is not here passes.
+    A trial runs once in a process for each set of kernels, and warns if it fails. A call that is
+    compiled for a device which is not here passes.
     """
     trial = _trial_spec(backend, spec)
-    kind = dataclasses.replace(trial, num_tokens=0, rows_per_expert=0)
-    key = name, backend, kind, _tile_m(backend, trial)
-    if key not in _findings:
-        _findings[key] = reason = _run_trial(backend, trial)
+    if isinstance(backend, GroupedMlp):
+        backend = dataclasses.replace(backend, kernels=backend.gemm.for_trial(spec))
+    is_quantized = spec.recipe.activations or spec.recipe.gradients
+    bound = _LARGEST_QUANTIZED_ERROR if is_quantized else _LARGEST_ERROR
+    kind = dataclasses.replace(trial, rows_per_expert=0)
+    key, errors = (
+        (backend, kind, _tile_m(backend, trial)),
+        functools.partial(_errors, backend, trial),
+    )
+    return _finding(f"backend {name!r}", key, spec.device, errors, bound)
+
+
+def top_k_failure(
+    kernel: TopKKernel, method: TopK, num_tokens: int, num_experts: int, device: AbstractDevice
+) -> str | None:
+    """Returns, as `failure` does, why a kernel is not to be trusted in place of a routing method."""
+    shape = 256 if num_tokens > 64 else 64, num_experts
+    errors = functools.partial(_routing_errors, kernel, method, shape)
+    key = kernel, method, shape
+    return _finding("its kernel for routing", key, device, errors, _LARGEST_ROUTING_ERROR)
+
+
+def _finding(
+    subject: str, key: Hashable, device: AbstractDevice, errors: Callable[[], Errors], bound: float
+) -> str | None:
+    if (subject, key) not in _findings:
+        _findings[subject, key] = reason = _run_trial(device, errors, bound)
         if reason is not None:
-            message = f"jmoe will not use backend {name!r}: {reason}"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-    return _findings[key]
+            warnings.warn(f"jmoe will not use {subject}: {reason}", RuntimeWarning, stacklevel=1)
+    return _findings[subject, key]
 
 
 def _tile_m(backend: Backend, spec: ExpertsSpec) -> int | None:
@@ -59,67 +88,81 @@ def _trial_spec(backend: Backend, spec: ExpertsSpec) -> ExpertsSpec:
     """Returns a small call on one device that runs the same kernels as `spec`."""
     trial = dataclasses.replace(
         spec,
-        k=2,
+        k=1 if spec.k == 1 else 2,
         num_experts=_NUM_EXPERTS,
-        hidden_size=_HIDDEN_SIZE,
-        intermediate_size=_INTERMEDIATE_SIZE,
         max_rows=None,
         features=spec.features - {"mesh_amax"},
         amax_axes=AmaxAxes(),
-        training=False,
         trainable=frozenset(),
     )
     if spec.activation is None:  # `grouped_matmul` is tried as an ungated MLP.
-        formats = spec.stored_formats * 2
-        trial = dataclasses.replace(trial, activation="relu2", stored_formats=formats)
-    if backend.unsupported_reason(trial):  # The backend needs the call's own sizes.
-        trial = dataclasses.replace(
-            trial, hidden_size=spec.hidden_size, intermediate_size=spec.intermediate_size
-        )
-    for num_tokens in _TOKEN_COUNTS:
-        resized = dataclasses.replace(trial, num_tokens=num_tokens)
-        is_same = _tile_m(backend, resized) == _tile_m(backend, spec)
-        if is_same and not backend.unsupported_reason(resized):
-            return resized
-    return trial
+        stored = {name: 2 * getattr(spec, name) for name in ("stored_formats", "stored_dtypes")}
+        trial = dataclasses.replace(trial, activation="relu2", **stored)
+    # The kernels for decoding depend on the number of tokens, in steps of 8.
+    few = max(spec.num_tokens + -spec.num_tokens % 8, 8)
+    return dataclasses.replace(trial, num_tokens=few if few <= 64 else _NUM_TOKENS)
 
 
-def _run_trial(backend: Backend, spec: ExpertsSpec) -> str | None:
-    devices = [d for d in jax.local_devices() if d.device_kind == spec.device.device_kind]
+def _run_trial(kind: AbstractDevice, errors: Callable[[], Errors], bound: float) -> str | None:
+    devices = [d for d in jax.local_devices() if d.device_kind == kind.device_kind]
     if not devices:
         return None
+    future: Future[Errors] = Future()
+
+    def run() -> None:
+        try:
+            with jax.default_device(devices[0]), standard_promotion(), jax.transfer_guard("allow"):
+                future.set_result(errors())
+        except Exception as cause:  # Compilers and drivers raise every type.
+            future.set_exception(cause)
+
+    # A new thread is outside the caller's trace and mesh. As a daemon, it cannot block the exit.
+    threading.Thread(target=run, daemon=True).start()
     try:
-        # A new thread is outside the caller's trace and mesh.
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            errors = pool.submit(_errors, backend, spec, devices[0]).result()
-    except Exception as cause:  # Compilers and drivers raise every type.
+        cause = future.exception(_SECONDS)
+    except TimeoutError:
+        return f"on this device its trial has not ended after {_SECONDS} s, and may hold the device"
+    if cause is not None:
         return f"on this device it fails with {type(cause).__name__}: {str(cause)[:200]}"
-    is_quantized = spec.recipe.activations or spec.recipe.gradients
-    bound = _LARGEST_QUANTIZED_ERROR if is_quantized else _LARGEST_ERROR
-    for result, error in errors.items():
+    for result, error in future.result().items():
         if not error <= bound:
             return f"on this device it differs from xla by {error:.1%}, in the {result}"
     return None
 
 
-@standard_promotion()
-def _errors(backend: Backend, spec: ExpertsSpec, device: jax.Device) -> dict[str, float]:
-    """Returns the relative L2 difference from `xla` of the output and of each gradient."""
-    with jax.default_device(device):
-        arguments = _arguments(spec)
-        training = dataclasses.replace(spec, training=True, trainable=float_fields(arguments[2]))
-        can_train = backend.has_backward and not backend.unsupported_reason(training)
-        spec = training if can_train else spec
-        step = jax.jit(_step, static_argnums=(0, 1))
-        xla_spec = dataclasses.replace(spec, rows_per_expert=spec.num_tokens)
-        expected = jax.device_get(step(GroupedMlp(XlaGemm()), xla_spec, *arguments))
-        actual = jax.device_get(step(backend, spec, *arguments))
+def _errors(backend: Backend, spec: ExpertsSpec) -> Errors:
+    """Compares the output and, if `spec.training`, each gradient. The kernels run twice."""
+    arguments = jax.jit(_arguments, static_argnums=0)(spec)
+    if spec.training:
+        spec = dataclasses.replace(spec, trainable=float_fields(arguments[2]))
+    step = jax.jit(_step, static_argnums=(0, 1))
+    xla_spec = dataclasses.replace(spec, rows_per_expert=spec.num_tokens)
+    expected = step(GroupedMlp(XlaGemm()), xla_spec, *arguments)
+    actual, again = (step(backend, spec, *arguments) for _ in range(2))
+    names = sorted(expected, key=lambda name: "output" not in name)
+    errors = {name: _error(actual[name], expected[name]) for name in names}
+    return errors | {
+        f"{name} of a second run": _error(again[name], expected[name]) for name in names
+    }
 
-    def error(name: str) -> float:
-        a, b = (np.asarray(results[name], np.float64) for results in (actual, expected))
-        return float(np.linalg.norm(a - b) / np.linalg.norm(b))
 
-    return {name: error(name) for name in sorted(expected, key=lambda name: "output" not in name)}
+def _routing_errors(kernel: TopKKernel, method: TopK, shape: tuple[int, int]) -> Errors:
+    """Compares the ids and weights for logits with ties. One wrong id is far above the bound."""
+    logits = np.random.default_rng(0).standard_normal(shape, np.float32).round(1)
+    expected = jax.jit(method)(logits)
+    ids, weights = jax.jit(lambda x: kernel(*method._for_kernel(x, None)))(logits)
+    wrong = float(np.mean(np.asarray(ids) != np.asarray(expected.expert_ids)))
+    return {"choice of experts": wrong, "routing weights": _error(weights, expected.weights)}
+
+
+@jax.jit
+def _difference(actual: jax.Array, expected: jax.Array) -> jax.Array:
+    a, b = (x.astype(jnp.float32).ravel() for x in (actual, expected))
+    return jnp.linalg.norm(a - b) / jnp.linalg.norm(b)
+
+
+def _error(actual: jax.Array, expected: jax.Array) -> float:
+    return float(_difference(actual, expected))
 
 
 def _step(
@@ -130,44 +173,40 @@ def _step(
     weights: ExpertWeights,
     dy: jax.Array,
 ) -> dict[str, jax.Array]:
-    """Serves the tokens and, if `spec.training`, trains on them. Returns each result by name."""
-    serving = dataclasses.replace(spec, training=False, trainable=frozenset())
-    results = {"output": backend.forward(serving, x, routing, weights, None)[0]}
-    # The trial's experts are small, so they may fit a fused kernel that the call's do not.
-    unfused = GroupedMlp(backend.gemm, may_fuse=False) if backend.gemm else backend
-    results["unfused output"] = unfused.forward(serving, x, routing, weights, None)[0]
-    if not spec.training:
-        return results
-    results["output in training"], residuals = backend.forward(spec, x, routing, weights, None)
-    assert residuals is not None
-    dx, d_routing_weights, d_weights = backend.backward(spec, residuals, weights, None, dy)
+    """Serves the tokens or, if `spec.training`, trains on them. Returns each result by name."""
+    for_forward, for_backward = backend.weights_for_passes(spec, weights, None)
+    y, residuals = backend.forward(spec, x, routing, for_forward, None)
+    if residuals is None:
+        return {"output": y}
+    dx, d_routing_weights, d_weights = backend.backward(spec, residuals, for_backward, None, dy)
     gradients = {"x": dx, "the routing weights": d_routing_weights, **d_weights}
-    return results | {f"gradient of {name}": value for name, value in gradients.items()}
+    return {"output in training": y} | {f"gradient of {name}": d for name, d in gradients.items()}
 
 
 def _arguments(spec: ExpertsSpec) -> tuple[jax.Array, Routing, ExpertWeights, jax.Array]:
     """Draws the tokens, the routing, the weights and the cotangent of a trial."""
-    rng = np.random.default_rng(0)
+    rng, keys = np.random.default_rng(0), iter(jax.random.split(jax.random.key(0), 8))
     t, e, h, i = spec.num_tokens, spec.num_experts, spec.hidden_size, spec.intermediate_size
 
     def normal(*shape: int, scale: float = 1.0) -> jax.Array:
-        return jnp.asarray((scale * rng.standard_normal(shape, np.float32)).astype(spec.dtype))
+        return (scale * jax.random.normal(next(keys), shape, jnp.float32)).astype(spec.dtype)
 
-    def matrix(name: str, format: Format | None) -> MaybeQuantized:
+    def matrix(name: str, format: Format | None, dtype: Any) -> MaybeQuantized:
         w = normal(e, h, i, scale=i**-0.5) if name == "down" else normal(e, i, h, scale=h**-0.5)
-        return w if format is None else jax.jit(functools.partial(encode, format=format))(w)
+        return w.astype(dtype) if format is None else encode(w, format)
 
     # Expert 0 has most rows, in several tiles. Expert 1 has none, and expert 2 has one. One
     # assignment is empty.
-    ids = np.zeros(2 * t, np.int32)
-    ids[-(t // 2) :], ids[0], ids[1:-1][:1] = 3, 2, -1
+    ids = np.zeros(spec.k * t, np.int32)
+    ids[-(t // 4) :], ids[0], ids[1] = 3, 2, -1
     routing = Routing(
-        jnp.asarray(rng.permutation(ids).reshape(t, 2)),
-        jnp.asarray(rng.uniform(0.1, 1, (t, 2)).astype(np.float32)),
+        jnp.asarray(rng.permutation(ids).reshape(t, spec.k)),
+        jnp.asarray(rng.uniform(0.1, 1, (t, spec.k)).astype(np.float32)),
         weigh_inputs="weigh_inputs" in spec.features,
     )
     names = MATRICES[-len(spec.stored_formats) :]
-    fields = {n: matrix(n, format) for n, format in zip(names, spec.stored_formats, strict=True)}
+    stored = zip(names, spec.stored_formats, spec.stored_dtypes, strict=True)
+    fields = {name: matrix(name, format, dtype) for name, format, dtype in stored}
     optional: dict[str, jax.Array] = {}
     if "bias" in spec.features:
         optional |= {f"{name}_bias": normal(e, fields[name].shape[1]) for name in names}

@@ -5,6 +5,7 @@
 - `display.py`: how a layer prints.
 - `recipes.py`: `apply_recipe`, which quantizes the layers of a whole model.
 - `grid.py`: `round_to_grid`, for training under a checkpoint's own scales.
+- `kept_codes.py`: `keep_codes`, which quantizes weights once for several microbatches.
 - `placement.py`: moving experts between slots, and `by_expert` and `by_slot`.
 - `state.py`: finding a layer's variables in any `nnx.State`.
 """

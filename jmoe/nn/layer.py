@@ -92,6 +92,8 @@ class MoE(nnx.Module):
       ((3, 16), (3, 2))
     """
 
+    _kept_codes: nnx.Variable | None = None  # Only `keep_codes` gives a layer one of its own.
+
     @jax.transfer_guard("allow")
     def __init__(
         self,
@@ -301,6 +303,7 @@ class MoE(nnx.Module):
             any pytree of those. It is changed in place.
           model: The module that `optimizer` was made for, if that is more than this layer.
         """
+        self._drop_codes()
         if isinstance(source, MoE):
             source = layer_placement.by_expert(source, nnx.state(source))
         layer_placement.move(self, placement, source, optimizer, self if model is None else model)
@@ -333,7 +336,13 @@ class MoE(nnx.Module):
             shared=None if self.shared is None else read_weights(self.shared),
             shared_gate=value_of(self.shared_gate),
             slot_experts=value_of(self.slot_experts),
+            codes=value_of(self._kept_codes),
         )
+
+    def _drop_codes(self) -> None:
+        """Drops the codes that `keep_codes` has kept, if there are any."""
+        if self._kept_codes is not None:
+            del self._kept_codes
 
     def _options(self, batch: moe.Batch) -> Options:
         """Checks a call's arguments and the weights, and returns the call's static choices."""
@@ -385,6 +394,7 @@ class MoE(nnx.Module):
 
     def _set_weights(self, recipe: RecipeLike, weights: list[ExpertWeights]) -> None:
         """Stores a recipe, and new weights for each module of `_parts`."""
+        self._drop_codes()
         self.recipe = recipe
         for part, arrays in zip(self._parts(), weights, strict=True):
             write_weights(part, arrays)

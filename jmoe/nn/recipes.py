@@ -43,13 +43,7 @@ def apply_recipe(
       >>> jmoe.apply_recipe(model, "mxfp8", exclude="layers.0")
       ['layers.1', 'layers.2']
     """
-    layers = {
-        ".".join(map(str, path)): node
-        for path, node in nnx.iter_graph(model)
-        if isinstance(node, MoE)
-    }
-    if not layers:
-        raise ValueError(f"{type(model).__name__} holds no jmoe.MoE; pass the model that does")
+    layers = layers_of(model)
     excluded: set[str] = set()
     for pattern in [exclude] if isinstance(exclude, str | re.Pattern) else exclude:
         regex = _compile(pattern)
@@ -67,6 +61,18 @@ def apply_recipe(
     for name, change in changes.items():
         layers[name]._set_weights(*change)
     return list(changes)
+
+
+def layers_of(model: nnx.Module) -> dict[str, MoE]:
+    """Returns a model's MoE layers by their paths joined with dots, and raises if it has none."""
+    layers = {
+        ".".join(map(str, path)): node
+        for path, node in nnx.iter_graph(model)
+        if isinstance(node, MoE)
+    }
+    if not layers:
+        raise ValueError(f"{type(model).__name__} holds no jmoe.MoE; pass the model that does")
+    return layers
 
 
 def _compile(pattern: Pattern) -> re.Pattern[str]:

@@ -1,11 +1,13 @@
 """The layer as pure functions. The files are listed in the order in which a token meets them.
 
 - `moe.py`: the whole layer: the router, the experts and the zero experts.
+- `top_k.py`: routing by `TopK` in one kernel, on a backend that has one.
 - `fused_moe.py`: the public function that runs the experts alone.
 - `plan.py`: a call's static choices: the dispatch schedule and the candidate backends.
 - `sharded.py`: `shard_map`, expert ids to slots, and the shared expert.
 - `chunking.py`: the loop over chunks of tokens that `max_tokens` asks for.
 - `dispatch.py`: dispatch, backend and combine on one device, with their one VJP.
+- `codes.py`: quantizing float weights once, for several calls.
 - `vjp.py`: what the two custom VJPs share.
 - `grouped_matmul.py`: the public function for a single grouped GEMM, and its VJP.
 - `explain.py`: a plan, in words.

@@ -40,7 +40,7 @@ from jmoe.routing.protocol import Routing
 from jmoe.routing.steps import in_range
 from jmoe.utils.debugging import bits_as_floats, floats_as_bits
 from jmoe.utils.tracing import first_order, standard_promotion
-from jmoe.weights import ExpertWeights
+from jmoe.weights import ExpertWeights, WeightCodes
 
 Tree = TypeVar("Tree")
 Route = Any  # A dispatcher's own pytree, which says where each token goes in one round.
@@ -57,7 +57,8 @@ class _Dispatched(NamedTuple):
 class _Saved(NamedTuple):
     """The residuals of the VJP."""
 
-    weights: ExpertWeights
+    weights: ExpertWeights  # As the backward pass reads them.
+    masters: ExpertWeights | None  # As they were passed, if further rounds need them too.
     slot_experts: jax.Array | None
     dispatched: _Dispatched | None
     residuals: list[Residuals]  # The backend's, for each micro-batch.
@@ -72,6 +73,7 @@ def run_experts(
     weights: ExpertWeights,
     slot_experts: jax.Array | None,
     overlap_with: jax.Array | None,
+    codes: WeightCodes | None = None,
 ) -> tuple[jax.Array, jax.Array | None]:
     """Runs one device's tokens through their experts, on whichever rank those are.
 
@@ -82,11 +84,13 @@ def run_experts(
       weights: This device's experts.
       slot_experts: The expert in each of this device's slots, under a placement.
       overlap_with: The result of other work, which should run during the first dispatch.
+      codes: The codes of the float matrices, if they were made beforehand.
 
     Returns:
       The output `[T, H]` in the dtype of `x`, and `overlap_with`.
     """
     backend, spec = plan.select(training=False)
+    weights, _ = backend.weights_for_passes(spec, weights, codes)
     return _forward(plan, backend, spec, x, routing, weights, slot_experts, overlap_with)[:2]
 
 
@@ -181,17 +185,19 @@ def _to_float32(tree: Any) -> Any:
 
 @standard_promotion()
 def _forward_rule(plan: Plan, *arguments: Any) -> tuple[tuple[jax.Array, jax.Array | None], _Saved]:
-    x, routing, weights, slot_experts, overlap_with = primal_values(arguments)
+    x, routing, weights, slot_experts, overlap_with, codes = primal_values(arguments)
     trainable = (name for name in plan.float_fields if is_perturbed(getattr(arguments[2], name)))
     backend, spec = plan.select(training=True)
     guarded_x, routing = first_order((x, routing))
+    for_forward, for_backward = backend.weights_for_passes(spec, weights, codes)
     y, overlap_with, dispatched, residuals = _forward(
-        plan, backend, spec, guarded_x, routing, weights, slot_experts, overlap_with
+        plan, backend, spec, guarded_x, routing, for_forward, slot_experts, overlap_with
     )
     kept = [part for part in residuals if part is not None]
     if plan.checks_nans:  # A row that has no expert may hold NaN.
         kept = [part._replace(rest=floats_as_bits(part.rest)) for part in kept]
-    saved = _Saved(weights, slot_experts, dispatched, kept, pack_fields(trainable))
+    masters = weights if plan.schedule.overflow and for_backward is not weights else None
+    saved = _Saved(for_backward, masters, slot_experts, dispatched, kept, pack_fields(trainable))
     # Saved as the argument itself, x is kept once for the experts and the router together.
     return (y, overlap_with), jax.tree.map(lambda a: x if a is guarded_x else a, saved)
 
@@ -200,7 +206,7 @@ def _forward_rule(plan: Plan, *arguments: Any) -> tuple[tuple[jax.Array, jax.Arr
 def _backward_rule(plan: Plan, saved: _Saved, cotangents: Any) -> tuple[Any, ...]:
     dy, d_overlap_with = cotangents
     if isinstance(dy, SymbolicZero):
-        return None, None, None, None, d_overlap_with
+        return None, None, None, None, d_overlap_with, None
     backend, spec = plan.select(training=True)
     spec = dataclasses.replace(spec, trainable=unpack_fields(saved.trainable))
     # Without the barrier, XLA keeps the forward pass's gathered rows and quantized weights alive,
@@ -224,7 +230,8 @@ def _backward_rule(plan: Plan, saved: _Saved, cotangents: Any) -> tuple[Any, ...
         no_ids, gradients.routing_weights, weigh_inputs="weigh_inputs" in spec.features
     )
     fields: dict[str, Any] = {"up": None, "down": None, **gradients.weights}
-    return gradients.x.astype(spec.dtype), d_routing, ExpertWeights(**fields), None, d_overlap_with
+    dx = gradients.x.astype(spec.dtype)
+    return dx, d_routing, ExpertWeights(**fields), None, d_overlap_with, None
 
 
 run_experts.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
@@ -252,7 +259,8 @@ def _dispatched_gradients(
 
     def from_recomputed(_: int, message: Any) -> Gradients:
         tokens, dy = message
-        residuals = backend.recompute(later_spec, *_received(overflow, tokens), *experts)
+        masters = saved.masters or saved.weights, saved.slot_experts
+        residuals = backend.recompute(later_spec, *_received(overflow, tokens), *masters)
         return backend.backward(later_spec, residuals, *experts, dy)
 
     def add(round: Round, total: Gradients) -> Gradients:

@@ -11,9 +11,9 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from jmoe.backends.base import ExpertsSpec
-from jmoe.backends.grouped.backward import input_gradient, matrix_gradient
+from jmoe.backends.grouped.backward import input_gradient, matrix_gradient, wgrad_operand
 from jmoe.backends.grouped.base import Epilogue, GroupedGemm
-from jmoe.backends.grouped.forward import forward_weight, permute_for
+from jmoe.backends.grouped.forward import forward_weight
 from jmoe.backends.grouped.permute import Permutation, take_or_zero
 from jmoe.backends.grouped.quantizer import Quantizer
 from jmoe.ops.plan import Options, Plan, plan_matmul
@@ -120,7 +120,7 @@ def _select(plan: Plan, *, training: bool) -> tuple[GroupedGemm, ExpertsSpec]:
 def _multiply(
     gemm: GroupedGemm, spec: ExpertsSpec, x: jax.Array, w: MaybeQuantized, groups: jax.Array
 ) -> tuple[jax.Array, _Saved]:
-    perm = permute_for(gemm, spec, groups[:, None])
+    perm = gemm.permute(spec, groups[:, None])
     rounded = Quantizer(spec.amax_axes).tokens(x, spec.recipe.activations, groups >= 0)
     cast = Epilogue(lambda tiles, *_: tiles[0].astype(spec.dtype))
     rows = gemm.gather_gemm(rounded, [forward_weight(gemm, spec, w)], perm, cast, spec.dtype)
@@ -143,7 +143,9 @@ def _backward_rule(
     if isinstance(w, QuantizedArray):
         return dx, None, None
     # This GEMM has no other result, so XLA drops it if `w` is not being differentiated.
-    return dx, matrix_gradient(gemm, spec, dy, x, perm, w.dtype, cotangent_by_token=False), None
+    d_rows, _ = wgrad_operand(gemm, spec, dy, perm, is_cotangent=True, by_token=False)
+    rows, _ = wgrad_operand(gemm, spec, x, perm, is_cotangent=False, by_token=True)
+    return dx, matrix_gradient(gemm, spec, d_rows, rows, perm, w.dtype), None
 
 
 _matmul.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)

@@ -13,6 +13,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jmoe.config import MoEConfig, num_choices
+from jmoe.ops import top_k
 from jmoe.ops.fused_moe import check_tokens
 from jmoe.ops.plan import Options
 from jmoe.ops.sharded import apply_experts
@@ -23,11 +24,12 @@ from jmoe.routing.fixed import Hash
 from jmoe.routing.protocol import Routing
 from jmoe.routing.stats import MoEStats, summarize
 from jmoe.routing.steps import bounded, in_range
+from jmoe.routing.top_k import TopK
 from jmoe.utils import meshes
 from jmoe.utils.checks import check_array, check_expert_ids, check_integers
 from jmoe.utils.debugging import as_one_operation
 from jmoe.utils.tracing import standard_promotion
-from jmoe.weights import ExpertWeights
+from jmoe.weights import ExpertWeights, WeightCodes
 
 
 class Parameters(NamedTuple):
@@ -41,6 +43,7 @@ class Parameters(NamedTuple):
       shared: The shared expert, which every token goes through.
       shared_gate: `[1, H]`, whose sigmoid weighs the shared expert's output.
       slot_experts: The expert in each slot of `experts`, under a placement.
+      codes: The codes of `experts`, while `jmoe.keep_codes` keeps them.
     """
 
     router: jax.Array
@@ -50,6 +53,7 @@ class Parameters(NamedTuple):
     shared: ExpertWeights | None
     shared_gate: jax.Array | None
     slot_experts: jax.Array | None = None
+    codes: WeightCodes | None = None
 
 
 class Batch(NamedTuple):
@@ -101,7 +105,7 @@ def run_layer(
 
     def run(parameters: Parameters, batch: Batch) -> tuple[jax.Array, MoEStats]:
         with jax.named_scope("route"):
-            x, routing, usable, broken, stats = route(config, training, parameters, batch)
+            x, routing, usable, broken, stats = route(config, training, parameters, batch, options)
         y = _apply_all_experts(config, options, x, routing, parameters, usable)
         return _rows_or(~broken, y, jnp.nan).astype(options.dtype).reshape(batch.x.shape), stats
 
@@ -112,10 +116,17 @@ def run_layer(
     return meshes.with_auto_axes(run, options.mesh, (spec, MoEStats(**specs)))(parameters, batch)
 
 
-def route(config: MoEConfig, training: bool, parameters: Parameters, batch: Batch) -> Routed:
+def route(
+    config: MoEConfig,
+    training: bool,
+    parameters: Parameters,
+    batch: Batch,
+    options: Options | None = None,
+) -> Routed:
     """Computes the logits, and lets the routing method choose each token's experts.
 
-    It routes the whole batch at once, so that the result does not depend on how it is sharded.
+    It routes the whole batch at once, so that the result does not depend on how it is sharded. With
+    `options`, the backend's kernel may stand in for the method.
     """
     token_shape = batch.x.shape[:-1]
     x = batch.x.reshape(-1, config.hidden_size)
@@ -130,30 +141,17 @@ def route(config: MoEConfig, training: bool, parameters: Parameters, batch: Batc
     logits = _project(seen, parameters.router)
     if parameters.router_bias is not None:
         logits += parameters.router_bias.astype(jnp.float32)
-    usable &= ~jnp.isnan(logits).any(axis=1, keepdims=True)
-    if parameters.selection_bias is not None:
-        usable &= ~jnp.isnan(parameters.selection_bias).any()
-    logits = _rows_or(usable, bounded(logits), 0)
-
-    recorded = batch.expert_ids
-    routing = protocol.call(
-        config.routing,
-        logits,
-        bias=parameters.selection_bias,
-        expert_ids=None if recorded is None else recorded.reshape(len(x), recorded.shape[-1]),
-        token_ids=None if batch.token_ids is None else batch.token_ids.reshape(-1),
-        mask=usable[:, 0],
-        training=training,
-        key=method_key,
+    logits, routing, usable = _choose(
+        config, options, training, parameters, batch._replace(key=method_key), logits, usable
     )
-    ids = jnp.where(usable, in_range(routing.expert_ids, num_choices(config)), -1)
+    ids = routing.expert_ids
     dropped = jnp.zeros(ids.shape, bool)
     if config.capacity_factor is not None:
         dropped = over_capacity(ids, config.capacity_factor, num_choices(config))
         dropped &= ids < config.num_experts
     stats = jax.checkpoint(summarize, prevent_cse=False)(
         logits,
-        dataclasses.replace(routing, expert_ids=ids),
+        routing,
         usable.reshape(token_shape),
         dropped.sum(dtype=jnp.int32),
     )
@@ -162,6 +160,47 @@ def route(config: MoEConfig, training: bool, parameters: Parameters, batch: Batc
         lost = count_lost(routing.expert_ids, parameters.slot_experts, config.num_experts)
         stats = dataclasses.replace(stats, lost=lost)
     return Routed(x, routing, usable, real & ~usable, stats)
+
+
+def _choose(
+    config: MoEConfig,
+    options: Options | None,
+    training: bool,
+    parameters: Parameters,
+    batch: Batch,
+    logits: jax.Array,
+    usable: jax.Array,
+) -> tuple[jax.Array, Routing, jax.Array]:
+    """Returns finite logits, their routing, and `usable` without the tokens whose logits are NaN."""
+    method, bias, recorded = config.routing, parameters.selection_bias, batch.expert_ids
+    kernel = (
+        options
+        and recorded is None
+        and top_k.find_kernel(method, options, parameters.experts, logits)
+    )
+    if kernel and isinstance(method, TopK):
+        ids, weights = top_k.choose(kernel, method, logits, bias)
+        ids = jnp.where(usable, ids, -1)
+        usable = ids[:, :1] >= 0
+        logits = _rows_or(usable, bounded(logits), 0)
+        return logits, top_k.with_gradient(method, logits, ids, weights), usable
+
+    usable &= ~jnp.isnan(logits).any(axis=1, keepdims=True)
+    if bias is not None:
+        usable &= ~jnp.isnan(bias).any()
+    logits = _rows_or(usable, bounded(logits), 0)
+    routing = protocol.call(
+        method,
+        logits,
+        bias=bias,
+        expert_ids=None if recorded is None else recorded.reshape(len(logits), recorded.shape[-1]),
+        token_ids=None if batch.token_ids is None else batch.token_ids.reshape(-1),
+        mask=usable[:, 0],
+        training=training,
+        key=batch.key,
+    )
+    ids = jnp.where(usable, in_range(routing.expert_ids, num_choices(config)), -1)
+    return logits, dataclasses.replace(routing, expert_ids=ids), usable
 
 
 def route_to_shared(parameters: Parameters, x: jax.Array, usable: jax.Array) -> Routing:
@@ -212,6 +251,7 @@ def _apply_all_experts(
         shared_routing,
         parameters.shared,
         parameters.slot_experts,
+        parameters.codes,
     )
     if config.num_zero_experts:
         weights = jnp.where(routing.expert_ids >= config.num_experts, routing.weights, 0)

@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
+from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import AbstractMesh
 
@@ -168,6 +170,14 @@ def plan_routed(
     return _plan_experts(options, schedule, spec, routing, weights)
 
 
+def plan_for_tokens(
+    options: Options, weights: ExpertWeights, num_tokens: int, k: int, weigh_inputs: bool = False
+) -> Plan:
+    """Plans the routed experts for tokens that have not been routed yet."""
+    shape: Any = jax.ShapeDtypeStruct((num_tokens, k), np.int32)
+    return plan_routed(options, Routing(shape, shape, weigh_inputs=weigh_inputs), weights)
+
+
 def plan_shared(
     options: Options, routing: Routing, weights: ExpertWeights, num_tokens: int
 ) -> Plan:
@@ -189,7 +199,7 @@ def plan_matmul(options: Options, w: MaybeQuantized, num_rows: int) -> Plan:
 
 def _make_spec(
     options: Options,
-    stored: Iterable[MaybeQuantized],
+    stored: Collection[MaybeQuantized],
     shape: tuple[int, ...],
     num_tokens: int,
     k: int,
@@ -214,6 +224,7 @@ def _make_spec(
         activation=activation,
         recipe=options.recipe,
         stored_formats=tuple(map(format_of, stored)),
+        stored_dtypes=tuple(getattr(w, "dtype", None) for w in stored),
         amax_axes=axes,
     )
 

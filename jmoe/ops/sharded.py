@@ -29,10 +29,10 @@ from jmoe.quant.array import QuantizedArray
 from jmoe.routing.protocol import Routing
 from jmoe.routing.steps import in_range
 from jmoe.sharding.replicas import tie_replicas
-from jmoe.sharding.specs import weight_specs
+from jmoe.sharding.specs import codes_specs, weight_specs
 from jmoe.utils import meshes
 from jmoe.utils.debugging import as_one_operation
-from jmoe.weights import ExpertWeights, matrices
+from jmoe.weights import ExpertWeights, WeightCodes, matrices
 
 
 @as_one_operation(0)
@@ -44,6 +44,7 @@ def apply_experts(
     shared_routing: Routing | None = None,
     shared_weights: ExpertWeights | None = None,
     slot_experts: jax.Array | None = None,
+    codes: WeightCodes | None = None,
 ) -> jax.Array:
     """Returns each token's weighted sum of its experts' outputs, as float32 `[T, H]`.
 
@@ -57,6 +58,7 @@ def apply_experts(
       shared_routing: `[T, 1]`, the routing to the shared expert, if there is one.
       shared_weights: The shared expert, which every device holds.
       slot_experts: The expert in each slot of `weights`, under a placement.
+      codes: The codes of the float matrices in `weights`, if they were made beforehand.
     """
     num_tokens, parallel = len(x), options.parallel
     if routing.expert_ids.shape[1] == 0:
@@ -75,14 +77,13 @@ def apply_experts(
     if parallel and slot_experts is not None:
         weights = tie_replicas(parallel, options.mesh, weights, slot_experts)
     run = functools.partial(_on_device, parallel, plan, shared_plan)
-    others = shared_routing, shared_weights, slot_experts
+    others = shared_routing, shared_weights, slot_experts, codes
     if parallel is None:
         return run(*meshes.varying_alike((x, routing, weights, *others)))
     if options.mesh.manual_axes:
         return lax.psum(run(x, routing, weights, *others), summed_axes(parallel))
     x, routing, shared_routing = pad_tokens((x, routing, shared_routing), options.token_shards)
-    y = _on_mesh(parallel, run, x, routing, weights, shared_routing, shared_weights, slot_experts)
-    return y[:num_tokens]
+    return _on_mesh(parallel, run, x, routing, weights, shared_routing, *others[1:])[:num_tokens]
 
 
 def _normalized(routing: Routing, num_experts: int) -> Routing:
@@ -100,6 +101,7 @@ def _on_mesh(
     shared_routing: Routing | None,
     shared_weights: ExpertWeights | None,
     slot_experts: jax.Array | None,
+    codes: WeightCodes | None,
 ) -> jax.Array:
     """Calls `on_device` with each device's shard of the other arguments, and joins the outputs."""
     # Under FSDP, float matrices are gathered inside the `shard_map`, so that their gradients leave
@@ -127,16 +129,17 @@ def _on_mesh(
         }
         return on_device(x, routing, dataclasses.replace(weights, **whole), *others)[None]
 
+    by_expert = codes and codes_specs(dataclasses.replace(parallel, fsdp=False), codes)
     by_token, everywhere = PartitionSpec(token_axes(parallel)), PartitionSpec()
     partial_sums = jax.shard_map(
         run,
         mesh=meshes.auto_mesh(parallel.mesh),
-        in_specs=(by_token, by_token, specs, by_token, everywhere, everywhere),
+        in_specs=(by_token, by_token, specs, by_token, everywhere, everywhere, by_expert),
         out_specs=PartitionSpec(summed_axes(parallel), token_axes(parallel)),
         # Kernels carry no varying-axis types. shard_map's own transpose sums the gradients of
         # replicated weights, so the VJP inside must not.
         check_vma=False,
-    )(x, routing, weights, shared_routing, shared_weights, slot_experts)
+    )(x, routing, weights, shared_routing, shared_weights, slot_experts, codes)
     # The transpose of this sum is a broadcast. A psum inside would transpose to another psum.
     return partial_sums.sum(axis=0)
 
@@ -151,6 +154,7 @@ def _on_device(
     shared_routing: Routing | None,
     shared_weights: ExpertWeights | None,
     slot_experts: jax.Array | None,
+    codes: WeightCodes | None,
 ) -> jax.Array:
     """Returns the output `[T, H]` of this device's tokens.
 
@@ -164,22 +168,25 @@ def _on_device(
         weights = _own_weights(parallel, weights, own_experts)
         if shared_routing is not None and summed_axes(parallel):
             shared_routing = _own_share_of_tokens(parallel, shared_routing, slot_experts)
-    tokens, experts = (x, routing, shared_routing), (weights, own_experts, shared_weights)
+    tokens, experts = (x, routing, shared_routing), (weights, own_experts, shared_weights, codes)
     if parallel is not None:
         tokens, experts = meshes.varying_alike((tokens, experts), *all_axes(parallel))
 
     def run(
         tokens: tuple[jax.Array, Routing, Routing | None],
-        experts: tuple[ExpertWeights, jax.Array | None, ExpertWeights | None],
+        experts: tuple[ExpertWeights, jax.Array | None, ExpertWeights | None, WeightCodes | None],
     ) -> jax.Array:
-        (x, routing, shared_routing), (weights, own_experts, shared_weights) = tokens, experts
+        (x, routing, shared_routing), (weights, own_experts, shared_weights, codes) = (
+            tokens,
+            experts,
+        )
         shared = None
         if shared_plan and shared_routing and shared_weights:
             with jax.named_scope("shared_expert"):
                 shared, _ = run_experts(shared_plan, x, shared_routing, shared_weights, None, None)
         overlap_with = shared if plan.schedule.overlap.shared_expert.on else None
         with jax.named_scope("experts"):
-            y, overlapped = run_experts(plan, x, routing, weights, own_experts, overlap_with)
+            y, overlapped = run_experts(plan, x, routing, weights, own_experts, overlap_with, codes)
         y = y.astype(jnp.float32)
         return y if shared is None else y + (shared if overlapped is None else overlapped)
 

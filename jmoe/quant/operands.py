@@ -1,7 +1,7 @@
 """The forms in which a GEMM receives its operands, and the conversions between them.
 
 An operand is floats, a `QuantizedArray`, floats that are still to be quantized (`LazyQuantized`),
-or floats that lie inside another array (`View`).
+floats that lie inside another array (`View`), or codes that are stored transposed (`Transposed`).
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jmoe.quant import array
 from jmoe.quant.array import QuantizedArray
-from jmoe.quant.formats import Format
+from jmoe.quant.formats import Format, transposed
 from jmoe.quant.fused import FusedScale, fused_scale, shares_scale
 from jmoe.quant.rounding import encode, round_trip
 
@@ -79,20 +79,37 @@ class View:
         return self.select(self.base.mT if self.is_transposed else self.base)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Transposed:
+    """FP8 weights `[E, N, K]` that are stored as `[E, K, N]`, as a GPU's dgrad GEMM reads them."""
+
+    stored: QuantizedArray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        experts, columns, rows = self.stored.shape
+        return experts, rows, columns
+
+    @property
+    def format(self) -> Format:
+        return transposed(self.stored.format)
+
+
 MaybeQuantized = jax.Array | QuantizedArray
-Operand = MaybeQuantized | LazyQuantized | View
+Operand = MaybeQuantized | LazyQuantized | View | Transposed
 
 
-def quantize_lazily(weight: MaybeQuantized, format: Format | None) -> Operand:
+def quantize_lazily(weight: MaybeQuantized | Transposed, format: Format | None) -> Operand:
     """Marks float weights to be rounded to `format`. Quantized weights are returned as they are."""
-    if format is None or isinstance(weight, QuantizedArray):
+    if format is None or isinstance(weight, QuantizedArray | Transposed):
         return weight
     return LazyQuantized(weight, format)
 
 
 def quantize_fused_lazily(weights: Sequence[Operand], format: Format | None) -> list[Operand]:
     """Like `quantize_lazily` for a fused set, of which some may have been marked already."""
-    if format is None:
+    if format is None or any(isinstance(w, Transposed) for w in weights):
         return list(weights)
     masters = [w.master if isinstance(w, LazyQuantized) else materialize(w) for w in weights]
     floats = {i: w for i, w in enumerate(masters) if not isinstance(w, QuantizedArray)}
@@ -105,9 +122,11 @@ def quantize_fused_lazily(weights: Sequence[Operand], format: Format | None) -> 
 
 
 def materialize(operand: Operand) -> MaybeQuantized:
-    """Quantizes a `LazyQuantized` and copies a `View`. Other operands are returned as they are."""
+    """Returns any operand as floats or as a `QuantizedArray`, each in an array of its own."""
     if isinstance(operand, View):
         return operand.copy()
+    if isinstance(operand, Transposed):
+        return QuantizedArray(operand.stored.values.mT, operand.stored.scales.mT, operand.format)
     if isinstance(operand, LazyQuantized):
         return encode(operand.master, operand.format, *operand.scale)
     return operand
@@ -124,4 +143,5 @@ def dequantize(operand: Operand, dtype: DTypeLike) -> jax.Array:
 
 def format_of(operand: Operand) -> Format | None:
     """Returns an operand's format, or `None` for plain floats."""
-    return operand.format if isinstance(operand, QuantizedArray | LazyQuantized) else None
+    is_quantized = isinstance(operand, QuantizedArray | LazyQuantized | Transposed)
+    return operand.format if is_quantized else None  # type: ignore[union-attr]

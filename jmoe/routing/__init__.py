@@ -10,6 +10,7 @@ Each of a token's k choices is an assignment, and an assignment with the id -1 i
 - `fixed.py`: `Hash`, `Static` and `LoadBalanced`, which choose experts without the logits.
 - `steps.py`: the base class and the steps that the built-in methods share.
 - `gradient_check.py`: the warning for weights through which a router cannot learn.
+- `ranking.py`: top-k and an expert's order of arrival, by counting in place of sorting.
 - `capacity.py`: the optional limit on an expert's assignments.
 - `stats.py`: `MoEStats`, with each expert's load and the auxiliary losses.
 """

@@ -2,6 +2,9 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+
+from jmoe.routing.ranking import count_earlier
 
 
 def expert_capacity(factor: float, count: jax.Array, num_experts: int) -> jax.Array:
@@ -21,11 +24,18 @@ def over_capacity(expert_ids: jax.Array, factor: float, num_experts: int) -> jax
     Returns:
       Bool `[T, k]`, true for each assignment that must be dropped.
     """
-    ids = expert_ids.reshape(-1)
-    order = jnp.argsort(ids)
-    sorted_ids = ids[order]
+
+    def by_sorting(ids: jax.Array) -> jax.Array:
+        order = jnp.argsort(ids)
+        sorted_ids = ids[order]
+        arrival = jnp.arange(len(ids), dtype=jnp.int32) - jnp.searchsorted(sorted_ids, sorted_ids)
+        return jnp.zeros_like(arrival).at[order].set(arrival)
+
     # An assignment's `arrival` is the number of earlier assignments to the same expert.
-    arrival = jnp.arange(len(ids)) - jnp.searchsorted(sorted_ids, sorted_ids)
-    arrival = jnp.zeros_like(arrival).at[order].set(arrival).reshape(expert_ids.shape)
+    arrival = lax.platform_dependent(
+        expert_ids.reshape(-1),
+        cuda=lambda ids: count_earlier(ids, num_experts)[1],
+        default=by_sorting,
+    ).reshape(expert_ids.shape)
     is_assigned = expert_ids >= 0
     return is_assigned & (arrival >= expert_capacity(factor, is_assigned.sum(), num_experts))

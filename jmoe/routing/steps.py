@@ -13,11 +13,12 @@ from jax import lax
 
 from jmoe.routing.gradient_check import watch_logits
 from jmoe.routing.protocol import Routing
+from jmoe.routing.ranking import top_k
 from jmoe.utils.checks import check_array, check_expert_ids, check_floats, check_integers
 from jmoe.utils.display import brief_repr
 from jmoe.utils.equality import ComparedByState
 
-_LARGEST_LOGIT = 1e38  # The difference of two such logits is still finite.
+LARGEST_LOGIT = 1e38  # The difference of two such logits is still finite.
 _EXCLUDED = -3e38  # Below every logit. With -inf, a row that is all excluded would give NaN.
 
 
@@ -47,7 +48,7 @@ class BuiltIn(ComparedByState):
 
 def bounded(logits: jax.Array) -> jax.Array:
     """Returns the logits in float32, clipped to a range in which their softmax cannot overflow."""
-    return jnp.clip(jnp.asarray(logits, jnp.float32), -_LARGEST_LOGIT, _LARGEST_LOGIT)
+    return jnp.clip(jnp.asarray(logits, jnp.float32), -LARGEST_LOGIT, LARGEST_LOGIT)
 
 
 def _log_sqrt_softplus(logits: jax.Array) -> jax.Array:
@@ -68,7 +69,7 @@ LOG_SCORES: dict[str, Callable[[jax.Array], jax.Array]] = {
 def best(values: jax.Array, k: int) -> jax.Array:
     """Returns the indices of the k largest values along the last axis, ties to the lower index."""
     values = lax.stop_gradient(values)
-    return lax.top_k(jnp.where(values == 0, 0, values), k)[1]  # top_k ranks +0 above -0.
+    return top_k(jnp.where(values == 0, 0, values), k)[1]  # top_k ranks +0 above -0.
 
 
 def usable_tokens(logits: jax.Array, mask: jax.Array | None) -> jax.Array:

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jmoe.pallas_kernels import glue
 from jmoe.routing import steps
 from jmoe.routing.protocol import Routing
+from jmoe.routing.ranking import top_k
 from jmoe.utils.checks import check_choice, check_count, check_flags, check_floats, check_positive
 from jmoe.utils.tracing import standard_promotion
 
@@ -89,20 +91,9 @@ class TopK(steps.BuiltIn):
         """
         logits = self._prepare(logits)
         num_experts = logits.shape[1]
-        if self.soft_cap is not None:
-            logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
-        log_scores = steps.LOG_SCORES[self.score](logits)
-
-        scores = jnp.exp(log_scores)
-        # The logits have the order of the scores, and stay distinct where the scores saturate.
-        ranking = logits
-        if bias is not None:
-            check_floats("bias", bias, (num_experts,))
-            ranking = scores = scores + bias.astype(jnp.float32)
-        if self._kept_groups < self.num_groups:
-            allowed = self._in_best_groups(ranking if self.group_score == "max" else scores)
-            ranking = jnp.where(allowed, ranking, -jnp.inf)
-
+        ranking, log_scores, by_group = self._scores(self._capped(logits), bias)
+        if by_group is not None:
+            ranking = jnp.where(self._in_best_groups(by_group), ranking, -jnp.inf)
         return steps.weigh(
             log_scores,
             steps.replay(steps.best(ranking, self.k), expert_ids, num_experts),
@@ -110,6 +101,52 @@ class TopK(steps.BuiltIn):
             scale=self.scale,
             weigh_inputs=self.weigh_inputs,
         )
+
+    def _capped(self, logits: jax.Array) -> jax.Array:
+        return logits if self.soft_cap is None else self.soft_cap * jnp.tanh(logits / self.soft_cap)
+
+    def _scores(self, logits: jax.Array, bias: jax.Array | None) -> glue.Scores[jax.Array]:
+        """Returns what ranks the experts and the groups, and what weighs the experts."""
+        log_scores = steps.LOG_SCORES[self.score](logits)
+        scores = jnp.exp(log_scores)
+        # The logits have the order of the scores, and stay distinct where the scores saturate.
+        ranking = logits
+        if bias is not None:
+            check_floats("bias", bias, logits.shape[1:])
+            ranking = scores = scores + bias.astype(jnp.float32)
+        by_group = ranking if self.group_score == "max" else scores
+        return glue.Scores(
+            ranking, log_scores, by_group if self._kept_groups < self.num_groups else None
+        )
+
+    def _for_kernel(
+        self, logits: jax.Array, bias: jax.Array | None
+    ) -> tuple[glue.TopK, glue.Scores[jax.Array]]:
+        """Returns the arguments of a kernel that routes as this method does.
+
+        A softmax that normalizing would undo is left out. The kernel can then often read the logits
+        as they are, with no launch to prepare them.
+        """
+        capped = self._capped(steps.bounded(logits))
+        scores, limit = self._scores(capped, bias), None
+        if self.score == "softmax" and self.normalize:
+            scores = scores._replace(log_scores=capped)
+            if bias is None and self.soft_cap is None and scores.by_group is None:
+                scores, limit = glue.Scores(logits, logits, None), steps.LARGEST_LOGIT
+        rule = glue.TopK(
+            k=self.k,
+            normalize=self.normalize,
+            scale=self.scale,
+            num_groups=self.num_groups,
+            top_groups=self._kept_groups,
+            group_leaders=self._group_leaders,
+            limit=limit,
+        )
+        return rule, scores
+
+    @property
+    def _group_leaders(self) -> int:
+        return 1 if self.group_score == "max" else 2
 
     @property
     def _kept_groups(self) -> int:
@@ -119,7 +156,7 @@ class TopK(steps.BuiltIn):
         """Returns bool `[T, E]`, true for the experts in each token's best groups."""
         size = scores.shape[1] // self.num_groups
         groups = lax.stop_gradient(scores).reshape(len(scores), self.num_groups, size)
-        leaders = lax.top_k(groups, 1 if self.group_score == "max" else 2)[0]
+        leaders = top_k(groups, self._group_leaders)[0]
         kept = steps.best(leaders.sum(axis=-1), self._kept_groups)
         return jnp.any(kept[..., None] == jnp.arange(scores.shape[1]) // size, axis=1)
 

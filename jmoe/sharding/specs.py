@@ -8,10 +8,10 @@ from jax.sharding import PartitionSpec
 
 from jmoe.parallel.expert_parallel import ExpertParallel, size_of, slot_axis
 from jmoe.quant.formats import Format, has_global_scale
-from jmoe.quant.operands import format_of
+from jmoe.quant.operands import Operand, Transposed, format_of
 from jmoe.quant.recipes import Recipe
 from jmoe.utils.meshes import fitted
-from jmoe.weights import ExpertWeights, matrices
+from jmoe.weights import ExpertWeights, WeightCodes, matrices
 
 
 def spec_for(parallel: ExpertParallel, name: str) -> PartitionSpec:
@@ -43,6 +43,17 @@ def weight_specs(parallel: ExpertParallel, weights: ExpertWeights) -> ExpertWeig
         return fitted(spec_for(parallel, path[0].name), x.shape, parallel.mesh)
 
     return jax.tree.map_with_path(spec, weights)
+
+
+def codes_specs(parallel: ExpertParallel, codes: WeightCodes) -> WeightCodes:
+    """Returns `codes` with a `PartitionSpec` in place of each array."""
+
+    def specs(name: str, operand: Operand) -> Operand:
+        experts, *matrix = *spec_for(parallel, name), None, None, None
+        spec = PartitionSpec(experts, *matrix[:2][:: -1 if isinstance(operand, Transposed) else 1])
+        return jax.tree.map(lambda x: fitted(spec, x.shape, parallel.mesh), operand)
+
+    return WeightCodes(*({name: specs(name, q) for name, q in part.items()} for part in codes))
 
 
 def check_sizes(parallel: ExpertParallel, intermediate_size: int, hidden_size: int) -> None:

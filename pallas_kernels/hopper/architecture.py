@@ -2,6 +2,12 @@
 
 from jmoe.pallas_kernels import interpret
 from jmoe.pallas_kernels.base import Architecture
-from jmoe.pallas_kernels.hopper import gemm, wgrad
+from jmoe.pallas_kernels.glue import Glue
+from jmoe.pallas_kernels.hopper import dense_tiles, gemm, quantize, top_k, wgrad
 
-ARCHITECTURE = Architecture(gemm=gemm.run, wgrad=wgrad.run, interpreter=interpret.mosaic_gpu)
+ARCHITECTURE = Architecture(
+    gemm=gemm.run,
+    wgrad=wgrad.run,
+    interpreter=interpret.mosaic_gpu,
+    glue=Glue(top_k.run, dense_tiles.run, quantize.weights, quantize.rows),
+)

@@ -1,9 +1,8 @@
 """The tile sizes and the shared memory of the Hopper GEMM kernel.
 
-A thread block computes a tile `[tile_m, tile_n]` of each accumulator, in steps of `tile_k`. Its
-consumers split the tile's rows between them. Along N, the accumulators of gate and up lie side by
-side. They are multiplied in pieces of `piece_n` columns, and pass through the epilogue in chunks of
-`chunk_n` columns.
+A thread block computes a tile `[tile_m, tile_n]` of each accumulator, in steps of `tile_k`. Along
+N, the accumulators of gate and up lie side by side. They are multiplied in pieces of `piece_n`
+columns, and pass through the epilogue in chunks of 64 rows by `chunk_n` columns.
 """
 
 import dataclasses
@@ -12,19 +11,40 @@ from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 
-from jmoe.pallas_kernels.base import BLOCK, Gemm, Leaf, Requantize, Store, SumRows, Target
-from jmoe.pallas_kernels.hopper.operands import Inputs, Mode
+from jmoe.pallas_kernels.base import (
+    BLOCK,
+    Gemm,
+    Leaf,
+    Matrix,
+    Operands,
+    Output,
+    OutputArrays,
+    Requantize,
+    Store,
+    SumRows,
+    SumTiles,
+    Target,
+)
+from jmoe.pallas_kernels.hopper.operands import Mode
+from jmoe.pallas_kernels.hopper.ring import RingType
 from jmoe.pallas_kernels.hopper.staging import staging_buffers
 from jmoe.pallas_kernels.hopper.tiles import (
     GRANULE,
     MAX_TILE_N,
     WGMMA_M,
     Buffer,
+    buffer_for,
     choose_tile_n,
+    fallbacks,
+    num_sms,
     num_stages,
+    type_for_tma,
 )
+from jmoe.pallas_kernels.tuning import Choices, choices_for
+
+_MAX_SPLITS = 8  # XLA reads each split's partial sums back.
 
 
 class Scratch(NamedTuple, Generic[Leaf]):
@@ -34,51 +54,75 @@ class Scratch(NamedTuple, Generic[Leaf]):
       staging: The buffers that results are stored through, by the name of their dtype.
       epilogue_tiles: For each matrix `[M, N]` that the epilogue reads, each consumer's rows of the
         current tile: `[consumers, consumer_m, tile_n]`.
-      dequantized: In the mode `"dequantize"`, two steps' weights as floats: `[2, columns, 128]`.
+      widened: If the weights are widened, two steps of them: `[2, columns, 128]`.
     """
 
     staging: dict[str, Leaf]
     epilogue_tiles: list[Leaf]
-    dequantized: Leaf | None
+    widened: Leaf | None
 
 
 @dataclasses.dataclass(frozen=True)
 class KernelConfig:
-    """A GEMM with its `tile_n` chosen, from which every other size of the kernel follows.
+    """A GEMM with its choices made, from which every other size of the kernel follows.
 
     Attributes:
       gemm: The GEMM, as `operands.prepare` returned it.
       inputs: The kernel's inputs, of which only the shapes and dtypes are read.
-      mode: Which operands are quantized.
-      scales_by_column: Whether each FP8 step loads a scale for every column.
+      mode: What the tensor cores multiply.
+      choices: The choices that fit this GEMM.
       tile_n: The columns of a tile of each accumulator.
+      num_splits: With `SumTiles`, the thread blocks that share the row tiles of one column tile.
     """
 
     gemm: Gemm
-    inputs: Inputs[Array]
+    inputs: Operands
     mode: Mode
-    scales_by_column: bool
+    choices: Choices
     tile_n: int
+    num_splits: int = 1
+
+    @property
+    def weight(self) -> Matrix[Array]:
+        """The first weight, whose shape and format all have."""
+        return self.inputs.terms[0].weights[0]
+
+    @property
+    def widens(self) -> bool:
+        """Whether a consumer converts the weights before it multiplies them."""
+        return self.mode == "dequantize" or self.weight.values.dtype == jnp.uint8
+
+    @property
+    def sums_tiles(self) -> bool:
+        return isinstance(self.gemm.outputs[0], SumTiles)
 
     @property
     def num_consumers(self) -> int:
-        """The consumer warpgroups. Two would need a barrier to share dequantized weights."""
-        return 2 if self.gemm.tile_m > WGMMA_M and self.mode != "dequantize" else 1
+        """The consumer warpgroups. Two would need a barrier to share widened weights."""
+        return 2 if self.gemm.tile_m > WGMMA_M and not self.widens else 1
 
     @property
     def consumer_m(self) -> int:
-        """The rows that one consumer multiplies, which are never fewer than a wgmma's."""
-        return max(self.gemm.tile_m // self.num_consumers, WGMMA_M)
+        """The rows of a tile that one consumer multiplies."""
+        return self.gemm.tile_m // (1 if self.choices.ping_pong else self.num_consumers)
+
+    @property
+    def copied_m(self) -> int:
+        """The rows of a tile that TMA copies in and out. The others hold garbage."""
+        num_tokens = self.gemm.dense_tokens
+        return self.gemm.tile_m if num_tokens is None else num_tokens + -num_tokens % 8
 
     @property
     def tile_k(self) -> int:
-        """The extent of a step along K. Tall tiles of floats take half, so that more stages fit."""
-        return GRANULE if self.mode == "floats" and self.num_consumers == 2 else BLOCK
+        """The extent of a step along K."""
+        return GRANULE if self.mode == "floats" else BLOCK
 
     @property
     def piece_n(self) -> int:
         """The columns of a weight in one TMA copy, and in FP8 also the columns of one wgmma."""
-        return min(self.tile_n, BLOCK) if self.mode == "fp8" else self.tile_n
+        if self.mode != "fp8":
+            return self.tile_n
+        return min(self.tile_n, GRANULE if self._scales_by_column else BLOCK)
 
     @property
     def chunk_n(self) -> int:
@@ -89,109 +133,145 @@ class KernelConfig:
         """
         if isinstance(self.gemm.outputs[0], Requantize):
             return BLOCK
-        return GRANULE // 2 if self.has_epilogue_tiles else GRANULE
-
-    @property
-    def has_epilogue_tiles(self) -> bool:
-        """Whether the epilogue reads matrices `[M, N]`, as an activation's derivative does."""
-        return any(x.ndim == 2 for x in self.inputs.per_row)
+        return GRANULE // 2 if self._has_epilogue_tiles else GRANULE
 
     @property
     def num_accumulators(self) -> int:
-        return len(self.inputs.weights[0])
-
-    @property
-    def padded_n(self) -> int:
-        return self.inputs.weights[0][0].values.shape[2 if self.gemm.transposed else 1]
+        return len(self.inputs.terms[0].weights)
 
     @property
     def n_tiles(self) -> int:
-        return math.ceil(self.padded_n / self.tile_n)
+        return math.ceil(self.gemm.n / self.tile_n)
 
     @property
     def steps_per_term(self) -> int:
-        return math.ceil(self.inputs.lhs[0].shape[1] / self.tile_k)
+        return math.ceil(self.inputs.terms[0].lhs.values.shape[1] / self.tile_k)
 
     @property
     def steps_per_tile(self) -> int:
         """The steps of all terms, which run one after another as if K were that much longer."""
-        return len(self.inputs.lhs) * self.steps_per_term
+        return len(self.inputs.terms) * self.steps_per_term
 
-    @property
-    def copies_per_part(self) -> tuple[int, ...]:
-        """The TMA copies in each part of a stage.
-
-        In FP8 each piece of the weights is a part, and the lhs arrives with the first. Otherwise
-        the whole stage is one part.
-        """
+    def ring_type(self) -> RingType:
+        """Returns the ring. In FP8 each piece of the weights is a part of a stage."""
         num_pieces = self.num_accumulators * self.tile_n // self.piece_n
-        return (2, *[1] * (num_pieces - 1)) if self.mode == "fp8" else (1 + num_pieces,)
+        first, *others = [1] * num_pieces if self.mode == "fp8" else [num_pieces]
+        copies = first + (not self.choices.gather), *others
+        stage = self._stage()
+        count = num_stages(stage, jax.tree.leaves(self.scratch()), self.choices)
+        return RingType(stage, count, copies, self.num_consumers, self.choices)
 
-    @property
-    def num_stages(self) -> int:
-        return num_stages(self.stage(), jax.tree.leaves(self.scratch()))
+    def output_types(self, output: Output) -> OutputArrays[ShapeDtypeStruct]:
+        """Returns the types of what the kernel writes for one output.
 
-    def stage(self) -> list[Buffer]:
-        """Returns the buffers of one stage: the lhs, and the weights side by side along N."""
-        lhs, weight = self.inputs.lhs[0], self.inputs.weights[0][0].values
-        stored_k = self.tile_k // (2 if weight.dtype == jnp.uint8 else 1)
-        shape = self.num_accumulators * self.tile_n, stored_k
-        return [
-            Buffer((self.num_consumers * self.consumer_m, self.tile_k), lhs.dtype, _row_bytes(lhs)),
-            Buffer(
-                shape[::-1] if self.gemm.transposed else shape, weight.dtype, _row_bytes(weight)
-            ),
-        ]
+        Row sums are `[chunks, M]`, with one row for each chunk of the epilogue.
+        """
+        n, m = self.gemm.n, len(self.inputs.schedule.tile_experts) * self.gemm.tile_m
+        float32 = jnp.dtype(jnp.float32)
+        if isinstance(output, Store):
+            return {"matrix": type_for_tma((m, n), output.dtype)}
+        if isinstance(output, SumTiles):
+            return {"matrix": type_for_tma((self.num_splits * self.copied_m, n), float32)}
+        num_chunks = math.ceil(n / self.chunk_n)
+        if isinstance(output, SumRows):
+            return {"vectors": ShapeDtypeStruct((num_chunks, m), float32)}
+        codes = type_for_tma((m, n), jnp.dtype(jnp.float8_e4m3fn))
+        return {"matrix": codes, "vectors": ShapeDtypeStruct((m, num_chunks), float32)}
 
     def scratch(self) -> Scratch[Buffer]:
         """Returns the buffers that a thread block needs beside its stages."""
-        stored_dtypes = [
-            output.dtype if isinstance(output, Store) else jnp.dtype(jnp.float8_e4m3fn)
-            for output in self.gemm.outputs
-            if not isinstance(output, SumRows)
-        ]
-        rows = self.num_consumers, self.consumer_m
-        dequantized_shape = 2, self.num_accumulators * self.tile_n, BLOCK
-        dequantized = Buffer(dequantized_shape, self.inputs.lhs[0].dtype)
+        types = [self.output_types(output) for output in self.gemm.outputs]
+        matrices = [arrays["matrix"] for arrays in types if "matrix" in arrays]
+        tile = self.num_consumers, self.consumer_m, self.tile_n
+        widened_shape = 2, self.num_accumulators * self.tile_n, BLOCK
         return Scratch(
-            staging_buffers(stored_dtypes, (*rows, self.chunk_n), self.padded_n),
+            staging_buffers(matrices, self.num_consumers, self.chunk_n),
             [
-                Buffer((*rows, self.tile_n), x.dtype, self.chunk_n * x.dtype.itemsize)
+                Buffer(tile, x.dtype, max_swizzle=self.chunk_n * x.dtype.itemsize)
                 for x in self.inputs.per_row
                 if x.ndim == 2
             ],
-            dequantized if self.mode == "dequantize" else None,
+            Buffer(widened_shape, self.inputs.terms[0].lhs.values.dtype) if self.widens else None,
         )
 
-    def fits_registers(self) -> bool:
-        """Returns whether a consumer can hold its accumulators without spilling.
+    def fits(self) -> bool:
+        """Returns whether the tile suits the epilogue, TMA and a consumer's registers.
 
-        They may take 256 columns, or half as many if the registers must also hold a scale for each
-        column, the weights that are being dequantized, or a derivative.
+        The accumulators may take `[64, 256]`. They get half of that if the registers must also hold
+        a scale for each column, a derivative, the sums of earlier tiles, or a taller FP8 piece.
         """
-        is_crowded = self.scales_by_column or self.mode == "dequantize" or self.has_epilogue_tiles
-        return self.num_accumulators * self.tile_n <= (BLOCK if is_crowded else MAX_TILE_N)
+        is_crowded = self._scales_by_column or self._has_epilogue_tiles or self.sums_tiles
+        is_crowded |= self.mode == "fp8" and self.consumer_m > WGMMA_M and self.piece_n > GRANULE
+        columns = self.num_accumulators * self.tile_n
+        return (
+            columns * self.consumer_m <= WGMMA_M * (BLOCK if is_crowded else MAX_TILE_N)
+            and (columns <= BLOCK or not self.widens)
+            and self.tile_n >= self.chunk_n
+            and not any(x.is_ragged and x.shape[-1] > self.tile_k for x in self._stage())
+        )
+
+    @property
+    def _has_epilogue_tiles(self) -> bool:
+        """Whether the epilogue reads matrices `[M, N]`, as an activation's derivative does."""
+        return any(x.ndim == 2 for x in self.inputs.per_row)
+
+    @property
+    def _scales_by_column(self) -> bool:
+        """Whether each FP8 step loads a scale for every column, and not one for every 128."""
+        return self.mode == "fp8" and self.weight.scales is not None and self.weight.block[0] == 1
+
+    def _stage(self) -> list[Buffer]:
+        """Returns the buffers of one stage: the lhs, and the weights side by side along N."""
+        lhs, weight = self.inputs.terms[0].lhs.values, self.weight.values
+        if self.inputs.tokens is not None and self.gemm.dense_tokens is None:
+            lhs = ShapeDtypeStruct((len(self.inputs.tokens), lhs.shape[1]), lhs.dtype)
+        rows = self.gemm.tile_m, self.tile_k
+        stored_k = self.tile_k // (2 if weight.dtype == jnp.uint8 else 1)
+        shape = self.num_accumulators * self.tile_n, stored_k
+        return [
+            Buffer(rows, lhs.dtype) if self.choices.gather else buffer_for(lhs, *rows),
+            buffer_for(weight, *(shape[::-1] if self.gemm.transposed else shape)),
+        ]
 
 
-def choose_config(
-    gemm: Gemm, inputs: Inputs[Array], mode: Mode, scales_by_column: bool, target: Target
-) -> KernelConfig:
-    """Chooses `tile_n`. The other arguments are the fields of `KernelConfig`, and the device."""
-    configs = {
-        tile_n: KernelConfig(gemm, inputs, mode, scales_by_column, tile_n)
-        for tile_n in (MAX_TILE_N, BLOCK, GRANULE)
-    }
-    n = configs[BLOCK].padded_n
-    stages = {
-        tile_n: config.num_stages
-        for tile_n, config in configs.items()
-        if config.fits_registers()
-        and tile_n >= config.chunk_n
-        # Dequantizing loads scales that are not padded to whole tiles, so the tiles must end at N.
-        and (mode != "dequantize" or n % tile_n == 0)
-    }
-    return configs[choose_tile_n(stages, n, len(inputs.schedule.tile_experts), target)]
+def configure(gemm: Gemm, inputs: Operands, mode: Mode, target: Target) -> tuple[str, KernelConfig]:
+    """Returns the kernel's name, and its config with those of its choices that fit."""
+    plain = KernelConfig(gemm, inputs, mode, Choices(), GRANULE)
+    m_tiles = target.nominal_tiles(inputs.schedule)
+    name = _name(plain, m_tiles)
+    wanted, is_tall = choices_for(name, target.tuning), plain.num_consumers == 2
+    wanted = dataclasses.replace(
+        wanted,
+        gather=wanted.gather and inputs.tokens is not None and gemm.dense_tokens is None,
+        multicast=wanted.multicast and is_tall,
+        ping_pong=wanted.ping_pong and is_tall,
+    )
+    for choices in fallbacks(wanted):
+        configs = [
+            KernelConfig(gemm, inputs, mode, choices, n) for n in (MAX_TILE_N, BLOCK, GRANULE)
+        ]
+        stages = {x.tile_n: x.ring_type().num_stages for x in configs if x.fits()}
+        rows = min(m_tiles, _MAX_SPLITS) if plain.sums_tiles else m_tiles
+        if tile_n := choose_tile_n(stages, gemm.n, rows, choices, target):
+            splits = (
+                _num_splits(math.ceil(gemm.n / tile_n), rows, target) if plain.sums_tiles else 1
+            )
+            return name, KernelConfig(gemm, inputs, mode, choices, tile_n, splits)
+    raise AssertionError(f"no tile fits {name}")
 
 
-def _row_bytes(x: Array) -> int:
-    return x.shape[-1] * x.dtype.itemsize
+def _num_splits(n_tiles: int, most: int, target: Target) -> int:
+    """Returns the fewest splits of the row tiles that leave the SMs idle for the least time."""
+    return min(range(1, most + 1), key=lambda n: math.ceil(n * n_tiles / num_sms(target)) / n)
+
+
+def _name(config: KernelConfig, m_tiles: int) -> str:
+    """Names a kernel by all that its best choices may depend on."""
+    gemm, terms = config.gemm, config.inputs.terms
+    n, k = f"{config.num_accumulators}x{gemm.n}", f"{len(terms)}x{terms[0].lhs.values.shape[1]}"
+    weights = config.weight.element or config.weight.values.dtype.name
+    outputs = "_".join(type(output).__name__.lower() for output in gemm.outputs)
+    return (
+        f"jmoe_{config.mode}_gemm_m{config.copied_m}_n{n}_k{k}_tiles{m_tiles}"
+        f"_{weights}{'_transposed' * gemm.transposed}_{outputs}"
+    )

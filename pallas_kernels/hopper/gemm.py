@@ -1,29 +1,27 @@
 """The Hopper GEMM kernel, which runs gate and up, down, and the gradients of their inputs.
 
-A row tile of 128 rows is usually split between two consumers. Shorter tiles, as in decoding, have
-one consumer, and are narrow enough that every SM streams weights. A wgmma always has 64 rows, but
-only the tile's own rows are copied in and out. The other rows hold garbage. They are not stored,
-and `_result` slices off their row sums and scales.
+A row tile of 128 rows has two consumers, and one of 64 rows has one. When decoding, a tile is
+dense: its row t is token t. A wgmma always has 64 rows, but only the tokens' rows are then copied
+in and out, and the others hold garbage. The down GEMM of dense tiles also sums over the experts.
 
-`pipeline.py` explains the ring. Three more kinds of buffer in shared memory need synchronising:
+`ring.py` explains the ring. Three more kinds of buffer in shared memory need synchronising:
 
 - The staging buffers of the outputs: see `staging.py`.
-- The tiles that the epilogue reads: see `_Program._fetch_epilogue_tiles`.
-- The dequantized weights: see `_Program._dequantize`.
+- The tiles that the epilogue reads: see `epilogue.Epilogue.fetch`.
+- The widened weights: see `_Program._widen`.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jmoe.pallas_kernels import codes
 from jmoe.pallas_kernels.base import (
     BLOCK,
     Arrays,
@@ -33,98 +31,70 @@ from jmoe.pallas_kernels.base import (
     Output,
     OutputArrays,
     Ref,
-    Requantize,
     Result,
     Store,
     SumRows,
+    SumTiles,
     Target,
+    Term,
+    gather_rows,
 )
-from jmoe.pallas_kernels.hopper import dequantize, mainloops
-from jmoe.pallas_kernels.hopper.config import KernelConfig, Scratch, choose_config
-from jmoe.pallas_kernels.hopper.lowerable import call_rewritten
-from jmoe.pallas_kernels.hopper.mainloops import Scales, Steps, broadcast_vector, load_vector
-from jmoe.pallas_kernels.hopper.operands import Inputs, mode_of, prepare, scales_by_column
-from jmoe.pallas_kernels.hopper.pipeline import Copies, Ring, Span, launch, warpgroup
-from jmoe.pallas_kernels.hopper.staging import Stores
+from jmoe.pallas_kernels.hopper import gather, mainloops, scales, widen
+from jmoe.pallas_kernels.hopper.config import KernelConfig, configure
+from jmoe.pallas_kernels.hopper.epilogue import Epilogue, Place
+from jmoe.pallas_kernels.hopper.launch import Shared, span, warpgroup
+from jmoe.pallas_kernels.hopper.mainloops import Steps, load_vector
+from jmoe.pallas_kernels.hopper.operands import mode_of, prepare
+from jmoe.pallas_kernels.hopper.pipeline import run_pipeline
+from jmoe.pallas_kernels.hopper.ring import Copy, Loads, Ring
 from jmoe.pallas_kernels.hopper.tiles import WGMMA_M
-
-_PROFILE_NAMES = {
-    "floats": "jmoe_floats_rows",
-    "fp8": "jmoe_fp8_rows",
-    "dequantize": "jmoe_widen_rows",
-}
 
 
 def run(gemm: Gemm, operands: Operands, target: Target) -> list[Result]:
     """Runs a GEMM, and returns one result for each of `gemm.outputs`."""
-    mode, by_column = mode_of(operands), scales_by_column(operands, gemm.transposed)
+    mode = mode_of(operands)
     gemm, inputs = prepare(gemm, operands)
-    config = choose_config(gemm, inputs, mode, by_column, target)
+    name, config = configure(gemm, inputs, mode, target)
     scratch, tiles_full = config.scratch(), None
     if scratch.epilogue_tiles:
-        assert scratch.staging, "`_fetch_epilogue_tiles` needs the fence of a store"
+        assert scratch.staging, "`Epilogue.fetch` needs the fence of a store"
         tiles_full = plgpu.Barrier(
             num_arrivals=len(scratch.epilogue_tiles), num_barriers=config.num_consumers
         )
-    results = launch(
-        _PROFILE_NAMES[mode],
-        lambda inputs, outputs, scratch: _Program(config, inputs, outputs, *scratch),
-        inputs,
-        [_output_types(config, output) for output in gemm.outputs],
+    program = _SummingProgram if config.sums_tiles else _Program
+    results = run_pipeline(
+        name,
+        lambda refs, outputs, scratch: program(
+            config, refs, Epilogue(config, refs, outputs, *scratch)
+        ),
+        inputs if config.choices.gather else _gathered(gemm, inputs),
+        [config.output_types(output) for output in gemm.outputs],
         (scratch, tiles_full),
-        stage=config.stage(),
-        num_stages=config.num_stages,
-        copies_per_part=config.copies_per_part,
-        num_consumers=config.num_consumers,
-        target=target,
+        config.ring_type(),
+        target,
     )
-    return [_result(gemm, *pair) for pair in zip(gemm.outputs, results, strict=True)]
+    return [_result(config, *pair) for pair in zip(gemm.outputs, results, strict=True)]
 
 
-def _output_types(config: KernelConfig, output: Output) -> OutputArrays[ShapeDtypeStruct]:
-    """Returns the types of what the kernel writes for one output.
+def _gathered(gemm: Gemm, inputs: Operands) -> Operands:
+    """Lets XLA gather each row's token. Dense tiles all read the tokens as they lie."""
+    tokens = inputs.tokens if gemm.dense_tokens is None else None
+    terms = [
+        Term(dataclasses.replace(lhs, values=gather_rows(lhs.values, tokens)), weights)
+        for lhs, weights in inputs.terms
+    ]
+    return inputs._replace(terms=terms, tokens=None)
 
-    The matrix is `[M, N]`. The vectors are `[chunks, M]`, with one row for each chunk of the
-    epilogue, and M padded to 64 entries for each tile.
-    """
-    m_tiles = len(config.inputs.schedule.tile_experts)
-    shape = m_tiles * config.gemm.tile_m, config.padded_n
-    num_chunks = config.n_tiles * config.tile_n // config.chunk_n
-    padded_m = m_tiles * config.num_consumers * config.consumer_m
-    vectors = ShapeDtypeStruct((num_chunks, padded_m), jnp.float32)
-    if isinstance(output, Store):
-        return {"matrix": ShapeDtypeStruct(shape, output.dtype)}
+
+def _result(config: KernelConfig, output: Output, arrays: OutputArrays[Array]) -> Result:
+    """Strips the padding from what the kernel wrote, and adds up the partial sums."""
     if isinstance(output, SumRows):
-        return {"vectors": vectors}
-    return {"matrix": ShapeDtypeStruct(shape, jnp.float8_e4m3fn), "vectors": vectors}
-
-
-def _result(gemm: Gemm, output: Output, arrays: OutputArrays[Array]) -> Result:
-    """Strips the padding from what the kernel wrote, and adds up the chunks' row sums."""
-    if isinstance(output, Store):
-        return arrays["matrix"][:, : gemm.n]
-    num_chunks = len(arrays["vectors"])
-    by_tile = arrays["vectors"].reshape(num_chunks, -1, max(gemm.tile_m, WGMMA_M))
-    vectors = by_tile[..., : gemm.tile_m].reshape(num_chunks, -1)
-    if isinstance(output, SumRows):
-        return vectors.sum(axis=0)
-    return Matrix(arrays["matrix"][:, : gemm.n], vectors[: -(-gemm.n // BLOCK)].T, (1, BLOCK))
-
-
-class _Place(NamedTuple):
-    """The position of one consumer's share of a tile.
-
-    Attributes:
-      expert: The tile's expert.
-      rows: The consumer's rows in a matrix `[M, N]`.
-      entries: The same rows in a vector along M, where each tile is padded to 64 entries.
-      n_start: The tile's first column.
-    """
-
-    expert: Array
-    rows: Span
-    entries: Span
-    n_start: Array
+        return arrays["vectors"].sum(axis=0)
+    matrix = arrays["matrix"][:, : config.gemm.n]
+    if isinstance(output, SumTiles):
+        by_split = matrix.reshape(config.num_splits, config.copied_m, -1)
+        return by_split[:, : config.gemm.dense_tokens].sum(axis=0)
+    return matrix if isinstance(output, Store) else Matrix(matrix, arrays["vectors"], (1, BLOCK))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,194 +103,176 @@ class _Program:
 
     Attributes:
       config: The sizes.
-      inputs: The inputs, in global memory.
-      outputs: For each of the GEMM's outputs, its arrays in global memory.
-      scratch: The buffers in shared memory beside the ring.
-      tiles_full: For each consumer, a barrier that completes when its `scratch.epilogue_tiles` have
-        landed. `None` if the epilogue reads no matrix.
+      inputs: The inputs, each a `Ref` to global memory.
+      epilogue: What follows the mainloop.
     """
 
     config: KernelConfig
-    inputs: Inputs[Ref]
-    outputs: list[OutputArrays[Ref]]
-    scratch: Scratch[Ref]
-    tiles_full: Ref | None
+    inputs: Operands
+    epilogue: Epilogue
 
-    def num_tiles(self) -> tuple[Array, int]:
+    def num_tiles(self) -> tuple[Array | int, int]:
+        return self._num_occupied(), self.config.n_tiles
+
+    def num_steps(self, m_index: Array) -> Array | int:
+        return self.config.steps_per_tile
+
+    def produce(self, ring: Ring, step: Array, m_index: Array, n_index: Array) -> None:
+        config, expert = self.config, self.inputs.schedule.tile_experts[m_index, 0]
+        is_dense_input = config.gemm.dense_tokens and config.inputs.tokens is not None
+        # A literal 0 would be checked against the number of tokens, which TMA may read past.
+        first_row = m_index * (0 if is_dense_input else config.gemm.tile_m)
+        tokens = None
+        if self.inputs.tokens is not None:
+            tokens = load_vector(self.inputs.tokens.at[span(m_index, config.gemm.tile_m)], 0)
+
+        def loads(term: Term[Ref], k: Array, to_lhs: Shared, to_rhs: Shared) -> Loads:
+            weights = self._weight_copies(term, expert, n_index * config.tile_n, k, to_rhs)
+            if tokens is not None:
+                return [
+                    gather.Rows(term.lhs.values, tokens, k * config.tile_k, to_lhs.ref),
+                    *weights,
+                ]
+            rows = term.lhs.values.at[pl.ds(first_row, config.copied_m), span(k, config.tile_k)]
+            return [Copy(rows, to_lhs.at(span(0, config.copied_m)), is_lhs=True), *weights]
+
+        # The minimum is zero, and only hides the loop's length from the compiler. A short loop of
+        # known length is unrolled, and then the producer spills its few registers.
+        count = config.steps_per_term + jnp.minimum(expert, 0)
+        for i, term in enumerate(self.inputs.terms):
+            ring.fill(step + i * config.steps_per_term, count, functools.partial(loads, term))
+
+    def consume(self, ring: Ring, step: Array, m_index: Array, n_index: Array) -> None:
+        self.epilogue.store(self._chunks(ring, step, m_index, n_index))
+
+    def _num_occupied(self) -> Array:
         first_tiles = self.inputs.schedule.first_tiles  # Its last entry counts the occupied tiles.
-        return first_tiles[first_tiles.shape[0] - 1], self.config.n_tiles
+        return first_tiles[first_tiles.shape[0] - 1]
 
-    def produce(self, ring: Ring, step: Array, m_index: Array, n_index: Array) -> Array:
-        config, expert = self.config, self.inputs.schedule.tile_experts[m_index]
-        tile_m, tile_k, piece_n = config.gemm.tile_m, config.tile_k, config.piece_n
-        rows, n_start = _span(m_index, tile_m), n_index * config.tile_n
-
-        def copies(lhs: Ref, weights: list[Ref], k: Array, to_lhs: Ref, to_rhs: Ref) -> Copies:
-            lhs_copy = lhs.at[rows, _span(k, tile_k)], to_lhs.at[_span(0, tile_m)]
-            if config.gemm.transposed:
-                (w,), columns = weights, pl.ds(n_start, config.tile_n)
-                return [lhs_copy, (w.at[expert, _span(k, tile_k), columns], to_rhs)]
-            stored_k = to_rhs.shape[1]  # This is half of `tile_k` for pairs of 4-bit codes.
-            pieces = [
-                w.at[expert, pl.ds(n_start + offset, piece_n), _span(k, stored_k)]
-                for w in weights
-                for offset in range(0, config.tile_n, piece_n)
+    def _weight_copies(
+        self, term: Term[Ref], expert: Array, column: Array, k: Array, buffer: Shared
+    ) -> list[Copy]:
+        config, weights = self.config, [w.values for w in term.weights]
+        if config.gemm.transposed:
+            (w,) = weights
+            return [
+                Copy(w.at[expert, span(k, config.tile_k), pl.ds(column, config.tile_n)], buffer)
             ]
-            return [lhs_copy, *((x, to_rhs.at[_span(i, piece_n)]) for i, x in enumerate(pieces))]
+        stored_k = buffer.ref.shape[1]  # This is half of `tile_k` for pairs of 4-bit codes.
+        pieces = [
+            w.at[expert, pl.ds(column + offset, config.piece_n), span(k, stored_k)]
+            for w in weights
+            for offset in range(0, config.tile_n, config.piece_n)
+        ]
+        return [Copy(x, buffer.at(span(i, config.piece_n))) for i, x in enumerate(pieces)]
 
-        def produce_term(first_step: Array, lhs: Ref, weights: list[Ref]) -> None:
-            # The minimum is zero, and only hides the loop's length from the compiler. A short loop
-            # of known length is unrolled, and then the producer spills its 24 registers.
-            @pl.loop(0, config.steps_per_term + jnp.minimum(expert, 0))
-            def _(k: Array) -> None:
-                ring.fill(first_step + k, functools.partial(copies, lhs, weights, k))
-
-        for i, (lhs, weights) in enumerate(zip(self.inputs.lhs, self.inputs.weights, strict=True)):
-            produce_term(step + i * config.steps_per_term, lhs, [w.values for w in weights])
-        return step + config.steps_per_tile
-
-    def consume(self, ring: Ring, step: Array, m_index: Array, n_index: Array) -> Array:
+    def _chunks(
+        self, ring: Ring, step: Array, m_index: Array, n_index: Array
+    ) -> Iterator[tuple[Place, Arrays]]:
+        """Multiplies this consumer's rows of a tile, and returns the chunks of its epilogue."""
         config = self.config
-        share = m_index * config.num_consumers + warpgroup()
-        place = _Place(
-            expert=self.inputs.schedule.tile_experts[m_index],
-            rows=_span(share, config.gemm.tile_m // config.num_consumers),
-            entries=_span(share, config.consumer_m),
-            n_start=n_index * config.tile_n,
-        )
-        # The epilogue's inputs are requested first, so that they arrive during the mainloop.
-        self._fetch_epilogue_tiles(place)
-        vectors = [load_vector(x.at[place.entries], 0) for x in self.inputs.per_row if x.ndim == 1]
-        pieces = self._mainloop(Steps(ring, step, config.steps_per_tile), place)
-        if self.tiles_full is not None:
-            plgpu.barrier_wait(self.tiles_full.at[warpgroup()])
-        stores = Stores(self.scratch.staging)
-        for offset in range(0, config.tile_n, config.chunk_n):
-            chunks = self._epilogue(pieces, vectors, place, offset)
-            for output, chunk, refs in zip(config.gemm.outputs, chunks, self.outputs, strict=True):
-                self._store(stores, output, chunk, refs, place, place.n_start + offset)
-        return step + config.steps_per_tile
+        own_row = 0 if config.consumer_m == config.gemm.tile_m else warpgroup() * config.consumer_m
+        expert = self.inputs.schedule.tile_experts[m_index, 0]
+        place = Place(expert, m_index * config.gemm.tile_m + own_row, n_index * config.tile_n)
+        vectors = self.epilogue.fetch(place)
+        mainloop = self._multiply_fp8 if config.mode == "fp8" else self._multiply_16bit
+        return self.epilogue.chunks(mainloop(ring, step, place, own_row), vectors, place)
 
-    def _fetch_epilogue_tiles(self, place: _Place) -> None:
-        """Starts to copy this consumer's rows of the epilogue's matrices into shared memory.
-
-        TMA may overwrite the buffers now. Only this consumer reads them, it last did so before the
-        previous tile's last store, and that store has fenced the reads.
-        """
-        if self.tiles_full is None:
-            return
-        sources = [x for x in self.inputs.per_row if x.ndim == 2]
-        num_rows = self.config.gemm.tile_m // self.config.num_consumers
-        for source, buffer in zip(sources, self.scratch.epilogue_tiles, strict=True):
-            plgpu.copy_gmem_to_smem(
-                source.at[place.rows, pl.ds(place.n_start, self.config.tile_n)],
-                buffer.at[warpgroup(), _span(0, num_rows)],
-                self.tiles_full.at[warpgroup()],
-            )
-
-    def _mainloop(self, steps: Steps, place: _Place) -> Arrays:
-        """Returns this consumer's rows of all accumulators, in pieces that lie side by side."""
-        config, own_rows = self.config, _span(warpgroup(), self.config.consumer_m)
-        if config.mode == "fp8":
-            row_scales = self.inputs.row_scales
-            return mainloops.accumulate_fp8(
-                steps,
-                (config.consumer_m, config.piece_n),
-                lambda lhs, rhs: (lhs.at[own_rows], rhs),
-                None if row_scales is None else functools.partial(self._scales, row_scales, place),
-            )
+    def _multiply_16bit(
+        self, ring: Ring, step: Array, place: Place, own_row: Array | int
+    ) -> Arrays:
+        config = self.config
 
         def operands(k: Array, lhs: Ref, rhs: Ref) -> tuple[Ref, Ref]:
-            if self.scratch.dequantized is not None:
-                rhs = self._dequantize(self.scratch.dequantized, place, k, rhs)
-            return lhs.at[own_rows], rhs if config.gemm.transposed else rhs.transpose((1, 0))
+            if config.widens:
+                weights = self.inputs.terms[0].weights
+                factors = [scales.to_widen(w, place, config.tile_n, k) for w in weights]
+                rhs = self._widen(k, rhs, config.tile_n, dict(enumerate(factors)))
+            lhs = lhs.at[pl.ds(own_row, config.consumer_m)]
+            return lhs, rhs if config.gemm.transposed else rhs.transpose((1, 0))
 
         shape = config.consumer_m, config.num_accumulators * config.tile_n
-        return mainloops.accumulate_16bit(steps, shape, operands)
+        return mainloops.accumulate_16bit(Steps(ring, step, config.steps_per_tile), shape, operands)
 
-    def _scales(self, row_scales: Ref, place: _Place, k: Array) -> Scales:
-        """Loads the FP8 scales of step `k` from global memory."""
-        piece_n = self.config.piece_n
+    def _multiply_fp8(self, ring: Ring, step: Array, place: Place, own_row: Array | int) -> Arrays:
+        config, totals = self.config, None
 
-        def of_piece(scales: Ref, start: Array) -> Array:
-            if self.config.scales_by_column:
-                return load_vector(scales.at[place.expert, k, pl.ds(start, piece_n)], 1)
-            return scales[place.expert, k, lax.div(start, BLOCK)]
+        def operands(k: Array, piece: int, lhs: Ref, rhs: Ref) -> tuple[Ref, Ref]:
+            if config.widens:
+                rhs = self._widen(k, rhs, config.piece_n, {piece: []})
+            return lhs.at[pl.ds(own_row, config.consumer_m)], rhs.at[span(piece, config.piece_n)]
 
-        starts = [place.n_start + offset for offset in range(0, self.config.tile_n, piece_n)]
-        columns = [of_piece(s, start) for s in self.inputs.column_scales for start in starts]
-        return Scales(load_vector(row_scales.at[k, place.entries], 0), columns)
+        for i, term in enumerate(self.inputs.terms):
+            steps = Steps(ring, step + i * config.steps_per_term, config.steps_per_term)
+            load = functools.partial(scales.of_fp8_step, config, term, place)
+            shape, is_scaled = (config.consumer_m, config.piece_n), term.lhs.scales is not None
+            totals = mainloops.accumulate_fp8(
+                steps, shape, operands, load if is_scaled else None, totals
+            )
+        assert totals is not None
+        return totals
 
-    def _dequantize(self, buffers: Ref, place: _Place, k: Array, rhs: Ref) -> Ref:
-        """Dequantizes step `k`'s codes `rhs` into one of the two `buffers`, and returns that one.
+    def _widen(self, k: Array, codes: Ref, size: int, factors: dict[int, Arrays]) -> Ref:
+        """Widens some of step `k`'s `codes` into one of two buffers, and returns that buffer.
 
         The wgmma of step k - 1 may still be reading the other buffer. This buffer was last read by
         the wgmma of step k - 2 or by an earlier tile. Each warp has waited for that wgmma, and the
         barrier that Pallas puts before a store to shared memory waits for all four warps.
+
+        Args:
+          k: The step within the tile.
+          codes: The weights in the step's stage.
+          size: The rows of `codes` in one piece.
+          factors: For the index of each piece that is to be widened, the scales to multiply in.
         """
-        buffer, tile_n = buffers.at[k & 1], self.config.tile_n
-        for i, weight in enumerate(self.inputs.weights[0]):
-            own = _span(i, tile_n)
-            scales = dequantize.load_scales(weight, place.expert, place.n_start, tile_n, k)
-            dequantize.dequantize(rhs.at[own], scales, buffer.at[own])
-        # This fence shows the floats to the wgmma. It also orders the loads of the codes before the
+        assert self.epilogue.scratch.widened is not None
+        buffer, element = self.epilogue.scratch.widened.ref.at[k & 1], self.config.weight.element
+        for piece, loaded in factors.items():
+            rows = span(piece, size)
+            widen.widen(codes.at[rows], element, loaded, buffer.at[rows])
+        # This fence shows the buffer to the wgmma. It also orders the loads of the codes before the
         # stage's release, and so before TMA refills the stage.
         plgpu.commit_smem()
         return buffer
 
-    def _epilogue(self, pieces: Arrays, vectors: Arrays, place: _Place, offset: int) -> Arrays:
-        """Applies the epilogue to one chunk of columns, and returns the chunk of each output.
 
-        Args:
-          pieces: The result of the mainloop.
-          vectors: This consumer's entries of each vector in `per_row`.
-          place: The position of the tile.
-          offset: The chunk's first column within the tile.
-        """
+class _SummingProgram(_Program):
+    """The GEMM whose output is `SumTiles`. Its `m_index` counts the splits of the row tiles.
+
+    Split s walks the row tiles s, s + num_splits, and so on, and sums their results in registers.
+    """
+
+    def num_tiles(self) -> tuple[int, int]:
+        return self.config.num_splits, self.config.n_tiles
+
+    def num_steps(self, m_index: Array) -> Array:
+        return self._num_row_tiles(m_index) * self.config.steps_per_tile
+
+    def produce(self, ring: Ring, step: Array, m_index: Array, n_index: Array) -> None:
+        @pl.loop(0, self._num_row_tiles(m_index))
+        def _(i: Array) -> None:
+            _Program.produce(self, ring, *self._row_tile(step, m_index, i), n_index)
+
+    def consume(self, ring: Ring, step: Array, m_index: Array, n_index: Array) -> None:
         config = self.config
-        shape = config.consumer_m, config.chunk_n
-        loaded, buffers = iter(vectors), iter(self.scratch.epilogue_tiles)
-        per_row = [
-            broadcast_vector(next(loaded), shape, 0)
-            if x.ndim == 1
-            else next(buffers)[warpgroup(), :, pl.ds(offset, config.chunk_n)].astype(jnp.float32)
-            for x in self.inputs.per_row
-        ]
-        columns = pl.ds(place.n_start + offset, config.chunk_n)
-        per_expert = [
-            broadcast_vector(load_vector(x.at[place.expert, columns], 1), shape, 1)
-            for x in self.inputs.per_expert
-        ]
-        starts = range(offset, config.num_accumulators * config.tile_n, config.tile_n)
-        accumulators = [mainloops.columns_of(pieces, start, config.chunk_n) for start in starts]
-        return call_rewritten(config.gemm.epilogue, accumulators, per_row, per_expert)
 
-    def _store(
-        self,
-        stores: Stores,
-        output: Output,
-        chunk: Array,
-        refs: OutputArrays[Ref],
-        place: _Place,
-        start: Array,
-    ) -> None:
-        """Stores the chunk of one output that begins at column `start`.
+        def add(i: Array, totals: Arrays) -> Arrays:
+            chunks = self._chunks(ring, *self._row_tile(step, m_index, i), n_index)
+            return [total + chunk for total, (_, (chunk,)) in zip(totals, chunks, strict=True)]
 
-        Row sums and scales go straight from registers to global memory. Matrices go by TMA.
-        """
-        index = lax.div(start, self.config.chunk_n)
-        if isinstance(output, SumRows):
-            refs["vectors"][index, place.entries] = chunk.sum(axis=1)
-            return
-        if isinstance(output, Requantize):
-            chunk = chunk.astype(jnp.float32)
-            scales = codes.scale_for(jnp.max(jnp.abs(chunk), axis=1), output)
-            refs["vectors"][index, place.entries] = scales
-            chunk = codes.as_e4m3(chunk * broadcast_vector(1 / scales, chunk.shape, 0))
-        matrix = refs["matrix"]
-        stores.store([chunk], lambda i, size: matrix.at[place.rows, pl.ds(start + i, size)])
+        offsets = range(0, config.tile_n, config.chunk_n)
+        zeros = [mainloops.zeros((WGMMA_M, config.chunk_n))] * len(offsets)
+        totals = lax.fori_loop(0, self._num_row_tiles(m_index), add, zeros)
+        row, column = m_index * config.copied_m, n_index * config.tile_n
+        self.epilogue.store(
+            (Place(m_index, row, column + offset), [total])
+            for offset, total in zip(offsets, totals, strict=True)
+        )
 
+    def _num_row_tiles(self, split: Array) -> Array:
+        num_splits = self.config.num_splits
+        return lax.div(self._num_occupied() - split + num_splits - 1, num_splits)
 
-def _span(index: Array | int, size: int) -> Span:
-    """Returns the range of the `index`-th group of `size` rows or columns."""
-    return pl.ds(index * size, size)
+    def _row_tile(self, step: Array, split: Array, i: Array) -> tuple[Array, Array]:
+        """Returns the first step and the index of a split's `i`-th row tile."""
+        return step + i * self.config.steps_per_tile, split + i * self.config.num_splits

@@ -17,7 +17,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas_kernels.base import Arrays, Ref
-from jmoe.pallas_kernels.hopper.pipeline import Ring
+from jmoe.pallas_kernels.codes import read_scale, scale_as_float
+from jmoe.pallas_kernels.hopper.ring import Ring
 
 
 class Steps(NamedTuple):
@@ -29,7 +30,7 @@ class Steps(NamedTuple):
 
 
 class Scales(NamedTuple):
-    """The scales of one FP8 step.
+    """The scales of one FP8 step, as they are stored.
 
     Attributes:
       rows: The scale of each row of the accumulator.
@@ -40,17 +41,27 @@ class Scales(NamedTuple):
     columns: Arrays
 
 
+def vector_layout(axis: int) -> object:
+    """Returns the layout of a vector along the rows (axis 0) or the columns of a wgmma."""
+    return plgpu.Layout.WGMMA.reduce(1 - axis)
+
+
 def load_vector(ref: Ref, axis: int) -> Array:
-    """Loads a vector from global memory, laid out like the rows (axis 0) or columns of a wgmma.
+    """Loads a vector from global memory, in the `vector_layout` of this axis.
 
     Vectors bypass the ring, because reading them from a stage would cost a fence at every step.
     """
-    return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+    return plgpu.load(ref, layout=vector_layout(axis), optimized=False)
 
 
 def broadcast_vector(vector: Array, shape: tuple[int, ...], axis: int) -> Array:
     """Broadcasts a vector that lies along `axis` to a tile of this shape."""
     return lax.broadcast_in_dim(vector, shape, (axis,))
+
+
+def zeros(shape: tuple[int, int]) -> Array:
+    """Returns a float32 tile of zeros, laid out like an accumulator."""
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA)
 
 
 def accumulate_16bit(
@@ -88,8 +99,9 @@ def accumulate_16bit(
 def accumulate_fp8(
     steps: Steps,
     shape: tuple[int, int],
-    operands: Callable[[Ref, Ref], tuple[Ref, Ref]],
+    operands: Callable[[Array, int, Ref, Ref], tuple[Ref, Ref]],
     scales: Callable[[Array], Scales] | None,
+    totals: Arrays | None = None,
 ) -> Arrays:
     """Multiplies FP8 codes, and adds each step's scaled result to float32 totals in registers.
 
@@ -104,13 +116,14 @@ def accumulate_fp8(
     Args:
       steps: The tile's steps.
       shape: The shape `[m, n]` of one piece.
-      operands: Maps the lhs and rhs buffers of a stage to this consumer's lhs `[m, k]` and to the
-        rhs of all pieces, `[pieces * n, k]`.
+      operands: Maps a step's index within the tile, a piece's index, and the lhs and rhs buffers of
+        the stage, to the wgmma's operands `[m, k]` and `[n, k]`.
       scales: Loads the scales of a step, given its index within the tile. It is also called for the
         step after the last, whose scales go unused. `None` if the epilogue applies the scales.
+      totals: The result of earlier steps to add to, if there is one.
     """
     ring, first, count = steps
-    num_pieces = len(ring.copies_per_part)
+    num_pieces = len(ring.type.copies_per_part)
 
     def multiply(lhs: Ref, rhs: Ref) -> Array:
         def run(accumulator: Ref) -> Array:
@@ -124,29 +137,26 @@ def accumulate_fp8(
         # The next step's scales are loaded now, which hides the latency of global memory.
         upcoming = None if scales is None else scales(k + 1)
         for piece in range(num_pieces):
-            lhs, rhs = operands(*ring.wait(first + k, piece))
-            partial = multiply(lhs, rhs.at[pl.ds(piece * shape[1], shape[1])])
+            partial = multiply(*operands(k, piece, *ring.wait(first + k, piece)))
             if piece == num_pieces - 1:
                 # Reading each piece's accumulator has waited for its wgmma, so the stage is free.
                 ring.release(first + k)
             totals[piece] += partial if current is None else partial * _outer(current, piece, shape)
         return totals, upcoming
 
-    zeros = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA)
     first_scales = None if scales is None else scales(jnp.int32(0))
-    totals, _ = lax.fori_loop(0, count, body, ([zeros] * num_pieces, first_scales))
-    return totals
+    return lax.fori_loop(0, count, body, (totals or [zeros(shape)] * num_pieces, first_scales))[0]
 
 
 def _outer(scales: Scales, piece: int, shape: tuple[int, int]) -> Array:
     """Returns the scale of each element of a piece: its row's scale times its column's."""
-    columns = scales.columns[piece]
-    if columns.ndim == 0:
-        return broadcast_vector(scales.rows * columns, shape, 0)
-    return broadcast_vector(scales.rows, shape, 0) * broadcast_vector(columns, shape, 1)
+    rows, columns = scale_as_float(scales.rows), scales.columns[piece]
+    if columns.ndim == 0:  # Mosaic GPU can take the bits only of a vector.
+        return broadcast_vector(rows * read_scale(jnp.full(rows.shape, columns)), shape, 0)
+    return broadcast_vector(rows, shape, 0) * broadcast_vector(scale_as_float(columns), shape, 1)
 
 
-def columns_of(pieces: Arrays, start: int, size: int) -> Array:
-    """Returns `size` columns of a mainloop's result from `start`. They must lie in one piece."""
-    piece, offset = divmod(start, pieces[0].shape[1])
-    return lax.slice(pieces[piece], (0, offset), (len(pieces[piece]), offset + size))
+def part_of(pieces: Arrays, start: tuple[int, int], shape: tuple[int, int]) -> Array:
+    """Returns the part of a mainloop's result from a row and a column. It must lie in one piece."""
+    row, (piece, column) = start[0], divmod(start[1], pieces[0].shape[1])
+    return lax.slice(pieces[piece], (row, column), (row + shape[0], column + shape[1]))

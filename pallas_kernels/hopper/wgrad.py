@@ -3,92 +3,167 @@
 The output is `[E, N, K]`, and the sum runs along M. So in this file a tile's rows lie along N, its
 columns along K, and a step covers some of an expert's rows. One thread block sums a whole tile, so
 there are no atomics and results repeat exactly. An expert without rows takes no steps and stores
-zeros. The only synchronisation is that of `pipeline.py` and `staging.py`.
+zeros. The only synchronisation is that of `ring.py` and `staging.py`.
 
-16-bit operands are read as they lie, and the wgmma transposes them. It cannot transpose FP8, so XLA
-first transposes FP8 operands to `[N, M]` and `[K, M]`.
+16-bit operands are read as they lie, and the wgmma transposes them. It cannot transpose FP8, so FP8
+operands come transposed, as `quantize.py` writes them.
 """
 
 import dataclasses
-import functools
 import math
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 
-from jmoe.pallas_kernels.base import BLOCK, Arrays, Matrix, Ref, Target, WgradOperands, gather_rows
-from jmoe.pallas_kernels.hopper import mainloops
+from jmoe.pallas_kernels.base import (
+    BLOCK,
+    Arrays,
+    Leaf,
+    Matrix,
+    Ref,
+    Target,
+    WgradOperands,
+    gather_rows,
+)
+from jmoe.pallas_kernels.hopper import gather, mainloops
+from jmoe.pallas_kernels.hopper.launch import Shared, span, warpgroup
 from jmoe.pallas_kernels.hopper.mainloops import Scales, Steps, load_vector
-from jmoe.pallas_kernels.hopper.operands import pad, transpose_codes
-from jmoe.pallas_kernels.hopper.pipeline import Copies, Ring, Span, launch, warpgroup
+from jmoe.pallas_kernels.hopper.pipeline import run_pipeline
+from jmoe.pallas_kernels.hopper.ring import Copy, Loads, Ring, RingType
 from jmoe.pallas_kernels.hopper.staging import Stores, staging_buffers
 from jmoe.pallas_kernels.hopper.tiles import (
     GRANULE,
     MAX_TILE_N,
     WGMMA_M,
     Buffer,
+    buffer_for,
     choose_tile_n,
+    fallbacks,
     num_stages,
+    pad,
+    pad_for_tma,
+    type_for_tma,
 )
+from jmoe.pallas_kernels.tuning import Choices, choices_for
 
 _CONSUMERS = 2
-_TILE_ROWS = _CONSUMERS * WGMMA_M
-_FP8_STEP, _FLOAT_STEP = BLOCK, GRANULE  # The extent of a step along M.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Config:
+    """The sizes of the kernel.
+
+    Attributes:
+      operands: The operands, of which only the shapes and dtypes are read.
+      gradient: The type of the output.
+      choices: The choices that fit this kernel.
+      tile_columns: The extent of a tile along K.
+    """
+
+    operands: WgradOperands
+    gradient: ShapeDtypeStruct
+    choices: Choices
+    tile_columns: int
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.operands.lhs.scales is not None
+
+    @property
+    def step(self) -> int:
+        """The extent of a step along M."""
+        return BLOCK if self.is_fp8 else GRANULE
+
+    @property
+    def num_bands(self) -> int:
+        """The bands of 64 rows in a tile, each of which one consumer multiplies."""
+        return 1 if self.choices.ping_pong else _CONSUMERS
+
+    @property
+    def tiles_per_expert(self) -> int:
+        return math.ceil(self.gradient.shape[1] / (self.num_bands * WGMMA_M))
+
+    def staging(self) -> dict[str, Buffer]:
+        return staging_buffers([self.gradient], _CONSUMERS, GRANULE)
+
+    def ring_type(self) -> RingType:
+        lhs, rhs = self.operands.lhs.values, self.operands.rhs.values
+        stage = [
+            Buffer((self.num_bands, self.step, WGMMA_M), lhs.dtype),
+            Buffer((self.step, self.tile_columns), rhs.dtype),
+        ]
+        if self.is_fp8:
+            stage = [
+                buffer_for(lhs, self.num_bands, WGMMA_M, self.step),
+                buffer_for(rhs, self.tile_columns, self.step),
+            ]
+        is_copied = [tokens is None or not self.choices.gather for tokens in self.operands.tokens]
+        copies = is_copied[0] * self.num_bands + is_copied[1]
+        count = num_stages(stage, [*self.staging().values()], self.choices)
+        return RingType(stage, count, (copies,), _CONSUMERS, self.choices)
 
 
 def run(dtype: np.dtype, operands: WgradOperands, target: Target) -> Array:
     """Returns the weight gradient `[E, N, K]` in `dtype`."""
-    schedule, (lhs_tokens, rhs_tokens) = operands.schedule, operands.tokens
-    lhs = Matrix(gather_rows(operands.lhs.values, lhs_tokens), operands.lhs.scales)
-    rhs = Matrix(gather_rows(operands.rhs.values, rhs_tokens), operands.rhs.scales)
-    (m, n), k, num_experts = lhs.values.shape, rhs.values.shape[1], len(schedule.first_tiles) - 1
-    padded_n, padded_k = n + -n % GRANULE, k + -k % GRANULE
-    is_fp8 = lhs.scales is not None
-    staging = staging_buffers([dtype], (_CONSUMERS, WGMMA_M, GRANULE), padded_k)
+    shape = operands.gradient_shape
+    name, config = _configure(operands, type_for_tma(shape, dtype), target)
 
-    def stage(tile_columns: int) -> list[Buffer]:
-        if is_fp8:
-            return [
-                Buffer((_TILE_ROWS, _FP8_STEP), lhs.values.dtype),
-                Buffer((tile_columns, _FP8_STEP), rhs.values.dtype),
-            ]
-        return [
-            Buffer((_CONSUMERS, _FLOAT_STEP, WGMMA_M), lhs.values.dtype),
-            Buffer((_FLOAT_STEP, tile_columns), rhs.values.dtype),
-        ]
+    def prepare(operand: Matrix[Array], tokens: Array | None) -> tuple[Matrix[Array], Array | None]:
+        if operand.scales is not None:
+            return Matrix(operand.values, pad(operand.scales, BLOCK)), None
+        if tokens is not None and config.choices.gather:
+            return Matrix(pad_for_tma(operand.values)), tokens
+        return Matrix(gather_rows(pad(operand.values, GRANULE), tokens)), None
 
-    # FP8 has a scale for each column, which leaves the registers no room for the widest tile.
-    choices = (BLOCK, GRANULE) if is_fp8 else (MAX_TILE_N, BLOCK, GRANULE)
-    stages = {columns: num_stages(stage(columns), [*staging.values()]) for columns in choices}
-    tile_columns = choose_tile_n(stages, padded_k, num_experts * math.ceil(n / _TILE_ROWS), target)
-    steps_per_row_tile = m // len(schedule.tile_experts) // (_FP8_STEP if is_fp8 else _FLOAT_STEP)
-    gradient = launch(
-        f"jmoe_{'fp8' if is_fp8 else 'floats'}_weight_gradient",
-        lambda inputs, gradient, staging: _Program(tile_columns, gradient, staging, *inputs),
-        (schedule.first_tiles * steps_per_row_tile, _prepare(lhs), _prepare(rhs)),
-        ShapeDtypeStruct((num_experts, padded_n, padded_k), dtype),
-        staging,
-        stage=stage(tile_columns),
-        num_stages=stages[tile_columns],
-        copies_per_part=(2 if is_fp8 else 1 + _CONSUMERS,),
-        num_consumers=_CONSUMERS,
-        target=target,
+    lhs, lhs_tokens = prepare(operands.lhs, operands.tokens[0])
+    rhs, rhs_tokens = prepare(operands.rhs, operands.tokens[1])
+    gradient = run_pipeline(
+        name,
+        lambda inputs, gradient, staging: _Program(config, inputs, gradient, staging),
+        _Inputs(operands.schedule.first_tiles, (lhs, rhs), (lhs_tokens, rhs_tokens)),
+        config.gradient,
+        config.staging(),
+        config.ring_type(),
+        target,
     )
-    return gradient[:, :n, :k]
+    return gradient[..., : shape[2]]
 
 
-def _prepare(operand: Matrix[Array]) -> Matrix[Array]:
-    """Pads an operand's columns and, if it is FP8, transposes its codes.
+def _configure(
+    operands: WgradOperands, gradient: ShapeDtypeStruct, target: Target
+) -> tuple[str, _Config]:
+    """Returns the kernel's name, and its config with those of its choices that fit."""
+    (num_experts, n, k), is_fp8 = gradient.shape, operands.lhs.scales is not None
+    num_experts = target.trial.num_experts if target.trial else num_experts
+    mode, depth = (
+        "fp8" if is_fp8 else "floats",
+        target.nominal_tiles(operands.schedule) // num_experts,
+    )
+    name = f"jmoe_{mode}_wgrad_n{n}_k{k}_tiles{depth}_{gradient.dtype.name}"
+    wanted, has_tokens = (
+        choices_for(name, target.tuning),
+        any(x is not None for x in operands.tokens),
+    )
+    # FP8 has a scale for each column, which leaves the registers no room for the widest tile.
+    widths = (BLOCK, GRANULE) if is_fp8 else (MAX_TILE_N, BLOCK, GRANULE)
+    for choices in fallbacks(dataclasses.replace(wanted, gather=wanted.gather and has_tokens)):
+        configs = {width: _Config(operands, gradient, choices, width) for width in widths}
+        stages = {width: config.ring_type().num_stages for width, config in configs.items()}
+        m_tiles = num_experts * configs[BLOCK].tiles_per_expert
+        if width := choose_tile_n(stages, k, m_tiles, choices, target):
+            return name, configs[width]
+    raise AssertionError(f"no tile fits {name}")
 
-    The scales gain a step at the end, which the mainloop loads and never uses.
-    """
-    values = pad(operand.values, GRANULE)
-    if operand.scales is None:
-        return Matrix(values)
-    codes = transpose_codes(Matrix(values)).values
-    return Matrix(codes, pad(operand.scales, len(operand.scales) + 1, BLOCK))
+
+class _Inputs(NamedTuple, Generic[Leaf]):
+    """What the kernel reads of `WgradOperands`. Each pair is the lhs and the rhs."""
+
+    first_tiles: Leaf
+    matrices: tuple[Matrix[Leaf], Matrix[Leaf]]
+    tokens: tuple[Leaf | None, Leaf | None]
 
 
 class _Place(NamedTuple):
@@ -105,81 +180,80 @@ class _Program:
     """The weight gradient's `pipeline.Program`. Its row tiles count through N, expert by expert.
 
     Attributes:
-      tile_columns: The extent of a tile along K.
+      config: The sizes.
+      inputs: The operands, in global memory.
       gradient: The output `[E, N, K]`, in global memory.
       staging: The buffers that the output is stored through.
-      first_steps: `[E + 1]`, each expert's first step along M, and then the end of the last.
-      lhs: Floats `[M, N]`, or FP8 codes `[N, M]` with scales `[M / 128 + 1, N]`.
-      rhs: Floats `[M, K]`, or FP8 codes `[K, M]` with scales `[M / 128 + 1, K]`.
     """
 
-    tile_columns: int
+    config: _Config
+    inputs: _Inputs[Ref]
     gradient: Ref
-    staging: dict[str, Ref]
-    first_steps: Ref
-    lhs: Matrix[Ref]
-    rhs: Matrix[Ref]
+    staging: dict[str, Shared]
 
     def num_tiles(self) -> tuple[int, int]:
-        num_experts, n, k = self.gradient.shape
-        return num_experts * math.ceil(n / _TILE_ROWS), math.ceil(k / self.tile_columns)
+        num_experts, _, k = self.gradient.shape
+        return num_experts * self.config.tiles_per_expert, math.ceil(k / self.config.tile_columns)
 
-    def produce(self, ring: Ring, step: Array, m_index: Array, n_index: Array) -> Array:
-        place, lhs, rhs = self._locate(m_index), self.lhs.values, self.rhs.values
-        columns = pl.ds(n_index * self.tile_columns, self.tile_columns)
+    def num_steps(self, m_index: Array) -> Array:
+        return self._locate(m_index).num_steps
 
-        def copies(step_along_m: Array, to_lhs: Ref, to_rhs: Ref) -> Copies:
-            if self.lhs.scales is not None:
-                along_m = pl.ds(step_along_m * _FP8_STEP, _FP8_STEP)
-                rows = pl.ds(place.first_row, _TILE_ROWS)
-                return [(lhs.at[rows, along_m], to_lhs), (rhs.at[columns, along_m], to_rhs)]
-            # Each consumer's share of the lhs is a buffer of its own, which its wgmma transposes.
-            along_m = pl.ds(step_along_m * _FLOAT_STEP, _FLOAT_STEP)
-            return [(rhs.at[along_m, columns], to_rhs)] + [
-                (lhs.at[along_m, pl.ds(place.first_row + i * WGMMA_M, WGMMA_M)], to_lhs.at[i])
-                for i in range(_CONSUMERS)
-            ]
+    def produce(self, ring: Ring, step: Array, m_index: Array, n_index: Array) -> None:
+        config, place = self.config, self._locate(m_index)
 
-        @pl.loop(0, place.num_steps)
-        def _(i: Array) -> None:
-            ring.fill(step + i, functools.partial(copies, place.first_step + i))
+        def loads(i: Array, to_lhs: Shared, to_rhs: Shared) -> Loads:
+            along_m = span(place.first_step + i, config.step)
+            lhs = [(place.first_row + j * WGMMA_M, to_lhs.at(j)) for j in range(config.num_bands)]
+            rhs = [(n_index * config.tile_columns, to_rhs)]
+            return self._loads(0, along_m, lhs) + self._loads(1, along_m, rhs)
 
-        return step + place.num_steps
+        ring.fill(step, place.num_steps, loads)
 
-    def consume(self, ring: Ring, step: Array, m_index: Array, n_index: Array) -> Array:
-        place = self._locate(m_index)
-        rows = pl.ds(place.first_row + warpgroup() * WGMMA_M, WGMMA_M)
-        first_column = n_index * self.tile_columns
-        steps = Steps(ring, step, place.num_steps)
-        pieces = self._mainloop(steps, place.first_step, rows, first_column)
+    def consume(self, ring: Ring, step: Array, m_index: Array, n_index: Array) -> None:
+        place, band = self._locate(m_index), warpgroup() if self.config.num_bands > 1 else 0
+        row, column = place.first_row + band * WGMMA_M, n_index * self.config.tile_columns
+        pieces = self._mainloop(Steps(ring, step, place.num_steps), place, band, column)
+        rows = pl.ds(row, WGMMA_M)
         Stores(self.staging).store(
             [piece.astype(self.gradient.dtype) for piece in pieces],
-            lambda i, size: self.gradient.at[place.expert, rows, pl.ds(first_column + i, size)],
+            lambda i, size: self.gradient.at[place.expert, rows, pl.ds(column + i, size)],
         )
-        return step + place.num_steps
 
     def _locate(self, m_index: Array) -> _Place:
-        tiles_per_expert = math.ceil(self.gradient.shape[1] / _TILE_ROWS)
-        expert = lax.div(m_index, tiles_per_expert)
-        first_step = self.first_steps[expert]
-        first_row = lax.rem(m_index, tiles_per_expert) * _TILE_ROWS
-        return _Place(expert, first_row, first_step, self.first_steps[expert + 1] - first_step)
+        config, first_tiles = self.config, self.inputs.first_tiles
+        steps_per_row_tile = config.operands.tile_m // config.step
+        expert = lax.div(m_index, config.tiles_per_expert)
+        first_row = lax.rem(m_index, config.tiles_per_expert) * (config.num_bands * WGMMA_M)
+        first, end = (first_tiles[i] * steps_per_row_tile for i in (expert, expert + 1))
+        return _Place(expert, first_row, first, end - first)
 
-    def _mainloop(self, steps: Steps, first_step: Array, rows: Span, first_column: Array) -> Arrays:
-        """Returns this consumer's `rows` of the tile, summed over the expert's steps."""
-        shape = WGMMA_M, self.tile_columns
-        lhs_scales, rhs_scales = self.lhs.scales, self.rhs.scales
+    def _loads(self, side: int, along_m: object, parts: list[tuple[Array, Shared]]) -> Loads:
+        """Returns the loads of the lhs (side 0) or the rhs, into buffers from a first column on."""
+        values, tokens = self.inputs.matrices[side].values, self.inputs.tokens[side]
+        if tokens is not None:
+            loaded = load_vector(tokens.at[along_m], 0)
+            return [gather.Rows(values, loaded, start, buffer.ref) for start, buffer in parts]
+
+        def source(start: Array, shape: tuple[int, ...]) -> Ref:
+            if self.config.is_fp8:
+                return values.at[pl.ds(start, shape[0]), along_m]
+            return values.at[along_m, pl.ds(start, shape[1])]
+
+        return [Copy(source(start, to.ref.shape), to, is_lhs=side == 0) for start, to in parts]
+
+    def _mainloop(self, steps: Steps, place: _Place, band: Array | int, column: Array) -> Arrays:
+        """Returns one band of the tile, summed over the expert's steps."""
+        shape = WGMMA_M, self.config.tile_columns
+        lhs_scales, rhs_scales = (x.scales for x in self.inputs.matrices)
         if lhs_scales is None or rhs_scales is None:
             return mainloops.accumulate_16bit(
-                steps, shape, lambda _, lhs, rhs: (lhs.at[warpgroup()].transpose((1, 0)), rhs)
+                steps, shape, lambda _, lhs, rhs: (lhs.at[band].transpose((1, 0)), rhs)
             )
 
         def scales(i: Array) -> Scales:
-            columns = rhs_scales.at[first_step + i, pl.ds(first_column, self.tile_columns)]
-            row_scales = load_vector(lhs_scales.at[first_step + i, rows], 0)
-            return Scales(row_scales, [load_vector(columns, 1)])
+            at = jnp.minimum(place.first_step + i, lhs_scales.shape[0] - 1)
+            rows = lhs_scales.at[at, pl.ds(place.first_row + band * WGMMA_M, WGMMA_M)]
+            columns = rhs_scales.at[at, pl.ds(column, shape[1])]
+            return Scales(load_vector(rows, 0), [load_vector(columns, 1)])
 
-        own_rows = pl.ds(warpgroup() * WGMMA_M, WGMMA_M)
-        return mainloops.accumulate_fp8(
-            steps, shape, lambda lhs, rhs: (lhs.at[own_rows], rhs), scales
-        )
+        return mainloops.accumulate_fp8(steps, shape, lambda *x: (x[2].at[band], x[3]), scales)

@@ -37,8 +37,6 @@ def run(gemm: Gemm, operands: Operands, target: Target) -> list[Result]:
 
 def _choose_tiling(gemm: Gemm, operands: Operands, target: Target) -> Tiling:
     """Chooses the widest tile that fits in VMEM, since each column tile reads all rows again."""
-    if target.tile_n is not None:
-        return Tiling(gemm, operands, min(target.tile_n, gemm.n))
     chip = chip_of(target)
     sizes = {chip.tile_size(gemm.n, limit) for limit in range(_MAX_TILE_N, 0, -_MXU_COLUMNS)}
     tilings = (Tiling(gemm, operands, tile_n) for tile_n in sorted(sizes, reverse=True))

@@ -63,7 +63,8 @@ class _Steps(NamedTuple, Generic[Leaf]):
 
 def run(dtype: np.dtype, operands: WgradOperands, target: Target) -> Array:
     """Returns the weight gradient `[E, N, K]` in `dtype`."""
-    (schedule, lhs, rhs, tokens), chip = operands, chip_of(target)
+    schedule, lhs, rhs, tokens = operands.schedule, operands.lhs, operands.rhs, operands.tokens
+    chip = chip_of(target)
     m = len(lhs.values if tokens[0] is None else tokens[0])
     n, k = lhs.values.shape[1], rhs.values.shape[1]
     steps, num_steps = _make_steps(schedule, m // BLOCK)

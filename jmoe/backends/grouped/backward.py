@@ -16,11 +16,12 @@ from jax import lax
 from jmoe.backends.base import ExpertsSpec, Gradients
 from jmoe.backends.grouped import forward
 from jmoe.backends.grouped.base import BackwardGemm, Epilogue, GroupedGemm, WgradOperand
-from jmoe.backends.grouped.forward import Arrays, Biases, SortedRouting, input_biases, input_names
-from jmoe.backends.grouped.permute import Permutation, take_or_zero
+from jmoe.backends.grouped.forward import Arrays, Biases, input_biases, input_names
+from jmoe.backends.grouped.permute import Permutation, SortedRouting, take_or_zero
 from jmoe.backends.grouped.quantizer import Quantizer, dgrad_weight_format, wgrad_formats
 from jmoe.backends.xla.gemm import XlaGemm
 from jmoe.pallas_kernels.api import RowSum
+from jmoe.quant.formats import Format
 from jmoe.quant.operands import MaybeQuantized, dequantize, quantize_fused_lazily, quantize_lazily
 from jmoe.weights import BIASES, MATRICES, ExpertWeights
 
@@ -54,10 +55,10 @@ def gradients(
         if weights.down_bias is not None and "weigh_inputs" not in spec.features:
             d_row_weights += _dot_with_bias(dequantize(dy, spec.dtype), weights.down_bias, perm)
     with jax.named_scope("weight_gradient"):
-        d_weights = _weight_gradients(gemm, spec, x, routing, weights, rows, dy)
+        d_weights, d_gate_up = _weight_gradients(gemm, spec, x, routing, weights, rows, dy)
     # The barrier puts the weights' gradients first, so that the hidden activation is freed before
     # the input's gradient needs room.
-    d_gate_up, values = lax.optimization_barrier((rows.d_gate_up, list(d_weights.values())))
+    d_gate_up, values = lax.optimization_barrier((d_gate_up, list(d_weights.values())))
     with jax.named_scope("input_gradient"):
         inputs = [getattr(weights, name) for name in input_names(weights)]
         dx = input_gradient(gemm, spec, d_gate_up, inputs, perm, slot_experts)
@@ -68,7 +69,7 @@ def gradients(
 def input_gradient(
     gemm: GroupedGemm,
     spec: ExpertsSpec,
-    cotangents: Arrays,
+    cotangents: list[MaybeQuantized],
     weights: list[MaybeQuantized],
     perm: Permutation,
     slot_experts: jax.Array | None = None,
@@ -83,28 +84,31 @@ def input_gradient(
     )
 
 
+def wgrad_operand(
+    gemm: GroupedGemm,
+    spec: ExpertsSpec,
+    values: MaybeQuantized,
+    perm: Permutation,
+    *,
+    is_cotangent: bool,
+    by_token: bool,
+    by_row: Format | None = None,
+) -> tuple[WgradOperand, MaybeQuantized]:
+    """Returns an operand of `matrix_gradient`, and `values` as `GroupedGemm.quantize_rows` does."""
+    operand = WgradOperand(values, by_token, wgrad_formats(spec.recipe)[not is_cotangent])
+    return _or_xla(gemm, spec, "wgrad").quantize_rows(operand, perm, spec.dtype, by_row)
+
+
 def matrix_gradient(
     gemm: GroupedGemm,
     spec: ExpertsSpec,
-    cotangent: MaybeQuantized,
-    activation: MaybeQuantized,
+    cotangent: WgradOperand,
+    activation: WgradOperand,
     perm: Permutation,
     out_dtype: np.dtype,
-    *,
-    cotangent_by_token: bool,
 ) -> jax.Array:
-    """Returns a matrix's gradient `[E, N, K]`.
-
-    One operand has a row for each token and the other is sorted: `cotangent_by_token` says which.
-    """
-    cotangent_format, activation_format = wgrad_formats(spec.recipe)
-    return _or_xla(gemm, spec, "wgrad").wgrad(
-        WgradOperand(cotangent, cotangent_by_token, cotangent_format),
-        WgradOperand(activation, not cotangent_by_token, activation_format),
-        perm,
-        spec.dtype,
-        out_dtype,
-    )
+    """Returns a matrix's gradient `[E, N, K]`. One of the operands has a row for each token."""
+    return _or_xla(gemm, spec, "wgrad").wgrad(cotangent, activation, perm, spec.dtype, out_dtype)
 
 
 def _or_xla(gemm: GroupedGemm, spec: ExpertsSpec, name: BackwardGemm) -> GroupedGemm:
@@ -206,17 +210,19 @@ def _weight_gradients(
     weights: ExpertWeights,
     rows: _RowGradients,
     dy: MaybeQuantized,
-) -> dict[str, jax.Array]:
-    """Returns the gradient of each field in `spec.trainable`."""
-    perm, found = routing.perm, {}
-    ones = jnp.ones_like(routing.row_weights)
+) -> tuple[dict[str, jax.Array], list[MaybeQuantized]]:
+    """Returns the gradient of each field in `spec.trainable`.
 
-    def add_matrix(name: str, cotangent: MaybeQuantized, activation: MaybeQuantized) -> None:
-        if name in spec.trainable:
-            dtype, by_token = getattr(weights, name).dtype, name == "down"
-            found[name] = matrix_gradient(
-                gemm, spec, cotangent, activation, perm, dtype, cotangent_by_token=by_token
-            )
+    The second result is `rows.d_gate_up`, which `gemm` may have quantized while it read it.
+    """
+    perm, found, d_gate_up = routing.perm, {}, []
+    ones = jnp.ones_like(routing.row_weights)
+    dtypes = dict(zip(reversed(MATRICES), reversed(spec.stored_dtypes), strict=False))
+    operand = functools.partial(wgrad_operand, gemm, spec, perm=perm)
+
+    def add_matrix(name: str, cotangent: WgradOperand, activation: WgradOperand) -> None:
+        dtype = np.dtype(dtypes[name])
+        found[name] = matrix_gradient(gemm, spec, cotangent, activation, perm, dtype)
 
     def add_bias(name: str, cotangent: MaybeQuantized, row_weights: jax.Array) -> None:
         if name in spec.trainable:
@@ -224,10 +230,18 @@ def _weight_gradients(
             total = gemm.bias_gradient(operand, row_weights, perm)
             found[name] = total.astype(getattr(weights, name).dtype)
 
-    add_matrix("down", dy, rows.weighted_hidden)
+    if "down" in spec.trainable:
+        hidden, _ = operand(rows.weighted_hidden, is_cotangent=False, by_token=False)
+        add_matrix("down", operand(dy, is_cotangent=True, by_token=True)[0], hidden)
     add_bias("down_bias", dy, _weigh_output(spec, ones, routing.row_weights))
+    tokens = functools.cache(lambda: operand(x, is_cotangent=False, by_token=True)[0])
     cotangents = rows.d_gate_up, rows.d_preactivations or rows.d_gate_up
     for name, d_result, d_preactivation in zip(input_names(weights), *cotangents, strict=True):
-        add_matrix(name, d_result, x)
+        by_row: MaybeQuantized = d_result
+        if name in spec.trainable:
+            format = spec.recipe.gradients
+            cotangent, by_row = operand(d_result, is_cotangent=True, by_token=False, by_row=format)
+            add_matrix(name, cotangent, tokens())
         add_bias(f"{name}_bias", d_preactivation, ones)
-    return {name: found[name] for name in MATRICES + BIASES if name in found}
+        d_gate_up.append(by_row)
+    return {name: found[name] for name in MATRICES + BIASES if name in found}, d_gate_up

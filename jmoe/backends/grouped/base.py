@@ -14,10 +14,13 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import jax
 import numpy as np
 
-from jmoe.backends.base import ExpertsSpec
-from jmoe.backends.grouped.permute import Permutation
+from jmoe.backends.base import ExpertsSpec, TopKKernel
+from jmoe.backends.grouped.permute import Permutation, SortedRouting, permute, take_or_zero
+from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import Format
-from jmoe.quant.operands import MaybeQuantized, Operand
+from jmoe.quant.operands import MaybeQuantized, Operand, Transposed
+from jmoe.routing.protocol import Routing
+from jmoe.weights import ExpertWeights, WeightCodes
 
 # The methods of `GroupedGemm` that an implementation may leave to XLA for some calls.
 BackwardGemm = Literal["gather_dgrad", "dgrad_combine", "wgrad"]
@@ -80,11 +83,13 @@ class WgradOperand:
         last tile, as `gather_dgrad` leaves it.
       by_token: Whether each row reads `values` at the index of its token.
       format: The format to round the matrix of each expert's rows to, if any.
+      codes: The rounded rows, if `GroupedGemm.quantize_rows` has made them for its own `wgrad`.
     """
 
     values: MaybeQuantized
     by_token: bool = dataclasses.field(metadata={"static": True})
     format: Format | None = dataclasses.field(metadata={"static": True})
+    codes: Any = None
 
 
 class GroupedGemm(abc.ABC):
@@ -116,6 +121,47 @@ class GroupedGemm(abc.ABC):
     def tile_m(self, spec: ExpertsSpec) -> int:
         """Returns the rows in a tile. Each expert's rows will start at a multiple of it."""
         return 1
+
+    @property
+    def top_k(self) -> TopKKernel | None:
+        """As `Backend.top_k`."""
+        return None
+
+    def for_trial(self, spec: ExpertsSpec) -> "GroupedGemm":
+        """Returns GEMMs that run a few experts with the kernels that the call `spec` would get."""
+        return self
+
+    def permute(self, spec: ExpertsSpec, expert_ids: jax.Array) -> Permutation:
+        """Returns the permutation of `expert_ids [T, k]` that these GEMMs need for this call."""
+        sizes = {"rows_per_expert": spec.rows_per_expert, "max_rows": spec.max_rows}
+        return permute(expert_ids, spec.num_experts, tile_m=self.tile_m(spec), **sizes)
+
+    def sort(self, spec: ExpertsSpec, routing: Routing) -> SortedRouting:
+        """Sorts the assignments `[T, k]` of an MLP by expert."""
+        perm = self.permute(spec, routing.expert_ids)
+        return SortedRouting(perm, take_or_zero(routing.weights.reshape(-1), perm.assignments))
+
+    def quantize_weights(self, spec: ExpertsSpec, weights: ExpertWeights) -> WeightCodes | None:
+        """Quantizes the float matrices for both passes of a training step, or returns `None`.
+
+        With `None`, each GEMM quantizes what it reads, and nothing is kept between the passes.
+        """
+        return None
+
+    def for_dgrad(self, spec: ExpertsSpec, codes: QuantizedArray) -> QuantizedArray | Transposed:
+        """Returns weights that are to be kept, as the dgrad GEMMs read them best."""
+        return codes
+
+    def quantize_rows(
+        self, operand: WgradOperand, perm: Permutation, dtype: np.dtype, by_row: Format | None
+    ) -> tuple[WgradOperand, MaybeQuantized]:
+        """Lets an implementation quantize an operand for all of its GEMMs from one read.
+
+        Returns:
+          The operand for any number of calls of `wgrad`. And its values, which may have been
+          quantized to the format `by_row`, for a dgrad GEMM.
+        """
+        return operand, operand.values
 
     @abc.abstractmethod
     def gather_gemm(

@@ -4,7 +4,6 @@ The first GEMM gathers each row's token, and applies the activation in its epilo
 applies the bias and the routing weight in its epilogue, and sums each token's rows.
 """
 
-import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 from jmoe.activations import as_function
 from jmoe.backends.base import ExpertsSpec
 from jmoe.backends.grouped.base import BiasAndWeight, Epilogue, GroupedGemm, Stage
-from jmoe.backends.grouped.permute import Permutation, permute, take_or_zero
+from jmoe.backends.grouped.permute import Permutation, SortedRouting
 from jmoe.backends.grouped.quantizer import Quantizer
 from jmoe.quant.formats import is_per_tensor
 from jmoe.quant.operands import (
@@ -23,43 +22,10 @@ from jmoe.quant.operands import (
     quantize_fused_lazily,
     quantize_lazily,
 )
-from jmoe.routing.protocol import Routing
 from jmoe.weights import ExpertWeights, matrices
 
 Arrays = list[jax.Array]
 Biases = Sequence[jax.Array | None]
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class SortedRouting:
-    """A routing whose assignments are sorted into M rows.
-
-    Attributes:
-      perm: Each row's token and expert.
-      row_weights: `[M]`, each row's routing weight. It is zero for a row that has no expert.
-    """
-
-    perm: Permutation
-    row_weights: jax.Array
-
-
-@jax.named_scope("sort")
-def sort_routing(gemm: GroupedGemm, spec: ExpertsSpec, routing: Routing) -> SortedRouting:
-    """Sorts the assignments `[T, k]` by expert, into the tiles that `gemm` needs."""
-    perm = permute_for(gemm, spec, routing.expert_ids)
-    return SortedRouting(perm, take_or_zero(routing.weights.reshape(-1), perm.assignments))
-
-
-def permute_for(gemm: GroupedGemm, spec: ExpertsSpec, expert_ids: jax.Array) -> Permutation:
-    """Returns the permutation of `expert_ids [T, k]` that `gemm` needs for this call."""
-    return permute(
-        expert_ids,
-        spec.num_experts,
-        tile_m=gemm.tile_m(spec),
-        rows_per_expert=spec.rows_per_expert,
-        max_rows=spec.max_rows,
-    )
 
 
 def fused_mlp(

@@ -6,14 +6,15 @@ from typing import ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jmoe.backends.base import Backend, ExpertsSpec, Feature, Gradients, Residuals
+from jmoe.backends.base import Backend, ExpertsSpec, Feature, Gradients, Residuals, TopKKernel
 from jmoe.backends.grouped import backward, forward
 from jmoe.backends.grouped.base import BackwardGemm, GroupedGemm
-from jmoe.backends.grouped.forward import Arrays, SortedRouting
+from jmoe.backends.grouped.forward import Arrays
+from jmoe.backends.grouped.permute import SortedRouting
 from jmoe.backends.grouped.quantizer import Quantizer
 from jmoe.quant.operands import MaybeQuantized
 from jmoe.routing.protocol import Routing
-from jmoe.weights import MATRICES, ExpertWeights
+from jmoe.weights import MATRICES, ExpertWeights, WeightCodes
 
 # What `explain` calls each GEMM.
 _DESCRIPTIONS: dict[BackwardGemm, str] = {
@@ -37,11 +38,9 @@ class GroupedMlp(Backend):
 
     Attributes:
       kernels: The GEMMs.
-      may_fuse: Whether to use `GroupedGemm.fused_mlp` where the GEMMs have it.
     """
 
     kernels: GroupedGemm
-    may_fuse: bool = True
 
     features: ClassVar[frozenset[Feature]] = frozenset(
         {"bias", "weigh_inputs", "static_scales", "mesh_amax"}
@@ -50,6 +49,10 @@ class GroupedMlp(Backend):
     @property
     def gemm(self) -> GroupedGemm:
         return self.kernels
+
+    @property
+    def top_k(self) -> TopKKernel | None:
+        return self.gemm.top_k
 
     @property
     def needs_self_check(self) -> bool:
@@ -66,6 +69,17 @@ class GroupedMlp(Backend):
         reasons = {_DESCRIPTIONS[name]: self.gemm.fallback_reason(spec, name) for name in used}
         return {part: reason for part, reason in reasons.items() if reason is not None}
 
+    def weights_for_passes(
+        self, spec: ExpertsSpec, weights: ExpertWeights, codes: WeightCodes | None
+    ) -> tuple[ExpertWeights, ExpertWeights]:
+        if codes is None and spec.training:
+            with jax.named_scope("quantize"):
+                codes = self.gemm.quantize_weights(spec, weights)
+        if codes is None:
+            return weights, weights
+        for_forward = dataclasses.replace(weights, **codes.forward)
+        return for_forward, dataclasses.replace(for_forward, **codes.dgrad)
+
     def forward(
         self,
         spec: ExpertsSpec,
@@ -75,8 +89,8 @@ class GroupedMlp(Backend):
         slot_experts: jax.Array | None,
     ) -> tuple[jax.Array, Residuals | None]:
         x, is_routed = _quantize_tokens(spec, x, routing, weights)
-        rows = forward.sort_routing(self.gemm, spec, routing)
-        fused = forward.fused_mlp(self.gemm, spec, x, rows, weights) if self.may_fuse else None
+        rows = jax.named_scope("sort")(self.gemm.sort)(spec, routing)
+        fused = forward.fused_mlp(self.gemm, spec, x, rows, weights)
         if fused is not None:
             y, gate_up = fused
         else:
@@ -93,7 +107,7 @@ class GroupedMlp(Backend):
         slot_experts: jax.Array | None,
     ) -> Residuals:
         x, is_routed = _quantize_tokens(spec, x, routing, weights)
-        rows = forward.sort_routing(self.gemm, spec, routing)
+        rows = jax.named_scope("sort")(self.gemm.sort)(spec, routing)
         _, gate_up = forward.gate_up(self.gemm, spec, x, rows, weights)
         return Residuals(x, _Saved(is_routed, rows, gate_up))
 

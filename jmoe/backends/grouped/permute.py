@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jmoe.pallas_kernels.base import TileSchedule
+from jmoe.routing.ranking import count_earlier, sum_before
+
 Tree = TypeVar("Tree")
 
 # With at most this many experts, rows are ranked by counting, which takes E x T x k of memory.
@@ -31,6 +34,9 @@ class Permutation:
       sizes: `[E]`, each expert's number of rows.
       tile_m: The rows in a tile. No tile holds rows of two experts.
       rows_per_expert: An expert's rows under even routing, from which tile sizes are chosen.
+      schedule: The expert of each tile, if that was found along with the rows.
+      is_dense: Whether row t of each tile is token t, so that an expert's rows are not consecutive.
+        Only a `GroupedGemm` whose own `sort` makes such tiles ever gets them.
     """
 
     rows: jax.Array
@@ -40,6 +46,8 @@ class Permutation:
     sizes: jax.Array
     tile_m: int = dataclasses.field(metadata={"static": True})
     rows_per_expert: int = dataclasses.field(metadata={"static": True})
+    schedule: TileSchedule[jax.Array] | None = None
+    is_dense: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def num_tokens(self) -> int:
@@ -59,6 +67,27 @@ class Permutation:
         return self.assignments // self.rows.shape[1]
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SortedRouting:
+    """A routing whose assignments are sorted into M rows.
+
+    Attributes:
+      perm: Each row's token and expert.
+      row_weights: `[M]`, each row's routing weight. It is zero for a row that has no expert.
+    """
+
+    perm: Permutation
+    row_weights: jax.Array
+
+
+def count_rows(num_assignments: int, num_experts: int, tile_m: int, max_rows: int | None) -> int:
+    """Returns M, which has room for any routing and for padding each expert to whole tiles."""
+    num_filled = min(num_assignments, max_rows or num_assignments)
+    max_padding = min(num_experts, num_filled) * (tile_m - 1)
+    return (num_filled + max_padding) // tile_m * tile_m
+
+
 def permute(
     expert_ids: jax.Array,
     num_experts: int,
@@ -66,33 +95,38 @@ def permute(
     tile_m: int,
     rows_per_expert: int,
     max_rows: int | None = None,
+    sort: bool = True,
 ) -> Permutation:
     """Gives a row to each assignment in `expert_ids [T, k]` whose id is in `0..num_experts - 1`.
 
-    M is static, with room for any routing and for padding each expert to a multiple of `tile_m`.
-    `max_rows` promises that at most that many assignments get a row, which makes M smaller.
+    `max_rows` promises that at most that many assignments get a row, which makes M smaller. Without
+    `sort` the same rows are found by counting, which suits a GPU, and come with their schedule.
     """
     num_assignments = expert_ids.size
-    num_filled = min(num_assignments, max_rows or num_assignments)
-    max_padding = min(num_experts, num_filled) * (tile_m - 1)
-    num_rows = (num_filled + max_padding) // tile_m * tile_m
-
+    num_rows = count_rows(num_assignments, num_experts, tile_m, max_rows)
     ids = expert_ids.reshape(-1)
     ids = jnp.where((ids >= 0) & (ids < num_experts), ids, num_experts)
-    sizes, order = _rank_within_experts(ids, num_experts)
+    sizes, order = (_rank_within_experts if sort else count_earlier)(ids, num_experts)
     padded = sizes + -sizes % tile_m
-    starts = jnp.cumsum(padded) - padded
+    first_tiles = None if sort else sum_before(padded // tile_m)
+    starts = jnp.cumsum(padded) - padded if first_tiles is None else first_tiles[:-1] * tile_m
     rows = jnp.where(ids < num_experts, take(starts, ids) + order, num_rows)
     unused = jnp.full(num_rows, num_assignments, jnp.int32)
     assignments = unused.at[rows].set(jnp.arange(num_assignments, dtype=jnp.int32), mode="drop")
+    experts, schedule = take_or(ids, assignments, num_experts), None
+    if first_tiles is not None:  # The first row of an occupied tile always has an expert.
+        if max_rows is not None:  # A broken promise must not lead a kernel out of its buffers.
+            first_tiles = jnp.minimum(first_tiles, num_rows // tile_m)
+        schedule = TileSchedule(jnp.minimum(experts[::tile_m], num_experts - 1), first_tiles)
     return Permutation(
         rows=rows.reshape(expert_ids.shape),
         assignments=assignments,
-        experts=take_or(ids, assignments, num_experts),
+        experts=experts,
         starts=starts,
         sizes=sizes,
         tile_m=tile_m,
         rows_per_expert=rows_per_expert,
+        schedule=schedule,
     )
 
 

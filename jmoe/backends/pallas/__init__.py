@@ -1,7 +1,6 @@
-"""The backends whose grouped GEMMs are the Pallas kernels of `jmoe.pallas_kernels`.
+"""What the backends on `jmoe.pallas_kernels` share, and the `tpu` backend. `hopper` has a folder.
 
 - `gemm.py`: `PallasGemm`, which turns each GEMM into a kernel call, for any architecture.
 - `operands.py`: which formats the kernels read as codes, and the conversion to their operands.
-- `hopper.py`: the `hopper` backend, with its requirements and its tile sizes.
 - `tpu.py`: the `tpu` backend, with its requirements and its tile sizes.
 """

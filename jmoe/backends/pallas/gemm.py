@@ -1,7 +1,6 @@
 """`PallasGemm`: each grouped GEMM as one kernel call, for any architecture.
 
-A kernel computes the GEMM and its epilogue for every row. Around it, XLA quantizes the operands and
-sums each token's rows.
+A kernel computes the GEMM and its epilogue for every row, and XLA then sums each token's rows.
 """
 
 import abc
@@ -14,24 +13,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmoe.backends.base import BackendContext, ExpertsSpec
-from jmoe.backends.grouped.base import BackwardGemm, Epilogue, GroupedGemm, Stage, WgradOperand
-from jmoe.backends.grouped.permute import Permutation, realigned, take, take_or_zero
+from jmoe.backends.grouped.base import BackwardGemm, Epilogue, GroupedGemm, WgradOperand
+from jmoe.backends.grouped.permute import Permutation, take, take_or_zero
 from jmoe.backends.grouped.quantizer import dgrad_formats, wgrad_formats
 from jmoe.backends.pallas import operands
 from jmoe.pallas_kernels.api import GemmCall, Kernels, PyTree, RowSum, make_gemm_call, make_schedule
 from jmoe.pallas_kernels.base import (
-    BLOCK,
     Arrays,
-    Matrix,
     Requantize,
+    SumTiles,
     Target,
     Term,
     TileSchedule,
-    WgradOperands,
 )
 from jmoe.pallas_kernels.tuning import tuned
-from jmoe.quant.array import QuantizedArray
-from jmoe.quant.operands import MaybeQuantized, Operand, dequantize, format_of
+from jmoe.quant.formats import Format
+from jmoe.quant.operands import MaybeQuantized, Operand
 
 _INTERPRETED_CORES = 2  # So few that each thread block takes several tiles of a small problem.
 
@@ -61,8 +58,38 @@ class PallasGemm(GroupedGemm):
         """Returns why the device or this version of jax cannot run the kernels, or `None`."""
 
     @abc.abstractmethod
+    def unsupported_formats(self, activations: Format | None, weights: Format | None) -> str | None:
+        """Returns why the forward kernels cannot multiply operands in these formats, or `None`."""
+
+    @abc.abstractmethod
+    def rounds_for_wgrad(self, format: Format | None) -> bool:
+        """Returns whether `wgrad` can round an operand to this format and multiply it as floats."""
+
+    @abc.abstractmethod
     def tile_m(self, spec: ExpertsSpec) -> int:
         """Returns the rows in a tile."""
+
+    @abc.abstractmethod
+    def forward_term(
+        self,
+        x: MaybeQuantized,
+        weights: Sequence[Operand],
+        epilogue: Epilogue,
+        tokens: jax.Array | None,
+    ) -> tuple[Term[jax.Array], Epilogue]:
+        """Returns a forward GEMM's operands, and its epilogue with any scales that they leave out.
+
+        `tokens [M]` is given if the rows are still to be gathered from `x`.
+        """
+
+    @abc.abstractmethod
+    def dgrad_terms(
+        self, rows: Sequence[MaybeQuantized], weights: Sequence[Operand], dtype: np.dtype
+    ) -> tuple[list[Term[jax.Array]], bool]:
+        """Pairs each of `rows` with its weight, as FP8 codes if all allow it, and else in `dtype`.
+
+        The second result says whether the weights are `[E, K, N]`, for the kernel to transpose.
+        """
 
     def unsupported_reason(self, spec: ExpertsSpec) -> str | None:
         if reason := self.unsupported_hardware(spec):
@@ -73,30 +100,19 @@ class PallasGemm(GroupedGemm):
             return "its kernel cannot fuse a custom activation"
         if len(set(spec.weight_formats)) > 1:
             return "it needs all of an expert's matrices in one format"
-        weights, activations = spec.weight_formats[0], spec.recipe.activations
-        if activations is not None:
-            if operands.is_native_fp8(activations) and operands.is_native_fp8(weights):
-                return None
-            return (
-                "it multiplies quantized activations only as FP8 by FP8, with a scale for each "
-                f"128 along K or for all of it, not '{activations}' by '{weights or 'floats'}'"
-            )
-        if weights is not None and not operands.can_dequantize(weights):
-            return f"it widens FP8, MXFP8 and MXFP4 weights, not '{weights}'"
-        if spec.dtype.name not in self.dtypes:
+        if reason := self.unsupported_formats(spec.recipe.activations, spec.weight_formats[0]):
+            return reason
+        if spec.recipe.activations is None and spec.dtype.name not in self.dtypes:
             return f"it multiplies {' or '.join(self.dtypes)}, not {spec.dtype.name}"
         return None
 
     def fallback_reason(self, spec: ExpertsSpec, gemm: BackwardGemm) -> str | None:
         if gemm == "wgrad":
             formats = wgrad_formats(spec.recipe)
-            if all(operands.is_native_fp8(format, transpose=True) for format in formats):
+            if operands.is_fp8_wgrad(formats):
                 return None
-            if any(formats):
-                return (
-                    "its kernel multiplies rounded gradients and activations only as FP8 by FP8, "
-                    "with a scale for each 128 rows or for all of them"
-                )
+            if not all(map(self.rounds_for_wgrad, formats)):
+                return f"it has no kernel for rows in '{formats[0]}' by '{formats[1] or 'floats'}'"
         else:
             gradients, weights = dgrad_formats(spec, gemm)
             if operands.is_fp8_dgrad([gradients], weights):
@@ -113,12 +129,15 @@ class PallasGemm(GroupedGemm):
         epilogue: Epilogue,
         dtype: np.dtype,
     ) -> PyTree:
-        requantize, term = operands.as_requantize(epilogue.format), _forward_term(x, weights)
+        requantize = operands.as_requantize(epilogue.format)
+        term, epilogue = self.forward_term(x, weights, epilogue, perm.tokens)
         # A kernel can quantize its result only if a tile spans a whole block. A tile may be
-        # narrower than a row, and is under 128 where two weights have a scale for each column.
-        is_narrow = len(weights) > 1 and term.weights[0].block[0] == 1
+        # narrower than a row, and is under 128 where two weights have a scale for each column or
+        # are widened.
+        weight, is_widened = term.weights[0], term.lhs.scales is None
+        is_narrow = len(weights) > 1 and (weight.block[0] == 1 or weight.element or is_widened)
         requantize = requantize if requantize and requantize.block and not is_narrow else None
-        call = _gemm_call([term], perm, epilogue, gather=True, requantize=requantize)
+        call = self.gemm_call([term], perm, epilogue, gather=True, first_output=requantize)
         return operands.with_quantized_arrays(self.kernels.gemm(call))
 
     def gemm_combine(
@@ -129,24 +148,9 @@ class PallasGemm(GroupedGemm):
         epilogue: Epilogue,
         dtype: np.dtype,
     ) -> jax.Array:
-        call = _gemm_call([_forward_term(rows, [weight])], perm, _downcast(epilogue, dtype))
+        term, epilogue = self.forward_term(rows, [weight], epilogue, None)
+        call = self.gemm_call([term], perm, downcast(epilogue, dtype))
         return self.combine(self.kernels.gemm(call), perm)
-
-    def fused_mlp(
-        self, x: MaybeQuantized, first: Stage, second: Stage, perm: Permutation, dtype: np.dtype
-    ) -> tuple[jax.Array, PyTree] | None:
-        requantize = operands.as_requantize(first.epilogue.format)
-        if isinstance(x, QuantizedArray) and requantize is None:
-            return None  # The hidden activation must be quantized, and no kernel can do that.
-        up_term = _forward_term(x, first.weights)
-        up = _gemm_call([up_term], perm, first.epilogue, gather=True, requantize=requantize)
-        hidden = jnp.zeros((0, up.gemm.n), dtype)  # A placeholder for what the kernel computes.
-        down_term = _forward_term(hidden, second.weights, as_fp8=requantize is not None)
-        down = _gemm_call([down_term], perm, _downcast(second.epilogue, dtype))
-        if (results := self.kernels.fused_mlp(up, down)) is None:
-            return None
-        residuals, outputs = results
-        return self.combine(outputs, perm), residuals
 
     def gather_dgrad(
         self,
@@ -156,8 +160,10 @@ class PallasGemm(GroupedGemm):
         epilogue: Epilogue,
         dtype: np.dtype,
     ) -> PyTree:
-        terms, masked = _dgrad_terms([dy], [weight], dtype), _zero_in_padding(epilogue, perm)
-        return self.kernels.gemm(_gemm_call(terms, perm, masked, gather=True, transposed=True))
+        terms, transposed = self.dgrad_terms([dy], [weight], dtype)
+        masked = _zero_in_padding(epilogue, perm)
+        call = self.gemm_call(terms, perm, masked, gather=True, transposed=transposed)
+        return self.kernels.gemm(call)
 
     def dgrad_combine(
         self,
@@ -166,33 +172,10 @@ class PallasGemm(GroupedGemm):
         perm: Permutation,
         dtype: np.dtype,
     ) -> jax.Array:
-        downcast = Epilogue(lambda accumulators, *_: accumulators[0].astype(dtype))
-        call = _gemm_call(_dgrad_terms(rows, weights, dtype), perm, downcast, transposed=True)
+        cast = Epilogue(lambda accumulators, *_: accumulators[0].astype(dtype))
+        terms, transposed = self.dgrad_terms(rows, weights, dtype)
+        call = self.gemm_call(terms, perm, cast, transposed=transposed)
         return self.combine(self.kernels.gemm(call), perm)
-
-    def wgrad(
-        self,
-        cotangent: WgradOperand,
-        activation: WgradOperand,
-        perm: Permutation,
-        dtype: np.dtype,
-        out_dtype: np.dtype,
-    ) -> jax.Array:
-        perm, old_rows = realigned(perm, BLOCK)  # These kernels sum 128 rows at a time.
-        schedule = _schedule(perm)
-
-        def prepare(operand: WgradOperand) -> tuple[Matrix[jax.Array], jax.Array | None]:
-            """Returns the kernel's operand, and the tokens by which the kernel gathers its rows."""
-            if operand.format is not None:
-                rows = operands.wgrad_rows(operand, perm, dtype, old_rows)
-                return operands.quantize_along_m(rows, operand.format, schedule), None
-            if operand.by_token:
-                return Matrix(dequantize(operand.values, dtype)), perm.tokens
-            return Matrix(operands.wgrad_rows(operand, perm, dtype, old_rows)), None
-
-        (lhs, lhs_tokens), (rhs, rhs_tokens) = prepare(cotangent), prepare(activation)
-        arrays = WgradOperands(schedule, lhs, rhs, (lhs_tokens, rhs_tokens))
-        return self.kernels.wgrad(arrays, out_dtype)
 
     def bias_gradient(
         self, cotangent: WgradOperand, row_weights: jax.Array, perm: Permutation
@@ -201,12 +184,48 @@ class PallasGemm(GroupedGemm):
         rows = jnp.where((perm.experts < perm.num_experts)[:, None], rows, 0)
         tile_sums = rows.reshape(-1, perm.tile_m, rows.shape[1]).sum(axis=1)
         # A scatter would add atomically, in an order that changes from run to run.
-        is_own = _schedule(perm).tile_experts == jnp.arange(perm.num_experts)[:, None]
+        is_own = schedule_of(perm).tile_experts == jnp.arange(perm.num_experts)[:, None]
         return jnp.where(is_own[..., None], tile_sums, 0).sum(axis=1)
 
     def combine(self, outputs: jax.Array, perm: Permutation) -> jax.Array:
         """Sums each token's rows of `outputs [M, N]`, and returns float32 `[T, N]`."""
         return take_or_zero(outputs, perm.rows).sum(axis=1, dtype=jnp.float32)
+
+    def gemm_schedule(self, perm: Permutation) -> TileSchedule[jax.Array]:
+        """Returns the schedule that the GEMM kernel is to read."""
+        return schedule_of(perm)
+
+    def gemm_call(
+        self,
+        terms: list[Term[jax.Array]],
+        perm: Permutation,
+        epilogue: Epilogue,
+        *,
+        gather: bool = False,
+        transposed: bool = False,
+        first_output: Requantize | SumTiles | None = None,
+    ) -> GemmCall:
+        """Describes a GEMM over the rows of `perm`. `make_gemm_call` explains the other arguments.
+
+        With `gather`, each lhs is `[T, K]`. Its scales are gathered here, and its values later.
+        """
+        if gather:
+            terms = [
+                Term(dataclasses.replace(lhs, scales=take(lhs.scales, perm.tokens)), weights)
+                for lhs, weights in terms
+            ]
+        return make_gemm_call(
+            terms,
+            self.gemm_schedule(perm),
+            tile_m=perm.tile_m,
+            epilogue=epilogue.function,
+            per_row=epilogue.per_row,
+            per_expert=epilogue.per_expert,
+            tokens=perm.tokens if gather else None,
+            transposed=transposed,
+            first_output=first_output,
+            dense_tokens=perm.num_tokens if perm.is_dense else None,
+        )
 
 
 def make_kernels(architecture: str, context: BackendContext) -> Kernels:
@@ -217,71 +236,12 @@ def make_kernels(architecture: str, context: BackendContext) -> Kernels:
     return Kernels(architecture, Target(kind, num_cores, tuning=tuning), context.interpreter)
 
 
-def decoding_tile_m(spec: ExpertsSpec, choices: tuple[int, ...]) -> int | None:
-    """Returns the first of `choices` that holds all the tokens, or `None` if there are too many.
-
-    Each expert then has at most one tile, so a kernel reads each chosen expert's weights once.
-    """
-    return next((tile_m for tile_m in choices if spec.num_tokens <= tile_m), None)
+def schedule_of(perm: Permutation) -> TileSchedule[jax.Array]:
+    """Returns the expert of each of a permutation's tiles."""
+    return perm.schedule or make_schedule(perm.sizes, perm.num_rows, perm.tile_m)
 
 
-def _forward_term(
-    x: MaybeQuantized, weights: Sequence[Operand], *, as_fp8: bool = False
-) -> Term[jax.Array]:
-    """Returns the operands of a forward GEMM. `as_fp8` says that `x` stands in for FP8 codes."""
-    lhs = operands.as_matrix(x)
-    if format_of(weights[0]) is None:
-        return Term(lhs, [Matrix(dequantize(w, lhs.values.dtype)) for w in weights])
-    is_weight_only = lhs.scales is None and not as_fp8
-    return Term(lhs, [operands.as_matrix(w, keep_exponents=is_weight_only) for w in weights])
-
-
-def _dgrad_terms(
-    rows: Sequence[MaybeQuantized], weights: Sequence[Operand], dtype: np.dtype
-) -> list[Term[jax.Array]]:
-    """Pairs each of `rows` with its weight, as FP8 codes if all allow it, and else in `dtype`."""
-    pairs = list(zip(rows, weights, strict=True))
-    if operands.is_fp8_dgrad([format_of(x) for x in rows], [format_of(w) for w in weights]):
-        return [Term(operands.as_matrix(x), [operands.as_matrix(w)]) for x, w in pairs]
-    return [Term(Matrix(dequantize(x, dtype)), [Matrix(dequantize(w, dtype))]) for x, w in pairs]
-
-
-def _schedule(perm: Permutation) -> TileSchedule[jax.Array]:
-    return make_schedule(perm.sizes, perm.num_rows, perm.tile_m)
-
-
-def _gemm_call(
-    terms: list[Term[jax.Array]],
-    perm: Permutation,
-    epilogue: Epilogue,
-    *,
-    gather: bool = False,
-    transposed: bool = False,
-    requantize: Requantize | None = None,
-) -> GemmCall:
-    """Describes a GEMM over the rows of `perm`. `make_gemm_call` explains the other arguments.
-
-    With `gather`, each lhs is `[T, K]`. Its scales are gathered here, and its values by the kernel.
-    """
-    if gather:
-        terms = [
-            Term(dataclasses.replace(lhs, scales=take(lhs.scales, perm.tokens)), weights)
-            for lhs, weights in terms
-        ]
-    return make_gemm_call(
-        terms,
-        _schedule(perm),
-        tile_m=perm.tile_m,
-        epilogue=epilogue.function,
-        per_row=epilogue.per_row,
-        per_expert=epilogue.per_expert,
-        tokens=perm.tokens if gather else None,
-        transposed=transposed,
-        requantize=requantize,
-    )
-
-
-def _downcast(epilogue: Epilogue, dtype: np.dtype) -> Epilogue:
+def downcast(epilogue: Epilogue, dtype: np.dtype) -> Epilogue:
     """Makes an epilogue with a single result store that result in `dtype`."""
     return dataclasses.replace(epilogue, function=lambda *a: epilogue.function(*a).astype(dtype))
 

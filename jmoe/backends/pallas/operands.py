@@ -46,6 +46,11 @@ def is_fp8_dgrad(gradients: Sequence[Format | None], weights: Sequence[Format | 
     )
 
 
+def is_fp8_wgrad(formats: Sequence[Format | None]) -> bool:
+    """Returns whether rows `[M, N]` in these formats multiply as FP8 when M is contracted."""
+    return all(is_native_fp8(format, transpose=True) for format in formats)
+
+
 def can_dequantize(format: Format) -> bool:
     """Returns whether a kernel can dequantize weights `[N, K]` in this format by itself."""
     if format.scale not in _SCALES:
@@ -64,7 +69,7 @@ def as_matrix(operand: Operand, *, keep_exponents: bool = False) -> Matrix[Array
       keep_exponents: Whether scales that are stored as exponents stay so, and do not become
         float32. Only a kernel that dequantizes the weights reads exponents.
     """
-    operand = _materialize(operand)
+    operand = materialize_in_bands(operand)
     if not isinstance(operand, QuantizedArray):
         return Matrix(operand)
     scales = operand.scales if keep_exponents else _float_scales(operand.scales, operand.format)
@@ -135,7 +140,7 @@ def quantize_along_m(rows: Array, format: Format, schedule: TileSchedule[Array])
     return Matrix(codes.reshape(rows.shape), _float_scales(scales, format), (format.block[0], 1))
 
 
-def _materialize(operand: Operand) -> MaybeQuantized:
+def materialize_in_bands(operand: Operand) -> MaybeQuantized:
     """Returns what `materialize` does, but quantizes weights with square blocks in bands."""
     if not isinstance(operand, LazyQuantized) or operand.format.block != (BLOCK, BLOCK):
         return materialize(operand)

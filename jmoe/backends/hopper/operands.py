@@ -1,0 +1,217 @@
+"""The operands of each Hopper GEMM, in the type that `formats.py` chooses for it."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental.layout import Layout, with_layout_constraint
+
+from jmoe.backends.grouped.base import Epilogue, WgradOperand
+from jmoe.backends.grouped.permute import Permutation, take_or_zero
+from jmoe.backends.hopper import formats
+from jmoe.backends.pallas import operands as shared
+from jmoe.pallas_kernels.api import Kernels, PyTree
+from jmoe.pallas_kernels.base import BLOCK, Arrays, Matrix, Term, TileSchedule
+from jmoe.pallas_kernels.codes import read_scale
+from jmoe.pallas_kernels.glue import Quantize
+from jmoe.quant.array import QuantizedArray
+from jmoe.quant.formats import Format, transposed
+from jmoe.quant.operands import (
+    LazyQuantized,
+    MaybeQuantized,
+    Operand,
+    Transposed,
+    dequantize,
+    format_of,
+)
+from jmoe.quant.rounding import round_trip
+from jmoe.quant.scales import SCALE_KINDS
+
+
+def quantize_weight(
+    kernels: Kernels, weight: LazyQuantized, *, forward: bool, dgrad: bool
+) -> tuple[QuantizedArray | None, Transposed | None]:
+    """Quantizes square blocks for the forward GEMM, for the dgrad, or from one read for both."""
+    format = weight.format
+    how = Quantize(straight=forward, transposed=dgrad, power_of_two=_is_power_of_two(format))
+    straight, turned = kernels.quantize_weights(how, weight.master)
+    return straight and _quantized(straight, format), turned and Transposed(
+        _quantized(turned, format)
+    )
+
+
+def forward_term(
+    kernels: Kernels, x: MaybeQuantized, weights: Sequence[Operand]
+) -> tuple[Term[Array], list[Array | None]]:
+    """Returns the operands of a forward GEMM, and the global scales that they leave out.
+
+    Those are first that of `x`, `[rows, 1]`, and then each weight's, `[E, 1 or N, 1]`.
+    """
+    if format_of(weights[0]) is None:
+        assert not isinstance(x, QuantizedArray)
+        return Term(Matrix(x), [Matrix(dequantize(w, x.dtype)) for w in weights]), []
+    codes = [_forward_codes(kernels, w) for w in weights]
+    global_scales = [getattr(operand, "global_scale", None) for operand in (x, *codes)]
+    if not isinstance(x, QuantizedArray):
+        lhs = Matrix(x)
+    elif formats.multiplies_as_fp8(x.format, codes[0].format):
+        lhs = _matrix(x)
+    else:
+        lhs = Matrix(dequantize(_without_global_scale(x), jnp.bfloat16))
+    return Term(lhs, [_matrix(w) for w in codes]), global_scales
+
+
+def with_global_scales(epilogue: Epilogue, scales: list[Array | None]) -> Epilogue:
+    """Makes an epilogue first multiply by the global scales of `forward_term`, with M rows."""
+    if all(scale is None for scale in scales):
+        return epilogue
+    of_rows, *of_weights = (None if scale is None else scale[..., 0] for scale in scales)
+
+    def function(tiles: Arrays, per_row: PyTree, per_expert: PyTree) -> PyTree:
+        for factors in ([per_row[0]] * len(tiles), per_expert[0]):
+            tiles = [
+                x if s is None else x * read_scale(s) for x, s in zip(tiles, factors, strict=True)
+            ]
+        return epilogue.function(tiles, per_row[1], per_expert[1])
+
+    return dataclasses.replace(
+        epilogue,
+        function=function,
+        per_row=(of_rows, epilogue.per_row),
+        per_expert=(of_weights, epilogue.per_expert),
+    )
+
+
+def dgrad_terms(
+    kernels: Kernels, rows: Sequence[MaybeQuantized], weights: Sequence[Operand], dtype: np.dtype
+) -> tuple[list[Term[Array]], bool]:
+    """Returns the operands of a dgrad, and whether the kernel must transpose the weights.
+
+    It can transpose only 16-bit floats, so FP8 weights are transposed beforehand.
+    """
+    pairs = list(zip(rows, weights, strict=True))
+    if not shared.is_fp8_dgrad([format_of(x) for x in rows], [format_of(w) for w in weights]):
+        floats = [(Matrix(dequantize(x, dtype)), Matrix(dequantize(w, dtype))) for x, w in pairs]
+        return [Term(x, [w]) for x, w in floats], True
+    return [
+        Term(shared.as_matrix(x, keep_exponents=True), [_dgrad_codes(kernels, w)]) for x, w in pairs
+    ], False
+
+
+def transpose(q: QuantizedArray) -> Transposed:
+    """Transposes FP8 codes with XLA."""
+    return Transposed(QuantizedArray(_transposed(q.values), q.scales.mT, transposed(q.format)))
+
+
+def quantize_rows(
+    kernels: Kernels,
+    operand: WgradOperand,
+    perm: Permutation,
+    schedule: TileSchedule[Array],
+    dtype: np.dtype,
+    by_row: Format | None,
+) -> tuple[Matrix[Array] | None, QuantizedArray | None]:
+    """Quantizes an operand for a wgrad and, in the format `by_row`, for a dgrad, from one read.
+
+    Each result is `None` if it was not asked for, or if the kernel cannot make it.
+    """
+    values, by_column = operand.values, operand.format
+    if by_column is not None and not formats.quantizes_in_kernel(by_column, (BLOCK, 1)):
+        by_column = None
+    if not formats.quantizes_in_kernel(by_row, (1, BLOCK)):
+        by_row = None
+    kinds = {_is_power_of_two(format) for format in (by_row, by_column) if format}
+    is_readable = not isinstance(values, QuantizedArray) or (
+        values.format.block == (1, BLOCK) and shared.is_native_fp8(values.format)
+    )
+    if len(kinds) != 1 or dtype.itemsize != 2 or perm.tile_m != BLOCK:
+        return None, None
+    source = (
+        _matrix(values)
+        if isinstance(values, QuantizedArray) and is_readable
+        else Matrix(dequantize(values, dtype))
+    )
+    if operand.by_token:
+        source = jax.tree.map(lambda x: take_or_zero(x, perm.tokens), source)
+    how = Quantize(straight=bool(by_row), transposed=bool(by_column), power_of_two=kinds.pop())
+    straight, turned = kernels.quantize_rows(how, dtype, (source, schedule))
+    return turned, straight and by_row and _quantized(straight, by_row)
+
+
+def wgrad_operand(
+    operand: WgradOperand,
+    perm: Permutation,
+    schedule: TileSchedule[Array],
+    dtype: np.dtype,
+    *,
+    as_fp8: bool,
+) -> tuple[Matrix[Array], Array | None]:
+    """Returns an operand of the wgrad kernel, and the tokens by which to gather its rows."""
+    if operand.format is None and operand.by_token:
+        return Matrix(dequantize(operand.values, dtype)), perm.tokens
+    if as_fp8 and operand.codes is not None:
+        return operand.codes, None
+    rows = shared.wgrad_rows(operand, perm, dtype, None)
+    if operand.format is None:
+        return Matrix(rows), None
+    if not as_fp8:  # Each expert's rows begin at a multiple of the block.
+        return Matrix(round_trip(rows, operand.format, dtype)), None
+    codes = shared.quantize_along_m(rows, operand.format, schedule)
+    return dataclasses.replace(codes, values=_transposed(codes.values)), None
+
+
+def _forward_codes(kernels: Kernels, weight: Operand) -> QuantizedArray:
+    if isinstance(weight, LazyQuantized) and formats.quantizes_in_kernel(
+        weight.format, (BLOCK, BLOCK)
+    ):
+        codes = quantize_weight(kernels, weight, forward=True, dgrad=False)[0]
+    else:
+        codes = shared.materialize_in_bands(weight)
+    assert isinstance(codes, QuantizedArray)
+    return codes
+
+
+def _dgrad_codes(kernels: Kernels, weight: Operand) -> Matrix[Array]:
+    if isinstance(weight, LazyQuantized) and formats.quantizes_in_kernel(
+        weight.format, (BLOCK, BLOCK)
+    ):
+        turned = quantize_weight(kernels, weight, forward=False, dgrad=True)[1]
+    else:
+        turned = (
+            weight if isinstance(weight, Transposed) else transpose(_forward_codes(kernels, weight))
+        )
+    assert turned is not None
+    return _matrix(turned.stored)
+
+
+def _transposed(codes: Array) -> Array:
+    """Returns `codes.mT`, with the layout of `codes` pinned.
+
+    Otherwise XLA moves the transpose up to the float32 values that the codes were rounded from,
+    which are four times as large.
+    """
+    return with_layout_constraint(codes, Layout(tuple(range(codes.ndim)))).mT
+
+
+def _matrix(q: QuantizedArray) -> Matrix[Array]:
+    element = q.format.element if q.values.dtype == jnp.uint8 else None
+    return Matrix(q.values, q.scales, q.format.block, element)
+
+
+def _quantized(matrix: Matrix[Array], format: Format) -> QuantizedArray:
+    assert matrix.scales is not None
+    return QuantizedArray(matrix.values, matrix.scales, format)
+
+
+def _without_global_scale(q: QuantizedArray) -> QuantizedArray:
+    if q.global_scale is None:
+        return q
+    ones = jnp.ones_like(q.global_scale)
+    return QuantizedArray(q.values, q.scales, q.format, global_scale=ones, num_columns=q.shape[1])
+
+
+def _is_power_of_two(format: Format) -> bool:
+    return SCALE_KINDS[format.scale].power_of_two
