@@ -34,7 +34,7 @@ from jmoe.nn.kept_codes import keep_codes
 from jmoe.nn.layer import MoE
 from jmoe.nn.parts import FrozenWeight, SelectionBias
 from jmoe.nn.placement import by_expert, by_slot
-from jmoe.nn.recipes import apply_recipe
+from jmoe.nn.recipes import apply_lora, apply_recipe
 from jmoe.ops.fused_moe import fused_moe
 from jmoe.ops.grouped_matmul import grouped_matmul
 from jmoe.report import RecipeReport, quantization_report
@@ -54,6 +54,7 @@ __all__ = [
     "RecipeReport",
     "Routing",
     "SelectionBias",
+    "apply_lora",
     "apply_recipe",
     "by_expert",
     "by_slot",

@@ -1,4 +1,4 @@
-"""`ExpertWeights`, the checks on it, and quantizing it."""
+"""`ExpertWeights`, with or without an adapter, the checks on it, and quantizing it."""
 
 import dataclasses
 from typing import Any, NamedTuple, cast
@@ -21,6 +21,8 @@ from jmoe.utils.tracing import standard_promotion
 MATRICES = ("gate", "up", "down")
 BIASES = ("gate_bias", "up_bias", "down_bias")
 STATIC_SCALES = ("input_scale", "hidden_scale")
+LORA_FACTORS = ("gate_up_lora_a", "gate_lora_b", "up_lora_b", "down_lora_a", "down_lora_b")
+LORA_SCALES = ("gate_up_lora_scale", "down_lora_scale")
 
 
 @jax.tree_util.register_dataclass
@@ -65,6 +67,38 @@ class ExpertWeights:
     __repr__ = brief_repr
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class AdaptedWeights(ExpertWeights):
+    """Experts with a LoRA adapter of rank r, under which a matrix W acts as `W + scale * B @ A`.
+
+    Gate and up share their A, as in PEFT. A matrix whose B is `None` has no adapter.
+
+    Attributes:
+      gate_up_lora_a: `[E, r, H]`.
+      gate_lora_b, up_lora_b: `[E, I, r]`.
+      down_lora_a: `[E, r, I]`.
+      down_lora_b: `[E, H, r]`.
+      gate_up_lora_scale, down_lora_scale: Usually `alpha / r`.
+    """
+
+    gate_up_lora_a: jax.Array | None = None
+    gate_lora_b: jax.Array | None = None
+    up_lora_b: jax.Array | None = None
+    down_lora_a: jax.Array | None = None
+    down_lora_b: jax.Array | None = None
+    gate_up_lora_scale: float = dataclasses.field(default=1.0, metadata={"static": True})
+    down_lora_scale: float = dataclasses.field(default=1.0, metadata={"static": True})
+
+
+def lora_of(weights: ExpertWeights, matrix: str) -> tuple[jax.Array, jax.Array, float] | None:
+    """Returns A, B and the scale of one of the `MATRICES`, or `None` if it has no adapter."""
+    if (b := getattr(weights, f"{matrix}_lora_b", None)) is None:
+        return None
+    owner = "down" if matrix == "down" else "gate_up"
+    return getattr(weights, f"{owner}_lora_a"), b, getattr(weights, f"{owner}_lora_scale")
+
+
 class WeightCodes(NamedTuple):
     """The codes of float matrices, by name, which a GEMM then need not make for itself.
 
@@ -91,8 +125,8 @@ def fused_matrices(weights: ExpertWeights) -> list[dict[str, MaybeQuantized]]:
 
 
 def float_fields(weights: ExpertWeights) -> frozenset[str]:
-    """Returns the names of the fields that can have a gradient: float matrices, and biases."""
-    present = {name: getattr(weights, name) for name in MATRICES + BIASES}
+    """Returns the names of the fields that can have a gradient: floats that are no scales."""
+    present = {name: getattr(weights, name, None) for name in MATRICES + BIASES + LORA_FACTORS}
     return frozenset(n for n, w in present.items() if not isinstance(w, QuantizedArray | None))
 
 
@@ -147,6 +181,9 @@ def check_weights(
     e, i, h = weights.up.shape
     for name, w in matrices(weights).items():
         check_matrix(f"weights.{name}", w, (e, h, i) if name == "down" else (e, i, h), recipe)
+        if lora := lora_of(weights, name):
+            check_floats(f"the LoRA A of {name}", lora[0], (e, "r", w.shape[2]))
+            check_floats(f"the LoRA B of {name}", lora[1], (e, w.shape[1], lora[0].shape[1]))
     shapes = (e, i), (e, i), (e, h), (e,), (e,)
     for name, shape in zip(BIASES + STATIC_SCALES, shapes, strict=True):
         if (value := getattr(weights, name)) is not None:

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 # Returns each token's expert ids and routing weights, both `[T, k]`.
 TopKKernel = Callable[[glue.TopK, glue.Scores[jax.Array]], tuple[jax.Array, jax.Array]]
-Feature = Literal["bias", "weigh_inputs", "static_scales", "mesh_amax"]
+Feature = Literal["bias", "weigh_inputs", "static_scales", "mesh_amax", "lora"]
 
 # What a call may use beyond a plain MLP, in the words of the message that refuses it.
 FEATURES: dict[Feature, str] = {
@@ -41,6 +41,7 @@ FEATURES: dict[Feature, str] = {
     "weigh_inputs": "routing weights on the experts' inputs",
     "static_scales": "static activation scales",
     "mesh_amax": "a per-tensor scale that spans several devices",
+    "lora": "LoRA adapters",
 }
 
 
@@ -234,6 +235,7 @@ class Backend(abc.ABC):
           x: The tokens `[T, H]`.
           routing: int32 ids and float32 weights, both `[T, k]`.
           weights: This rank's E experts. A patched PyTorch model passes its matrices as `View`s.
+            With the feature `"lora"`, they are `AdaptedWeights`.
           slot_experts: See the class.
 
         Returns:

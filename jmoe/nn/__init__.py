@@ -3,7 +3,8 @@
 - `layer.py`: `MoE`, where a call of the layer starts.
 - `parts.py`: `Router`, `Experts` and the variable types, and how their arrays are initialized.
 - `display.py`: how a layer prints.
-- `recipes.py`: `apply_recipe`, which quantizes the layers of a whole model.
+- `lora.py`: adding and merging low-rank adapters.
+- `recipes.py`: `apply_recipe` and `apply_lora`, which change the layers of a whole model.
 - `grid.py`: `round_to_grid`, for training under a checkpoint's own scales.
 - `kept_codes.py`: `keep_codes`, which quantizes weights once for several microbatches.
 - `placement.py`: moving experts between slots, and `by_expert` and `by_slot`.

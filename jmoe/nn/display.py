@@ -10,7 +10,7 @@ from flax.nnx import reprlib
 
 from jmoe.nn.parts import Codes, Experts, Router
 from jmoe.utils.display import array_type
-from jmoe.weights import ExpertWeights
+from jmoe.weights import LORA_FACTORS, LORA_SCALES, ExpertWeights
 
 # The order is fixed here, because a JAX transformation leaves the attributes sorted by name.
 _ORDER = (
@@ -19,7 +19,11 @@ _ORDER = (
 )
 _PARTS: dict[type, tuple[str, ...]] = {
     Router: ("weight", "bias", "selection_bias"),
-    Experts: tuple(field.name for field in dataclasses.fields(ExpertWeights)),
+    Experts: (
+        *(field.name for field in dataclasses.fields(ExpertWeights)),
+        *LORA_FACTORS,
+        *LORA_SCALES,
+    ),
 }
 _DEFAULTS = {"backend": "auto", "deterministic": False}
 
@@ -50,7 +54,7 @@ def _lines(name: str, value: Any) -> Iterator[reprlib.Attr]:
         return
     if type(value) in _PARTS:
         for part in _PARTS[type(value)]:
-            yield from _lines(f"{name}.{part}", getattr(value, part))
+            yield from _lines(f"{name}.{part}", getattr(value, part, None))
     elif isinstance(value, nnx.Variable | Codes):
         yield reprlib.Attr(name, _describe(value), use_raw_value=True)
     elif name == "recipe":

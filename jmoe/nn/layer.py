@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from jmoe.backends.registry import check_backend
 from jmoe.config import MoEConfig
+from jmoe.nn import lora
 from jmoe.nn import placement as layer_placement
 from jmoe.nn.display import condense
 from jmoe.nn.parts import (
@@ -93,6 +94,7 @@ class MoE(nnx.Module):
     """
 
     _kept_codes: nnx.Variable | None = None  # Only `keep_codes` gives a layer one of its own.
+    _use_lora = True
 
     @jax.transfer_guard("allow")
     def __init__(
@@ -176,13 +178,16 @@ class MoE(nnx.Module):
             y = watch_router(config.routing, parameters.router, y)
         return y, stats
 
-    def set_view(self, deterministic: bool | None = None) -> None:
-        """Switches between evaluation and training mode. `nnx.view` calls this method.
+    def set_view(self, deterministic: bool | None = None, use_lora: bool | None = None) -> None:
+        """Switches the mode, or the adapter on and off. `nnx.view` calls this method.
 
         Args:
           deterministic: Whether to route without jitter, sampling or Sinkhorn balancing. `None`
             keeps the current mode.
+          use_lora: Whether the layer applies its adapter, if it has one. `None` changes nothing.
         """
+        if use_lora is not None:
+            self._use_lora = bool(use_lora)
         if deterministic is not None:
             self.deterministic = deterministic
 
@@ -251,6 +256,32 @@ class MoE(nnx.Module):
         check_float_dtype("param_dtype", param_dtype)
         weights = [dequantize_weights(read_weights(part), param_dtype) for part in self._parts()]
         self._set_weights(self.recipe, weights)
+
+    def add_lora(
+        self,
+        rank: int,
+        alpha: float | None = None,
+        *,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
+        """Gives each routed and shared expert a low-rank adapter (LoRA), in place.
+
+        A matrix W, float or quantized, then acts as `W + alpha / rank * B @ A`. B starts at zero.
+        The factors are `nnx.LoRAParam`s, so train with that filter to leave the rest frozen.
+
+        Args:
+          rank: The rank of each expert's factors. Gate and up share their A, as in PEFT.
+          alpha: Scales the adapter by `alpha / rank`. `None` means `rank`.
+          param_dtype: The dtype of the factors, which does not change that of the computation.
+          rngs: Its `params` stream draws A.
+        """
+        lora.check_can_add(self, rank, alpha, rngs, param_dtype)
+        lora.add(self, rank, alpha, rngs, param_dtype)
+
+    def merge_lora(self) -> None:
+        """Adds the adapter to the matrices, and removes it. It warns of any rounding to codes."""
+        lora.merge(self)
 
     def calibrate(
         self, x: jax.Array, *, mask: jax.Array | None = None, token_ids: jax.Array | None = None
@@ -328,12 +359,13 @@ class MoE(nnx.Module):
 
     def _parameters(self) -> moe.Parameters:
         """Returns the values of all variables, as the pure functions of `jmoe.ops` take them."""
+        read = lora.read_adapted if self._use_lora else read_weights
         return moe.Parameters(
             router=value_of(self.router.weight),
             router_bias=value_of(self.router.bias),
             selection_bias=value_of(self.router.selection_bias),
-            experts=read_weights(self.experts),
-            shared=None if self.shared is None else read_weights(self.shared),
+            experts=read(self.experts),
+            shared=None if self.shared is None else read(self.shared),
             shared_gate=value_of(self.shared_gate),
             slot_experts=value_of(self.slot_experts),
             codes=value_of(self._kept_codes),

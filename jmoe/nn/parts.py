@@ -263,8 +263,8 @@ def write_weights(experts: Experts, weights: ExpertWeights) -> None:
 
     A float array that the module holds already keeps its variable, and so its metadata.
     """
-    for name, value in vars(weights).items():
-        if value is None:
+    for name in (field.name for field in dataclasses.fields(ExpertWeights)):
+        if (value := getattr(weights, name)) is None:
             setattr(experts, name, nnx.data(None))
         elif isinstance(value, QuantizedArray):
             setattr(experts, name, Codes(value))

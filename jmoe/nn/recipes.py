@@ -1,11 +1,14 @@
-"""Applying a recipe to the MoE layers of a whole model."""
+"""Applying a recipe or LoRA to the MoE layers of a whole model."""
 
 import fnmatch
 import re
 from collections.abc import Iterable
 
+import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
+from jmoe.nn import lora
 from jmoe.nn.layer import MoE
 from jmoe.quant.recipes import RecipeLike
 
@@ -43,17 +46,8 @@ def apply_recipe(
       >>> jmoe.apply_recipe(model, "mxfp8", exclude="layers.0")
       ['layers.1', 'layers.2']
     """
-    layers = layers_of(model)
-    excluded: set[str] = set()
-    for pattern in [exclude] if isinstance(exclude, str | re.Pattern) else exclude:
-        regex = _compile(pattern)
-        found = [name for name in layers if any(map(regex.fullmatch, _enclosing(name)))]
-        if not found:
-            raise ValueError(f"exclude={pattern!r} matches no MoE layer; they are {list(layers)}")
-        excluded.update(found)
-
-    changes = {}
-    for name in (name for name in layers if name not in excluded):
+    layers, changes = _without(layers_of(model), exclude), {}
+    for name in layers:
         try:
             changes[name] = layers[name]._under_recipe(recipe, quantize=quantize)
         except ValueError as error:
@@ -61,6 +55,48 @@ def apply_recipe(
     for name, change in changes.items():
         layers[name]._set_weights(*change)
     return list(changes)
+
+
+def apply_lora(
+    model: nnx.Module,
+    rank: int,
+    alpha: float | None = None,
+    *,
+    exclude: Pattern | Iterable[Pattern] = (),
+    param_dtype: DTypeLike = jnp.float32,
+    rngs: nnx.Rngs,
+) -> list[str]:
+    """Gives every `MoE` in a model a low-rank adapter (LoRA), in place, as `MoE.add_lora` does.
+
+    If any layer cannot take one, no layer is changed.
+
+    Args:
+      model: Any NNX module. Its layers may be stacked on leading axes.
+      rank, alpha, param_dtype, rngs: As in `MoE.add_lora`.
+      exclude: The layers to leave unchanged, as in `apply_recipe`.
+
+    Returns:
+      The names of the layers that were changed.
+
+    Example:
+      >>> config = jmoe.MoEConfig(
+      ...     hidden_size=16, intermediate_size=8, num_experts=4, routing=jmoe.routing.TopK(k=2)
+      ... )
+      >>> model = nnx.Dict(layers=nnx.List([jmoe.MoE(config, rngs=nnx.Rngs(i)) for i in range(3)]))
+      >>> jmoe.apply_lora(model, rank=2, exclude="layers.0", rngs=nnx.Rngs(3))
+      ['layers.1', 'layers.2']
+      >>> nnx.state(model, nnx.LoRAParam)["layers"][1]["experts"]["down_lora_a"].shape
+      (4, 2, 8)
+    """
+    layers = _without(layers_of(model), exclude)
+    for name, layer in layers.items():
+        try:
+            lora.check_can_add(layer, rank, alpha, rngs, param_dtype)
+        except ValueError as error:
+            raise ValueError(f"layer {name!r}: {error}") from None
+    for layer in layers.values():
+        layer.add_lora(rank, alpha, param_dtype=param_dtype, rngs=rngs)
+    return list(layers)
 
 
 def layers_of(model: nnx.Module) -> dict[str, MoE]:
@@ -73,6 +109,18 @@ def layers_of(model: nnx.Module) -> dict[str, MoE]:
     if not layers:
         raise ValueError(f"{type(model).__name__} holds no jmoe.MoE; pass the model that does")
     return layers
+
+
+def _without(layers: dict[str, MoE], exclude: Pattern | Iterable[Pattern]) -> dict[str, MoE]:
+    """Returns the layers that no entry of `exclude` matches."""
+    excluded: set[str] = set()
+    for pattern in [exclude] if isinstance(exclude, str | re.Pattern) else exclude:
+        regex = _compile(pattern)
+        found = [name for name in layers if any(map(regex.fullmatch, _enclosing(name)))]
+        if not found:
+            raise ValueError(f"exclude={pattern!r} matches no MoE layer; they are {list(layers)}")
+        excluded.update(found)
+    return {name: layer for name, layer in layers.items() if name not in excluded}
 
 
 def _compile(pattern: Pattern) -> re.Pattern[str]:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jmoe.backends.grouped import forward
+from jmoe.backends.grouped import forward, lora
 from jmoe.backends.xla.gemm import XlaGemm
 from jmoe.config import MoEConfig
 from jmoe.ops import moe
@@ -30,7 +30,7 @@ from jmoe.utils import meshes
 from jmoe.utils.checks import known_values
 from jmoe.utils.debugging import as_one_operation
 from jmoe.utils.tracing import standard_promotion
-from jmoe.weights import ExpertWeights
+from jmoe.weights import AdaptedWeights, ExpertWeights
 
 
 class Activations(NamedTuple):
@@ -78,8 +78,11 @@ def _activations(
     """Runs the first half of the experts' MLP on `xla`."""
     x, gemm, spec = x.astype(options.dtype), XlaGemm(), plan_routed(options, routing, weights).spec
     routing = dataclasses.replace(routing, weights=routing.weights.astype(jnp.float32))
-    rows = forward.sort_routing(gemm, spec, routing)
-    hidden = dequantize(forward.gate_up(gemm, spec, x, rows, weights)[0], options.dtype)
+    rows = gemm.sort(spec, routing)
+    if isinstance(weights, AdaptedWeights):
+        hidden = lora.Adapter(gemm, spec, rows, weights).gate_up(x)[0]
+    else:
+        hidden = dequantize(forward.gate_up(gemm, spec, x, rows, weights)[0], options.dtype)
     has_expert = (rows.perm.experts < rows.perm.num_experts)[:, None]
     is_routed = jnp.any(routing.expert_ids >= 0, axis=1, keepdims=True)
     return Activations(

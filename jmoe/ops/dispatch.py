@@ -40,7 +40,7 @@ from jmoe.routing.protocol import Routing
 from jmoe.routing.steps import in_range
 from jmoe.utils.debugging import bits_as_floats, floats_as_bits
 from jmoe.utils.tracing import first_order, standard_promotion
-from jmoe.weights import ExpertWeights, WeightCodes
+from jmoe.weights import LORA_SCALES, ExpertWeights, WeightCodes
 
 Tree = TypeVar("Tree")
 Route = Any  # A dispatcher's own pytree, which says where each token goes in one round.
@@ -229,9 +229,10 @@ def _backward_rule(plan: Plan, saved: _Saved, cotangents: Any) -> tuple[Any, ...
     d_routing = Routing(
         no_ids, gradients.routing_weights, weigh_inputs="weigh_inputs" in spec.features
     )
-    fields: dict[str, Any] = {"up": None, "down": None, **gradients.weights}
+    arrays = (name for name in vars(weights) if name not in LORA_SCALES)
+    fields: dict[str, Any] = dict.fromkeys(arrays) | gradients.weights
     dx = gradients.x.astype(spec.dtype)
-    return dx, d_routing, ExpertWeights(**fields), None, d_overlap_with, None
+    return dx, d_routing, dataclasses.replace(weights, **fields), None, d_overlap_with, None
 
 
 run_experts.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)

@@ -22,7 +22,14 @@ from jmoe.quant.recipes import Recipe
 from jmoe.routing.protocol import Routing
 from jmoe.sharding.specs import check_blocks, check_sizes
 from jmoe.utils import debugging, meshes
-from jmoe.weights import BIASES, STATIC_SCALES, ExpertWeights, float_fields, matrices
+from jmoe.weights import (
+    BIASES,
+    STATIC_SCALES,
+    AdaptedWeights,
+    ExpertWeights,
+    float_fields,
+    matrices,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -257,6 +264,7 @@ def _features(spec: ExpertsSpec, routing: Routing, weights: ExpertWeights) -> fr
         "weigh_inputs": routing.weigh_inputs,
         "static_scales": has_static_scales,
         "mesh_amax": shares_scales and bool(spec.amax_axes.all),
+        "lora": isinstance(weights, AdaptedWeights),
     }
     return frozenset(feature for feature, is_used in used.items() if is_used)
 

@@ -12,9 +12,9 @@ import numpy as np
 from jax.custom_derivatives import CustomVJPPrimal
 
 from jmoe.quant.array import FROZEN_CODES, QuantizedArray
-from jmoe.weights import BIASES, MATRICES
+from jmoe.weights import BIASES, LORA_FACTORS, MATRICES
 
-_FIELDS = MATRICES + BIASES
+_FIELDS = MATRICES + BIASES + LORA_FACTORS
 
 
 def primal_values(arguments: Any) -> Any:

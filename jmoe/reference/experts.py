@@ -14,10 +14,10 @@ from jmoe.activations import GLU, Activation
 from jmoe.quant import QuantizedArray, Recipe
 from jmoe.quant.fused import fused_set
 from jmoe.quant.recipes import RecipeLike, as_recipe
-from jmoe.reference.linear import Linear, as_floats, round_both_ways, round_to
+from jmoe.reference.linear import Linear, as_floats, matmul, round_both_ways, round_to
 from jmoe.routing.protocol import Routing
 from jmoe.utils.checks import known_values
-from jmoe.weights import MATRICES, ExpertWeights, compute_dtype, matrices
+from jmoe.weights import MATRICES, ExpertWeights, compute_dtype, lora_of, matrices
 
 _Expert = dict[str, jax.Array]  # Float arrays by the names of the fields of `ExpertWeights`.
 
@@ -104,6 +104,19 @@ def _fused_moe(
         partner = next((expert[n] for n in fused_set(name) if n != name and n in masters), None)
         return linear(rows, expert[name], factor, static, partner)
 
+    def adapter(name: str, expert: _Expert, rows: jax.Array) -> jax.Array | float:
+        """Returns `scale * rows @ A.T @ B.T`, which no recipe rounds, or 0 without an adapter."""
+        if (lora := lora_of(weights, name)) is None:
+            return 0.0
+        a, b = (round_to(expert[f"{name}_{factor}"], dtype) for factor in "ab")
+        return matmul(round_to(lora[2] * matmul(rows, a.T), dtype), b.T)
+
+    def first_gemm(name: str, expert: _Expert, rows: jax.Array, ones: jax.Array) -> jax.Array:
+        result = round_to(gemm(name, expert, rows, ones), dtype)
+        if lora_of(weights, name) is None:
+            return result
+        return round_to(result + round_to(jnp.asarray(adapter(name, expert, rows)), dtype), dtype)
+
     def add_expert(y: jax.Array, step: tuple[jax.Array, _Expert]) -> tuple[jax.Array, None]:
         """Adds one expert's weighted outputs to the rows of its tokens in `y [T, H]`."""
         index, expert = step
@@ -113,19 +126,22 @@ def _fused_moe(
         ones = jnp.ones_like(weight)
         input_weight, output_weight = (weight, ones) if routing.weigh_inputs else (ones, weight)
         gate_up = [
-            input_weight * round_to(gemm(name, expert, rows, ones), dtype) + expert[f"{name}_bias"]
+            input_weight * first_gemm(name, expert, rows, ones) + expert[f"{name}_bias"]
             for name in ("gate", "up")
             if name in expert
         ]
         hidden = jnp.where((assignments < len(ids))[:, None], _activate(activation, *gate_up), 0)
-        output = gemm("down", expert, round_to(hidden, dtype), output_weight)
-        output += output_weight * expert["down_bias"]
+        hidden = round_to(hidden, dtype)
+        output = gemm("down", expert, hidden, output_weight)
+        output += output_weight * (expert["down_bias"] + adapter("down", expert, hidden))
         return y.at[assignments // k].add(output, mode="drop"), None
 
     experts: _Expert = {name: as_floats(w) for name, w in matrices(weights).items()}
     for name in MATRICES:
         bias = getattr(weights, f"{name}_bias")
         experts[f"{name}_bias"] = jnp.zeros(num_experts) if bias is None else as_floats(bias)
+        if lora := lora_of(weights, name):
+            experts[f"{name}_a"], experts[f"{name}_b"] = map(as_floats, lora[:2])
     if weights.hidden_scale is not None:
         experts["hidden_scale"] = weights.hidden_scale
     y, _ = lax.scan(add_expert, jnp.zeros_like(tokens), (jnp.arange(num_experts), experts))

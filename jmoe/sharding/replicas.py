@@ -1,6 +1,7 @@
 """Keeps the replicas of an expert equal in training, by giving them all the same gradient."""
 
 import dataclasses
+from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, PartitionSpec
@@ -11,7 +12,7 @@ from jmoe.quant.array import QuantizedArray
 from jmoe.sharding.specs import weight_specs
 from jmoe.utils import meshes
 from jmoe.utils.tracing import standard_promotion
-from jmoe.weights import BIASES, MATRICES, ExpertWeights
+from jmoe.weights import BIASES, LORA_FACTORS, MATRICES, ExpertWeights
 
 _Fields = dict[str, jax.Array]  # Fields of `ExpertWeights`, by name.
 
@@ -29,11 +30,22 @@ def tie_replicas(
       weights: The routed experts, with a row for each slot. Quantized matrices get no gradient.
       slot_experts: int32 `[num_slots]`, the expert in each slot.
     """
-    floats = {
-        name: w
-        for name in MATRICES + BIASES
-        if not isinstance(w := getattr(weights, name), QuantizedArray | None)
-    }
+    # Apart, because a custom VJP that is differentiated asks for the gradients of all its results.
+    for names in (MATRICES + BIASES, LORA_FACTORS):
+        found = {name: getattr(weights, name, None) for name in names}
+        floats = {name: w for name, w in found.items() if not isinstance(w, QuantizedArray | None)}
+        weights = _tie(parallel, mesh, weights, floats, slot_experts) if floats else weights
+    return weights
+
+
+def _tie(
+    parallel: ExpertParallel,
+    mesh: AbstractMesh,
+    weights: ExpertWeights,
+    floats: dict[str, Any],
+    slot_experts: jax.Array,
+) -> ExpertWeights:
+    """Does what `tie_replicas` does, for some fields of `weights`."""
 
     def summed(gradients: _Fields, slot_experts: jax.Array) -> _Fields:
         return sum_replicas(gradients, slot_experts, parallel.expert_axis)

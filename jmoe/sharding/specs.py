@@ -28,6 +28,11 @@ def spec_for(parallel: ExpertParallel, name: str) -> PartitionSpec:
         "down": (hidden, intermediate),
         "gate_bias": (intermediate,),
         "up_bias": (intermediate,),
+        "gate_up_lora_a": (None, hidden),
+        "gate_lora_b": (intermediate,),
+        "up_lora_b": (intermediate,),
+        "down_lora_a": (None, intermediate),
+        "down_lora_b": (hidden,),
     }
     axes = [experts, *others.get(name, ())]
     # jit drops trailing Nones from its results' specs. A spec that kept them would miss its cache.

@@ -4,6 +4,7 @@
 - `mlp.py`: `GroupedMlp`, the `Backend`.
 - `forward.py`: the forward pass, as two GEMMs with epilogues.
 - `backward.py`: the backward pass.
+- `lora.py`: an adapter's share of both passes.
 - `permute.py`: sorting (token, expert) pairs into rows.
 - `quantizer.py`: what a recipe rounds, and along which axis.
 """

@@ -6,7 +6,7 @@ activation with `d_hidden`, the cotangent times down, and `d_hidden` is needed a
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,14 @@ from jmoe.backends.base import ExpertsSpec, Gradients
 from jmoe.backends.grouped import forward
 from jmoe.backends.grouped.base import BackwardGemm, Epilogue, GroupedGemm, WgradOperand
 from jmoe.backends.grouped.forward import Arrays, Biases, input_biases, input_names
+from jmoe.backends.grouped.lora import Adapter, Projections
 from jmoe.backends.grouped.permute import Permutation, SortedRouting, take_or_zero
 from jmoe.backends.grouped.quantizer import Quantizer, dgrad_weight_format, wgrad_formats
 from jmoe.backends.xla.gemm import XlaGemm
 from jmoe.pallas_kernels.api import RowSum
 from jmoe.quant.formats import Format
 from jmoe.quant.operands import MaybeQuantized, dequantize, quantize_fused_lazily, quantize_lazily
-from jmoe.weights import BIASES, MATRICES, ExpertWeights
+from jmoe.weights import BIASES, MATRICES, AdaptedWeights, ExpertWeights
 
 
 class _RowGradients(NamedTuple):
@@ -32,6 +33,7 @@ class _RowGradients(NamedTuple):
     d_gate_up: Arrays  # The cotangents of the gate and up GEMMs' results.
     d_preactivations: Arrays  # The cotangents of their biases, if those differ from `d_gate_up`.
     weighted_hidden: jax.Array  # The hidden activation times the routing weight.
+    unrounded: jax.Array | None  # The same for an adapter of down, if a recipe rounded that.
 
 
 def gradients(
@@ -43,25 +45,39 @@ def gradients(
     slot_experts: jax.Array | None,
     gate_up: Arrays,
     dy: MaybeQuantized,
+    projections: Projections | None = None,
 ) -> Gradients:
     """Returns every gradient, given the saved `gate_up` and the cotangent `dy [T, H]`.
 
-    `x` and `dy` are already rounded as the recipe says.
+    `x` and `dy` are already rounded as the recipe says. `projections` are those of an adapter.
     """
-    perm = routing.perm
+    perm, (u, v) = routing.perm, projections or (None, None)
+    adapter = Adapter(gemm, spec, routing, weights) if isinstance(weights, AdaptedWeights) else None
+    dv, d_adapted = (adapter and adapter.hidden_gradient(dy)) or (None, None)
     with jax.named_scope("hidden_gradient"):
         rounded = _straight_through_hidden(spec, routing, weights, slot_experts, gate_up)
-        rows, d_row_weights = _row_gradients(gemm, spec, routing, weights, gate_up, rounded, dy)
+        rows, d_row_weights = _row_gradients(
+            gemm, spec, routing, weights, gate_up, rounded, dy, d_adapted
+        )
         if weights.down_bias is not None and "weigh_inputs" not in spec.features:
             d_row_weights += _dot_with_bias(dequantize(dy, spec.dtype), weights.down_bias, perm)
     with jax.named_scope("weight_gradient"):
         d_weights, d_gate_up = _weight_gradients(gemm, spec, x, routing, weights, rows, dy)
+    if adapter and dv is not None and v is not None:
+        hidden = rows.weighted_hidden if rows.unrounded is None else rows.unrounded
+        d_weights |= adapter.down_gradients(dy, dv, v, hidden)
+    du = None
+    if adapter and u is not None:
+        d_factors, du = adapter.gate_up_gradients(x, u, rows.d_gate_up)
+        d_weights |= d_factors
     # The barrier puts the weights' gradients first, so that the hidden activation is freed before
     # the input's gradient needs room.
     d_gate_up, values = lax.optimization_barrier((d_gate_up, list(d_weights.values())))
     with jax.named_scope("input_gradient"):
         inputs = [getattr(weights, name) for name in input_names(weights)]
         dx = input_gradient(gemm, spec, d_gate_up, inputs, perm, slot_experts)
+    if adapter and du is not None:
+        dx += adapter.input_gradient(du)
     d_routing_weights = take_or_zero(d_row_weights, perm.rows)
     return Gradients(dx, d_routing_weights, dict(zip(d_weights, values, strict=True)))
 
@@ -124,36 +140,42 @@ def _row_gradients(
     gate_up: Arrays,
     rounded_hidden: jax.Array | None,
     dy: MaybeQuantized,
+    d_adapted: jax.Array | None,
 ) -> tuple[_RowGradients, jax.Array]:
     """Multiplies `dy` by down, and differentiates the activation in that GEMM's epilogue.
 
-    The second result is the gradient of each row's routing weight, `[M]`.
+    `d_adapted [M, I]` is `dy` times down's adapter. The second result is the gradient of each row's
+    routing weight, `[M]`.
     """
     dtype, weighs_inputs = spec.dtype, "weigh_inputs" in spec.features
 
     def differentiate(
-        tiles: Arrays, per_row: tuple[jax.Array, Arrays, jax.Array | None], biases: Biases
+        tiles: Arrays, per_row: tuple[jax.Array, Arrays, Any, Any], biases: Biases
     ) -> tuple[_RowGradients, RowSum]:
-        (d_hidden,), (weight, gate_up, rounded_hidden) = tiles, per_row
+        (d_hidden,), (weight, gate_up, rounded_hidden, d_adapted) = tiles, per_row
         preactivations = forward.preactivations(spec, gate_up, weight, biases)
-        hidden, vjp = jax.vjp(functools.partial(forward.activate, spec), *preactivations)
-        hidden = hidden if rounded_hidden is None else rounded_hidden
-        d_gate_up = d_preactivations = list(vjp(_weigh_output(spec, d_hidden, weight)))
+        exact, vjp = jax.vjp(functools.partial(forward.activate, spec), *preactivations)
+        hidden = exact if rounded_hidden is None else rounded_hidden
+        d_total = d_hidden if d_adapted is None else d_hidden + d_adapted
+        d_gate_up = d_preactivations = list(vjp(_weigh_output(spec, d_total, weight)))
         if weighs_inputs:
             terms = (d * result for d, result in zip(d_preactivations, gate_up, strict=True))
             d_weight = jnp.asarray(sum(terms))
             d_gate_up = [weight * d for d in d_preactivations]
         else:
             d_weight = hidden * d_hidden
+            d_weight = d_weight if d_adapted is None else d_weight + exact * d_adapted
+        needs_exact = d_adapted is not None and rounded_hidden is not None
         differ = weighs_inputs and any(bias is not None for bias in biases)
         rows = _RowGradients(
             [d.astype(dtype) for d in d_gate_up],
             [d.astype(dtype) for d in d_preactivations] if differ else [],
             _weigh_output(spec, hidden, weight).astype(dtype),
+            _weigh_output(spec, exact, weight).astype(dtype) if needs_exact else None,
         )
         return rows, RowSum(d_weight)
 
-    per_row = routing.row_weights, gate_up, rounded_hidden
+    per_row = routing.row_weights, gate_up, rounded_hidden, d_adapted
     rows, d_row_weights = _or_xla(gemm, spec, "gather_dgrad").gather_dgrad(
         dy,
         quantize_lazily(weights.down, dgrad_weight_format(spec.recipe)),

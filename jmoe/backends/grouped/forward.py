@@ -40,7 +40,7 @@ def fused_mlp(
     Returns:
       The result of `down`, and the second result of `gate_up`.
     """
-    stages = _gate_up_stage(gemm, spec, routing, weights), _down_stage(gemm, spec, routing, weights)
+    stages = gate_up_stage(gemm, spec, routing, weights), _down_stage(gemm, spec, routing, weights)
     with jax.named_scope("mlp"):
         fused = gemm.fused_mlp(x, *stages, routing.perm, spec.dtype)
     if fused is None:
@@ -63,7 +63,7 @@ def gate_up(
       The hidden activation `[M, I]`, which `gemm` may already have quantized. And, in training,
       the results of the gate and up GEMMs before their biases, each `[M, I]`.
     """
-    operands, epilogue = _gate_up_stage(gemm, spec, routing, weights)
+    operands, epilogue = gate_up_stage(gemm, spec, routing, weights)
     hidden, saved = gemm.gather_gemm(x, operands, routing.perm, epilogue, spec.dtype)
     return hidden, saved
 
@@ -136,9 +136,11 @@ def activate(spec: ExpertsSpec, *arguments: jax.Array) -> jax.Array:
     return hidden.astype(jnp.float32)
 
 
-def _gate_up_stage(
+def gate_up_stage(
     gemm: GroupedGemm, spec: ExpertsSpec, routing: SortedRouting, weights: ExpertWeights
 ) -> Stage:
+    """Returns the operands of the first GEMM, and the epilogue that applies the activation."""
+
     def epilogue(tiles: Arrays, weight: jax.Array, biases: Biases) -> tuple[jax.Array, Arrays]:
         # The activation reads the tiles as they are saved, so that the backward pass finds each
         # value on the same side of every clamp.

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from jmoe.backends.base import Backend, ExpertsSpec, Feature, Gradients, Residuals, TopKKernel
-from jmoe.backends.grouped import backward, forward
+from jmoe.backends.grouped import backward, forward, lora
 from jmoe.backends.grouped.base import BackwardGemm, GroupedGemm
 from jmoe.backends.grouped.forward import Arrays
 from jmoe.backends.grouped.permute import SortedRouting
 from jmoe.backends.grouped.quantizer import Quantizer
 from jmoe.quant.operands import MaybeQuantized
 from jmoe.routing.protocol import Routing
-from jmoe.weights import MATRICES, ExpertWeights, WeightCodes
+from jmoe.weights import MATRICES, AdaptedWeights, ExpertWeights, WeightCodes
 
 # What `explain` calls each GEMM.
 _DESCRIPTIONS: dict[BackwardGemm, str] = {
@@ -30,6 +30,7 @@ class _Saved(NamedTuple):
     is_routed: jax.Array  # [T], whether each token has an expert.
     routing: SortedRouting
     gate_up: Arrays  # The results of the gate and up GEMMs, each [M, I].
+    projections: lora.Projections | None = None  # Those of an adapter.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +44,7 @@ class GroupedMlp(Backend):
     kernels: GroupedGemm
 
     features: ClassVar[frozenset[Feature]] = frozenset(
-        {"bias", "weigh_inputs", "static_scales", "mesh_amax"}
+        {"bias", "weigh_inputs", "static_scales", "mesh_amax", "lora"}
     )
 
     @property
@@ -62,11 +63,12 @@ class GroupedMlp(Backend):
         return self.gemm.unsupported_reason(spec)
 
     def fallbacks(self, spec: ExpertsSpec) -> dict[str, str]:
-        if not spec.training:
-            return {}
         has_wgrad = not spec.trainable.isdisjoint(MATRICES)
         used = [name for name in _DESCRIPTIONS if name != "wgrad" or has_wgrad]
         reasons = {_DESCRIPTIONS[name]: self.gemm.fallback_reason(spec, name) for name in used}
+        reasons = reasons if spec.training else {}
+        if "lora" in spec.features:
+            reasons["the adapter"] = lora.fallback_reason(self.gemm, spec)
         return {part: reason for part, reason in reasons.items() if reason is not None}
 
     def weights_for_passes(
@@ -90,13 +92,19 @@ class GroupedMlp(Backend):
     ) -> tuple[jax.Array, Residuals | None]:
         x, is_routed = _quantize_tokens(spec, x, routing, weights)
         rows = jax.named_scope("sort")(self.gemm.sort)(spec, routing)
-        fused = forward.fused_mlp(self.gemm, spec, x, rows, weights)
-        if fused is not None:
+        projections = None
+        if isinstance(weights, AdaptedWeights):
+            adapter = lora.Adapter(self.gemm, spec, rows, weights)
+            adapted, gate_up, projections = adapter.gate_up(x)
+            y = forward.down(self.gemm, spec, adapted, rows, weights, slot_experts)
+            y = adapter.add_output(y, projections)
+        elif (fused := forward.fused_mlp(self.gemm, spec, x, rows, weights)) is not None:
             y, gate_up = fused
         else:
             hidden, gate_up = forward.gate_up(self.gemm, spec, x, rows, weights)
             y = forward.down(self.gemm, spec, hidden, rows, weights, slot_experts)
-        return y, Residuals(x, _Saved(is_routed, rows, gate_up)) if spec.training else None
+        saved = _Saved(is_routed, rows, gate_up, projections)
+        return y, Residuals(x, saved) if spec.training else None
 
     def recompute(
         self,
@@ -108,6 +116,9 @@ class GroupedMlp(Backend):
     ) -> Residuals:
         x, is_routed = _quantize_tokens(spec, x, routing, weights)
         rows = jax.named_scope("sort")(self.gemm.sort)(spec, routing)
+        if isinstance(weights, AdaptedWeights):
+            _, gate_up, projections = lora.Adapter(self.gemm, spec, rows, weights).gate_up(x)
+            return Residuals(x, _Saved(is_routed, rows, gate_up, projections))
         _, gate_up = forward.gate_up(self.gemm, spec, x, rows, weights)
         return Residuals(x, _Saved(is_routed, rows, gate_up))
 
@@ -119,10 +130,12 @@ class GroupedMlp(Backend):
         slot_experts: jax.Array | None,
         dy: MaybeQuantized,
     ) -> Gradients:
-        x, (is_routed, rows, gate_up) = residuals
+        x, (is_routed, rows, gate_up, projections) = residuals
         with jax.named_scope("quantize"):
             dy = Quantizer(spec.amax_axes).tokens(dy, spec.recipe.gradients, is_routed)
-        return backward.gradients(self.gemm, spec, x, rows, weights, slot_experts, gate_up, dy)
+        return backward.gradients(
+            self.gemm, spec, x, rows, weights, slot_experts, gate_up, dy, projections
+        )
 
 
 def _quantize_tokens(

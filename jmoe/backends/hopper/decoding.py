@@ -25,10 +25,11 @@ def is_dense(spec: ExpertsSpec) -> bool:
     """Returns whether a call runs on dense tiles.
 
     A token that names an expert twice has one row there, with the sum of its weights. That would be
-    wrong for weights on the expert's input.
+    wrong for weights on the expert's input. An adapter's GEMMs need sorted rows.
     """
     adds_weights = "weigh_inputs" not in spec.features or spec.k == 1
-    return spec.num_tokens <= TILE_M and not spec.training and adds_weights
+    is_plain = not spec.training and "lora" not in spec.features
+    return spec.num_tokens <= TILE_M and is_plain and adds_weights
 
 
 def dense_rows(kernels: Kernels, spec: ExpertsSpec, routing: Routing) -> SortedRouting:

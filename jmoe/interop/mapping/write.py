@@ -15,6 +15,7 @@ from jmoe.interop.mapping.quantized import common_dtype
 from jmoe.interop.mapping.read import PARTS, SCALED_INPUTS, Arrays
 from jmoe.interop.mapping.slices import LazyArray
 from jmoe.nn.layer import MoE
+from jmoe.nn.lora import has_adapter
 from jmoe.nn.parts import read_weights
 from jmoe.nn.placement import by_expert
 from jmoe.quant.array import QuantizedArray
@@ -74,6 +75,11 @@ def check_finite(name: str, array: jax.Array | np.ndarray) -> None:
 
 def _layer_arrays(layer: MoE) -> Arrays:
     """Returns a layer's arrays with each expert once and in order, whatever its placement."""
+    if has_adapter(layer):
+        raise ValueError(
+            "the layer has a LoRA adapter, for which a model's tensors have no place; call "
+            "layer.merge_lora() first, or write the adapter with jmoe.interop.save_adapter"
+        )
     state = by_expert(layer, nnx.state(layer))
     layer = nnx.clone(layer)
     nnx.update(layer, state)
