@@ -39,6 +39,7 @@ SECTIONS = {
         "docs/balancing",
         "docs/hosts",
         "docs/checkpoints",
+        "docs/models",
         "docs/ecosystem",
         "docs/performance",
     ],

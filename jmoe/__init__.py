@@ -35,6 +35,7 @@ from jmoe.nn.layer import MoE
 from jmoe.nn.parts import FrozenWeight, SelectionBias
 from jmoe.nn.placement import by_expert, by_slot
 from jmoe.nn.recipes import apply_lora, apply_recipe
+from jmoe.nn.upcycling import upcycle
 from jmoe.ops.fused_moe import fused_moe
 from jmoe.ops.grouped_matmul import grouped_matmul
 from jmoe.report import RecipeReport, quantization_report
@@ -68,6 +69,7 @@ __all__ = [
     "reference",
     "round_to_grid",
     "routing",
+    "upcycle",
 ]
 
 

@@ -81,6 +81,8 @@ class Family:
         one of them must be the naming of the module in transformers.
       sparse_layers: A function from that dict to one flag for each decoder layer, which says
         whether the layer has experts. By default, all `num_hidden_layers` have.
+      root: What the names of a published language model's decoder start with. `moe_tensors` writes
+        it, and reading accepts any of the usual roots.
       layer_prefix: What the names in a decoder layer start with, after a root such as `"model."`.
       mtp_prefix: The same for multi-token prediction layers, if the family has any. In it,
         `{layer}` continues the numbering of the decoder layers, and `{mtp}` counts from 0.
@@ -106,6 +108,7 @@ class Family:
     layer_prefix: str = "layers.{layer}."
     mtp_prefix: str | None = None
     returns_pair: bool = False
+    root: str = "model."
 
     def __post_init__(self) -> None:
         namings: object = self.namings

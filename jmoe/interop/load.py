@@ -1,13 +1,17 @@
-"""Loads an MoE layer from a checkpoint."""
+"""Loads an MoE layer, or a stack of them, from a checkpoint."""
 
+from collections.abc import Sequence
+
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
 from jmoe.interop.files.checkpoint import Checkpoint
 from jmoe.interop.files.locations import Source
-from jmoe.interop.mapping.find import StoredLayer, all_moe_layers
+from jmoe.interop.mapping.find import StoredLayer, all_moe_layers, layer_indices
 from jmoe.interop.mapping.read import read_layer
 from jmoe.nn.layer import MoE
+from jmoe.nn.stack import stack_layers
 from jmoe.parallel import ExpertParallel
 from jmoe.quant.recipes import RecipeLike
 
@@ -35,7 +39,7 @@ def moe_layers(source: Source, *, revision: str | None = None) -> list[int]:
 
 def load_moe(
     source: Source,
-    layer: int,
+    layer: int | Sequence[int],
     *,
     revision: str | None = None,
     recipe: RecipeLike = None,
@@ -46,14 +50,15 @@ def load_moe(
     dequantize: bool = False,
     rngs: nnx.Rngs | None = None,
 ) -> MoE:
-    """Loads one MoE layer of a checkpoint, without PyTorch.
+    """Loads one MoE layer of a checkpoint, or several as a stack, without PyTorch.
 
     Quantized matrices load as the codes and scales that the checkpoint stores.
 
     Args:
       source: A folder that transformers' `save_pretrained` wrote, or a Hugging Face model id. Only
         the shards that hold the layer are downloaded.
-      layer: The layer's index, one of `moe_layers(source)`.
+      layer: The layer's index, one of `moe_layers(source)`. A list of indices gives a stack for
+        `nnx.scan`, in which every array has a leading axis of layers.
       revision: For a model id, the branch, tag or commit.
       recipe: The quantization recipe, as in `MoE`. Without one, activations are not quantized even
         if the weights are. Static activation scales in the checkpoint are loaded if the recipe can
@@ -78,14 +83,23 @@ def load_moe(
       >>> layer = jmoe.interop.load_moe("tiny-mixtral", layer=1)
       >>> layer.experts.up.shape
       (8, 32, 64)
+      >>> jmoe.interop.load_moe("tiny-mixtral", layer=[0, 1]).experts.up.shape
+      (2, 8, 32, 64)
     """
-    return read_layer(
-        StoredLayer(Checkpoint(source, revision), layer),
-        recipe=recipe,
-        backend=backend,
-        parallel=parallel,
-        dtype=dtype,
-        param_dtype=param_dtype,
-        dequantize=dequantize,
-        rngs=rngs,
-    )
+    checkpoint, indices = Checkpoint(source, revision), layer_indices(layer)
+    stored = {index: StoredLayer(checkpoint, index) for index in indices}
+    rngs = nnx.Rngs(0) if rngs is None else rngs  # The layers of a stack fork one stream.
+
+    def load(index: int) -> MoE:
+        return read_layer(
+            stored[index],
+            recipe=recipe,
+            backend=backend,
+            parallel=parallel,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            dequantize=dequantize,
+            rngs=rngs,
+        )
+
+    return stack_layers(load, indices) if np.ndim(layer) else load(indices[0])

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import rare
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from small_checkpoint import PREFIX, SHAPES, TENSORS, UP, read, stacked, write
+from small_checkpoint import EXPERTS, PREFIX, SHAPES, TENSORS, UP, read, stacked, write
 
 from jmoe import quant, reference
 from jmoe.interop import quantize_checkpoint, quantize_stream
+from jmoe.interop.export.targets import TARGETS
 
 W, MESH = TENSORS[UP], jax.make_mesh((4,), ("x",), (AxisType.Explicit,))
 FUSED = {name: w for name, w in TENSORS.items() if not name.startswith(f"{PREFIX}experts.")}
@@ -44,6 +46,51 @@ def test_a_stream_gives_the_checkpoint_in_its_own_kind_of_array(convert, in_cont
         assert type(tensor) is type(tensors["lm_head.weight"])
         assert (tensor.dtype, tensor.shape) == (expected[name].dtype, expected[name].shape)
         assert np.asarray(tensor).tobytes() == expected[name].tobytes(), name
+
+
+@pytest.mark.parametrize("convert", [np.asarray, sharded])
+def test_bfloat16_splits_and_rounds_only_the_experts(convert):
+    tensors = {name: convert(w) for name, w in FUSED.items()}
+    results = dict(stream(tensors, "bfloat16", model_type="qwen2_moe", exclude="model.layers.2"))
+    assert sorted(results) == sorted(TENSORS)
+    for name, tensor in results.items():
+        is_rounded = name in EXPERTS and name.startswith(PREFIX)
+        expected = TENSORS[name].astype(jnp.bfloat16 if is_rounded else np.float32)
+        assert type(tensor) is type(tensors["lm_head.weight"])
+        np.testing.assert_array_equal(np.asarray(tensor), expected, strict=True)
+    q = "model.layers.0.self_attn.q_proj.weight"
+    assert dict(stream({q: W}, "bfloat16", dense=True))[q].dtype == jnp.bfloat16
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize(
+    ("format", "target", "convert"),
+    [
+        ("bfloat16", "vllm", jnp.asarray),
+        ("fp8_block", "vllm", jnp.asarray),
+        ("fp8_block_ue8m0", "sglang", sharded),
+        *(rare(format, "compressed-tensors", sharded) for format in ("nvfp4", "w4a16", "mxfp4")),
+    ],
+)
+def test_a_weight_sync_can_be_compiled(format, target, convert):
+    name = f"{PREFIX}experts.gate_up_proj"
+
+    def sync(tensor):
+        return dict(stream({name: tensor}, format, target, model_type="qwen3_moe"))
+
+    expected, results = sync(FUSED[name]), jax.jit(sync)(convert(FUSED[name]))
+    assert sorted(results) == sorted(expected)
+    assert any(name.startswith(UP) for name in results)
+    for name, tensor in results.items():
+        np.testing.assert_array_equal(np.asarray(tensor), expected[name], name)
+
+
+def test_float_scales_hold_every_power_of_two():
+    exponents = np.arange(256, dtype=np.uint8).reshape(1, 256)
+    codes = np.zeros((128, 256 * 128), jnp.float8_e4m3fn)
+    q = quant.QuantizedArray(codes, exponents, quant.FP8_BLOCK_UE8M0)
+    scales = TARGETS["vllm"]["fp8_block_ue8m0"].tensors(q)["_scale_inv"]
+    np.testing.assert_array_equal(scales[0], [*2.0 ** np.arange(-127, 128), np.nan])
 
 
 def test_codes_and_their_scale_come_before_the_next_tensor_is_asked_for():
@@ -100,6 +147,9 @@ def test_gate_and_up_share_a_scale_even_if_the_trainer_reuses_its_buffer():
         ({UP: W}, {"format": "fp8_tensor"}, ValueError, "which never came"),
         ({f"{UP}.lora_A": W}, {}, ValueError, "none of their float matrices"),
         ({f"module.{UP}": W}, {}, ValueError, "no tensor was quantized"),
+        ({f"module.{UP}": W}, {"format": "bfloat16"}, ValueError, "no tensor was rounded"),
+        ({UP: W.astype(np.int8)}, {"format": "bfloat16"}, ValueError, "has dtype int8"),
+        ({UP: W}, {"format": "bfloat16", "exclude": "head"}, ValueError, "matches nothing"),
     ],
 )
 def test_bad_tensors(tensors, keywords, error, message):

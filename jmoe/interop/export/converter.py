@@ -1,7 +1,5 @@
 """Turns a model's float tensors, one at a time, into those of a quantized checkpoint."""
 
-import fnmatch
-import re
 import warnings
 from collections.abc import Iterable, Iterator
 
@@ -9,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmoe.interop.export.exclusions import Exclusions
 from jmoe.interop.export.roles import DenseRole, RoleMatcher, TensorRole
 from jmoe.interop.export.targets import choose_scheme
-from jmoe.interop.family import FAMILIES
+from jmoe.interop.family import FAMILIES, Family, Naming
 from jmoe.interop.mapping.slices import make_slice
 from jmoe.interop.mapping.write import check_finite
 from jmoe.interop.pytorch.arrays import AnyArray, as_same_kind, is_torch, replicated, torch_to_jax
@@ -51,10 +50,7 @@ class Converter:
         self._family = FAMILIES[model_type] if model_type else None
         self._roles = RoleMatcher([self._family] if self._family else FAMILIES.values())
         self._target, self._dense = target, dense
-        self._exclude = {
-            p: _compile_exclusion(p) for p in ([exclude] if isinstance(exclude, str) else exclude)
-        }
-        self._unused_exclusions = set(self._exclude)
+        self._exclusions = Exclusions(exclude)
         # The named tensors that wait for the rest of their set, by their matrix within that set.
         self._waiting: dict[_SetKey, dict[str, tuple[str, AnyArray]]] = {}
         self._expected: dict[_SetKey, set[str]] = {}
@@ -68,15 +64,12 @@ class Converter:
 
         It may yield nothing yet, if an engine fuses the tensor with one that is still to come.
         """
-        if not (is_torch(tensor) or isinstance(tensor, np.ndarray | jax.Array)):
-            raise TypeError(
-                f"{name!r} is a {type(tensor).__name__}; pass NumPy, JAX or torch arrays"
-            )
+        check_kind(name, tensor)
         if role := self._roles.moe_role(name):
             yield from self._convert_moe_tensor(name, tensor, role)
             return
         dense = self._roles.dense_role(name) if self._dense else None
-        if dense is None or self._is_excluded(dense.module):
+        if dense is None or self._exclusions.match(dense.module):
             yield self._keep(name, tensor)
             return
         if fused := self._gather(_set_of(dense), dense.matrix, name, tensor):
@@ -108,12 +101,7 @@ class Converter:
                 f"{unpaired[0]!r} shares a scale with its expert's other matrix, gate or up, "
                 "which never came; pass both"
             )
-        if self._unused_exclusions:
-            raise ValueError(
-                f"exclude={min(self._unused_exclusions)!r} matches nothing that would be "
-                "quantized; name a layer such as 'model.layers.0', or all its experts: "
-                "'model.layers.0.mlp.experts'"
-            )
+        self._exclusions.check_all_matched()
         if not self.quantized:
             raise ValueError(
                 "no tensor was quantized; pass a model's experts under their full names, such as "
@@ -123,15 +111,10 @@ class Converter:
     def _convert_moe_tensor(self, name: str, tensor: AnyArray, role: TensorRole) -> NamedTensors:
         """Converts a tensor of an MoE layer to the published naming, splitting it if need be."""
         part, _, field = role.paths[0].partition(".")
-        if not role.is_plain and self._family is None:
-            raise ValueError(
-                f"{name!r} is fused or transposed, in an order that differs between families; "
-                "pass model_type=model.config.model_type"
-            )
-        published = self._family.namings[0] if self._family else role.naming
+        published = published_naming(name, role, self._family)
         prefix = f"{role.layer_prefix}{published.block}."
         module = prefix + published.tensors[role.paths[0]].partition(".")[0]
-        quantizes = field in MATRICES and not self._is_excluded(module)
+        quantizes = field in MATRICES and not self._exclusions.match(module)
         if field in MATRICES and not quantizes:
             self.kept.add(module)
         if role.is_stacked and self.scheme.only_for:
@@ -144,7 +127,7 @@ class Converter:
 
         is_fused = shares_scale(self._format) and f"{part}.gate" in published.tensors
         whole = [(role.paths[0], role.expert, tensor)]
-        for path, expert, matrix in whole if role.is_plain else _split(name, tensor, role):
+        for path, expert, matrix in whole if role.is_plain else split(name, tensor, role):
             renamed = prefix + published.tensors[path].replace("{expert}", str(expert))
             if not quantizes:
                 yield self._keep(renamed, matrix)
@@ -205,12 +188,7 @@ class Converter:
 
     def _as_checked_matrix(self, name: str, tensor: AnyArray) -> jax.Array:
         """Returns a tensor as a JAX array, after checking that it can be quantized."""
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        if dtype not in FLOAT_DTYPES:
-            raise ValueError(
-                f"{name!r} has dtype {dtype}, and codes are never quantized again; "
-                f"pass weights in one of {', '.join(FLOAT_DTYPES)}"
-            )
+        check_unquantized(name, tensor)
         if tensor.ndim != (3 if self.scheme.only_for else 2):
             raise ValueError(f"{name!r} has shape {list(tensor.shape)}; pass the whole matrix")
         is_dense = self._roles.dense_role(name) is not None
@@ -231,30 +209,37 @@ class Converter:
         columns = max(columns, self.scheme.column_multiple)
         return len(shape) >= 2 and shape[-2] % rows == 0 and shape[-1] % columns == 0
 
-    def _is_excluded(self, module: str) -> bool:
-        """Returns whether an exclusion matches `module` or a module around it, and notes which."""
-        parts = module.split(".")
-        enclosing = [".".join(parts[: i + 1]) for i in range(len(parts))]
-        matched = {p for p, regex in self._exclude.items() if any(map(regex.fullmatch, enclosing))}
-        self._unused_exclusions -= matched
-        return bool(matched)
-
 
 def _set_of(role: DenseRole) -> _SetKey:
     return role.module, None, fused_set(role.matrix)
 
 
-def _compile_exclusion(pattern: str) -> re.Pattern[str]:
-    """Compiles a name or a glob, or the regex that follows "re:"."""
-    if not isinstance(pattern, str):
-        raise TypeError(f"exclude holds {pattern!r}; pass names, globs or regexes, as strings")
-    try:
-        return re.compile(pattern[3:] if pattern.startswith("re:") else fnmatch.translate(pattern))
-    except re.error as error:
-        raise ValueError(f"exclude={pattern!r} is not a valid regex: {error}") from None
+def check_kind(name: str, tensor: object) -> None:
+    """Requires an array of a library that a stream can return."""
+    if not (is_torch(tensor) or isinstance(tensor, np.ndarray | jax.Array)):
+        raise TypeError(f"{name!r} is a {type(tensor).__name__}; pass NumPy, JAX or torch arrays")
 
 
-def _split(
+def check_unquantized(name: str, tensor: AnyArray) -> None:
+    """Requires floats, and not codes."""
+    if (dtype := str(tensor.dtype).removeprefix("torch.")) not in FLOAT_DTYPES:
+        raise ValueError(
+            f"{name!r} has dtype {dtype}, and codes are never quantized again; "
+            f"pass weights in one of {', '.join(FLOAT_DTYPES)}"
+        )
+
+
+def published_naming(name: str, role: TensorRole, family: Family | None) -> Naming:
+    """Returns the naming that a tensor is exported under. Only a plain one needs no `family`."""
+    if not role.is_plain and family is None:
+        raise ValueError(
+            f"{name!r} is fused or transposed, in an order that differs between families; "
+            "pass model_type=model.config.model_type"
+        )
+    return family.namings[0] if family else role.naming
+
+
+def split(
     name: str, tensor: AnyArray, role: TensorRole
 ) -> Iterator[tuple[str, int | None, AnyArray]]:
     """Yields the path, the expert and the array of each part of a tensor that is not plain."""

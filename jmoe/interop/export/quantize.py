@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from jmoe.interop.export.caster import Caster
 from jmoe.interop.export.converter import Converter
 from jmoe.interop.export.targets import choose_scheme
 from jmoe.interop.family import model_type_of
@@ -25,12 +26,15 @@ def quantize_stream(
 ) -> Iterator[tuple[str, AnyArray]]:
     """Quantizes weights as they arrive, and yields what `quantize_checkpoint` would write.
 
-    Use it to push a trainer's weights to an inference engine without writing a checkpoint.
+    Use it to push a trainer's weights to an inference engine without writing a checkpoint. It
+    also works under `jit`, where it cannot refuse weights that hold NaN or inf.
 
     Args:
       named_tensors: Pairs of a name and a NumPy, JAX or torch array, or a dict of them. The names
-        are those of a checkpoint or of a `state_dict`.
-      format, target, dense, exclude: As in `quantize_checkpoint`.
+        are those of a checkpoint, of a `state_dict` or of `moe_tensors`.
+      format: As in `quantize_checkpoint`, or `"bfloat16"`, which only rounds the same matrices to
+        that dtype, and suits every family and target.
+      target, dense, exclude: As in `quantize_checkpoint`.
       model_type: The model's family. It is required if a tensor is fused or transposed, as the
         experts in a `state_dict` are. Such a tensor is yielded as the published checkpoint has it.
 
@@ -48,7 +52,8 @@ def quantize_stream(
     """
     if model_type is not None:
         model_type = model_type_of(HFConfig({"model_type": model_type}))
-    converter = Converter(format, target, model_type, dense, exclude)
+    options = target, model_type, dense, exclude
+    converter = Caster(*options) if format == "bfloat16" else Converter(format, *options)
     pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
 
     # The generator is an inner function so that a bad argument raises before the first `next`.

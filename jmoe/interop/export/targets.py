@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmoe.interop.family import FAMILIES, Naming
-from jmoe.interop.mapping.quantized import powers_of_two
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import Format
 from jmoe.quant.recipes import RECIPES
@@ -52,7 +51,10 @@ def _scale_inv(q: QuantizedArray) -> TensorsBySuffix:
 
 
 def _float_scale_inv(q: QuantizedArray) -> TensorsBySuffix:
-    return {"": q.values, "_scale_inv": powers_of_two(np.asarray(q.scales))}
+    # The float32 scales are built from bits, since XLA would flush the subnormal 2**-127.
+    byte = q.scales.astype(jnp.int32)
+    bits = jnp.where((byte == 0) | (byte == 255), 1 << 22, 0) | byte << 23
+    return {"": q.values, "_scale_inv": jax.lax.bitcast_convert_type(bits, jnp.float32)}
 
 
 def _scale(q: QuantizedArray) -> TensorsBySuffix:

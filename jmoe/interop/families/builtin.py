@@ -96,13 +96,19 @@ BUILTIN_FAMILIES: dict[str, Family] = {
         namings=namings.AFMOE,
         sparse_layers=sparse_layers.after_dense("num_dense_layers", 1),
     ),
-    "dbrx": Family(config=configs.dbrx, namings=namings.DBRX, layer_prefix="blocks.{layer}."),
+    "dbrx": Family(
+        config=configs.dbrx,
+        namings=namings.DBRX,
+        layer_prefix="blocks.{layer}.",
+        root="transformer.",
+    ),
     "jamba": Family(config=configs.jamba, namings=namings.JAMBA, sparse_layers=sparse_layers.jamba),
     "nemotron_h": Family(
         config=configs.nemotron_h,
         namings=namings.NEMOTRON_H,
         sparse_layers=sparse_layers.nemotron_h,
         mtp_prefix="mtp.layers.{mtp}.",
+        root="backbone.",
     ),
     "lfm2_moe": Family(
         config=configs.lfm2,

@@ -121,3 +121,10 @@ _DBRX_EXPERTS = {
     "experts.down": "experts.mlp.w2",
 }
 DBRX = [Naming("ffn", _DBRX_EXPERTS | _NESTED_ROUTER, transposed=("experts.down",))]
+
+
+def published_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns the shape in which a tensor is published. Two families have other axes than jmoe."""
+    if name.endswith(tuple(f".ffn.{each}" for each in _DBRX_EXPERTS.values())):
+        return (shape[0] * shape[1], *shape[2:])
+    return (1, *shape) if name.endswith(f".{_ERNIE_BIAS}") else shape

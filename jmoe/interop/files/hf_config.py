@@ -112,6 +112,16 @@ class HFConfig(dict[str, Any]):
         return ValueError(f"config.json's {spelled}={reprlib.repr(self.get(key))} {problem}")
 
 
+def as_hf_config(config: Mapping[str, Any]) -> HFConfig:
+    """Returns the `HFConfig` of a user's `config=` argument."""
+    if not isinstance(config, Mapping):
+        raise TypeError(
+            f"config is a {type(config).__name__}; pass the content of config.json as a dict, "
+            "such as a transformers config's to_dict()"
+        )
+    return HFConfig(config)
+
+
 def _given(content: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
     """Returns the entries of `content` for those `keys` whose value is not null."""
     return {key: content[key] for key in keys if content.get(key) is not None}

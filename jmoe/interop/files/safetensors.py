@@ -34,6 +34,14 @@ _LONGEST_HEADER = 100 * MB  # The format's own limit.
 _MOST_AXES, _MOST_ELEMENTS, _LONGEST_NAME = 32, 2**48, 1024
 
 
+def check_storable(name: str, dtype: np.dtype) -> None:
+    """Requires a name and a dtype that a shard can hold, and that `Shard` reads back."""
+    if name == "__metadata__" or not 0 < len(name) <= _LONGEST_NAME:
+        raise ValueError(f"{reprlib.repr(name)} cannot be a tensor's name; choose another")
+    if dtype not in [np.dtype(each) for each in _DTYPES.values()]:
+        raise TypeError(f"{name!r} has dtype {dtype}, which a shard cannot hold; cast it first")
+
+
 class _Entry(NamedTuple):
     """One tensor in the header. `begin` and `end` count bytes from the end of the header."""
 

@@ -1,4 +1,4 @@
-"""Writes a copy of a checkpoint whole or not at all, and never over its source."""
+"""Writes a checkpoint whole or not at all, and never over its source."""
 
 import contextlib
 import json
@@ -32,26 +32,12 @@ class CheckpointWriter:
 
     def write_shard(self, file: str, tensors: dict[str, np.ndarray]) -> None:
         """Writes `tensors` in place of the source's shard `file`, with that shard's metadata."""
-        from safetensors import SafetensorError
-        from safetensors.numpy import save_file
-
-        path = self._path(file)
-        # safetensors leaves a file that only its owner can read, so note the usual mode first.
-        path.touch()
-        mode = path.stat().st_mode
-        # safetensors ignores strides, and would silently write a view's values in the wrong order.
-        tensors = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
-        try:
-            save_file(tensors, path, self._checkpoint.shard(file).metadata)
-        except SafetensorError as error:
-            raise OSError(f"could not write {file}: {error}; check the disk's space") from None
-        path.chmod(mode)
+        save_shard(self._path(file), tensors, self._checkpoint.shard(file).metadata)
         self._record(file, {name: tensor.nbytes for name, tensor in tensors.items()})
 
     def write_json(self, file: str, content: dict[str, Any]) -> None:
         """Writes a JSON file, which replaces any file of that name in the source."""
-        text = json.dumps(content, indent=2, ensure_ascii=False)
-        self._path(file).write_text(text + "\n", encoding="utf-8")
+        save_json(self._path(file), content)
 
     def copy(self, file: str) -> None:
         """Copies a file's content. A file in the Hub's cache is a link, which must be followed."""
@@ -81,13 +67,46 @@ class CheckpointWriter:
         return path
 
 
-def check_destination(checkpoint: Checkpoint, out: Source, overwrite: bool) -> Path:
+def save_shard(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, str] | None) -> None:
+    """Writes one safetensors file."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    # safetensors leaves a file that only its owner can read, so note the usual mode first.
+    path.touch()
+    mode = path.stat().st_mode
+    # safetensors ignores strides, and would silently write a view's values in the wrong order.
+    tensors = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        raise OSError(f"could not write {path.name}: {error}; check the disk's space") from None
+    path.chmod(mode)
+
+
+def save_json(path: Path, content: dict[str, Any]) -> None:
+    """Writes a JSON file, as transformers lays it out."""
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def check_destination(checkpoint: Checkpoint | None, out: Source, overwrite: bool) -> Path:
     """Returns `out` as an absolute path, after checking that writing there is safe.
 
     `out` may not overlap the source or any file that the source links to. If it is not empty,
     `overwrite` must be set and `out` must hold a checkpoint. What a killed writer left is removed.
     """
-    out, source = (Path(os.path.realpath(p)) for p in (expand_home(out), checkpoint.folder))
+    out = Path(os.path.realpath(expand_home(out)))
+    if checkpoint is not None:
+        _check_apart(checkpoint, out)
+    if os.path.lexists(out) and not out.is_dir():
+        raise FileExistsError(f"{out} is a file; choose a new folder")
+    staging.tidy(out)
+    _check_contents(out, overwrite)
+    return out
+
+
+def _check_apart(checkpoint: Checkpoint, out: Path) -> None:
+    source = Path(os.path.realpath(checkpoint.folder))
     held = [source, *(Path(os.path.realpath(path)) for path in walk(source))]
     if out.is_relative_to(source) or any(
         path.is_relative_to(out) or path.is_relative_to(staging.work_folders(out)[0])
@@ -97,11 +116,6 @@ def check_destination(checkpoint: Checkpoint, out: Source, overwrite: bool) -> P
             f"{out} overlaps the source {checkpoint.source}, which is never written to; "
             "choose a folder beside it"
         )
-    if os.path.lexists(out) and not out.is_dir():
-        raise FileExistsError(f"{out} is a file; choose a new folder")
-    staging.tidy(out)
-    _check_contents(out, overwrite)
-    return out
 
 
 def _check_contents(out: Path, overwrite: bool) -> None:
@@ -118,11 +132,8 @@ def _check_contents(out: Path, overwrite: bool) -> None:
         )
 
 
-@contextlib.contextmanager
-def write_atomically(
-    checkpoint: Checkpoint, out: Path, overwrite: bool
-) -> Iterator[CheckpointWriter]:
-    """Yields a writer for a hidden folder, whose files appear in `out` once all are written.
+def staged_checkpoint(out: Path, overwrite: bool) -> contextlib.AbstractContextManager[Path]:
+    """Gives a hidden folder, whose files appear in `out` once all are written.
 
     After an error or a kill, `out` holds what it held before or the whole new checkpoint.
     """
@@ -131,8 +142,16 @@ def write_atomically(
         _check_contents(out, overwrite)  # `out` may have appeared meanwhile.
         return replaced_files(out, new_files)
 
+    return staging.staged(out, replaces)
+
+
+@contextlib.contextmanager
+def write_atomically(
+    checkpoint: Checkpoint, out: Path, overwrite: bool
+) -> Iterator[CheckpointWriter]:
+    """Yields a writer of a copy of `checkpoint`, which appears in `out` whole or not at all."""
     others = side_files(checkpoint)
-    with staging.staged(out, replaces) as folder:
+    with staged_checkpoint(out, overwrite) as folder:
         writer = CheckpointWriter(checkpoint, folder)
         yield writer
         writer.finish(others)

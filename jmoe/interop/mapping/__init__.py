@@ -12,4 +12,5 @@ scale_blocks.py      the block shapes that a quantization config allows
 scale_values.py      refuses scales such as NaN
 read.py              from stored tensors to a layer
 write.py             from a layer to the tensors that must change
+publish.py           from a layer's arrays to the tensors of a new checkpoint
 """

@@ -1,6 +1,8 @@
 """Finds the tensors of one MoE layer in a model, and checks that every one of them has a use."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +43,16 @@ def all_moe_layers(tensors: TensorSource) -> list[int]:
             if any(name in tensors.names for name in routers):
                 indices.append(index)
     return indices
+
+
+def layer_indices(layer: int | Sequence[int]) -> list[int]:
+    """Returns the indices in a `layer=` argument, which is one index or those of a stack."""
+    indices: list[Any] = list(np.array(layer, object)) if np.ndim(layer) else [layer]
+    for index in indices:
+        check_count("layer", index, minimum=0)
+    if not indices or len(set(indices)) < len(indices):
+        raise ValueError(f"layer={layer!r} must name at least one layer, and each only once")
+    return list(map(int, indices))
 
 
 def candidate_prefixes(tensors: TensorSource, index: int) -> list[tuple[str, Naming]]:

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jmoe.activations import as_function
+from jmoe.config import MoEConfig
 from jmoe.interop.mapping.find import StoredLayer
 from jmoe.interop.mapping.quantized import common_dtype
 from jmoe.interop.mapping.read import PARTS, SCALED_INPUTS, Arrays
@@ -35,15 +36,23 @@ def check_layer(stored: StoredLayer, layer: MoE) -> None:
     """Checks that `layer` has the stored layer's config, so that it can be saved in its place."""
     if not isinstance(layer, MoE):
         raise TypeError(f"layer {stored.index} must be a jmoe.MoE, not {type(layer).__name__}")
-    for name in (field.name for field in dataclasses.fields(stored.config)):
-        ours, theirs = getattr(layer.config, name), getattr(stored.config, name)
+    if name := differing_field(layer.config, stored.config):
+        raise ValueError(
+            f"the layer has {name}={getattr(layer.config, name)!r}, but layer {stored.index} of "
+            f"{stored.tensors.source} has {getattr(stored.config, name)!r}; pass a layer with "
+            "that model's config"
+        )
+
+
+def differing_field(ours: MoEConfig, theirs: MoEConfig) -> str | None:
+    """Returns the name of a field in which two configs differ outside training, if there is one."""
+    for name in (field.name for field in dataclasses.fields(theirs)):
+        one, other = getattr(ours, name), getattr(theirs, name)
         if name == "activation":
-            ours, theirs = as_function(ours), as_function(theirs)
-        if ours != theirs and name not in _TRAINING_ONLY:
-            raise ValueError(
-                f"the layer has {name}={ours!r}, but layer {stored.index} of "
-                f"{stored.tensors.source} has {theirs!r}; pass a layer with that model's config"
-            )
+            one, other = as_function(one), as_function(other)
+        if one != other and name not in _TRAINING_ONLY:
+            return name
+    return None
 
 
 @jax.transfer_guard("allow")
@@ -69,7 +78,8 @@ def changed_tensors(stored: StoredLayer, layer: MoE) -> dict[str, np.ndarray]:
 
 def check_finite(name: str, array: jax.Array | np.ndarray) -> None:
     """Refuses weights with NaN or inf, which quantizing would spread over a whole block."""
-    if not jnp.isfinite(array).all():
+    is_finite = jnp.isfinite(array).all()
+    if not isinstance(is_finite, jax.core.Tracer) and not is_finite:
         raise ValueError(f"{name!r} holds NaN or inf, which cannot be quantized; mend the weights")
 
 

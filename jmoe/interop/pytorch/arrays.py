@@ -56,17 +56,21 @@ def replicated(array: AnyArray, index: int | None = None) -> AnyArray:
     A JAX array on a mesh with Explicit axes is replicated, since such axes forbid most reshapes.
     Any other array keeps its sharding.
     """
-    sharding = getattr(array, "sharding", None)
+    is_traced = isinstance(array, jax.core.Tracer)
+    sharding = jax.typeof(array).sharding if is_traced else getattr(array, "sharding", None)
     if not (isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes):
         return array if index is None else array[index]
     everywhere = NamedSharding(sharding.mesh, PartitionSpec())
     if index is None:
-        return jax.device_put(array, everywhere)
-    return array.at[index].get(out_sharding=everywhere)
+        return (jax.sharding.reshard if is_traced else jax.device_put)(array, everywhere)
+    # Under jit, JAX refuses a slice of a sharded axis, but not a gather.
+    return array.at[np.array([index])].get(out_sharding=everywhere)[0]
 
 
 def as_same_kind(array: jax.Array | np.ndarray, original: AnyArray) -> AnyArray:
     """Converts `array` to the library that `original` belongs to: NumPy, JAX or torch."""
+    if isinstance(array, jax.core.Tracer):
+        return array
     if is_torch(original):
         return as_torch(array, original.device)
     return jnp.asarray(array) if isinstance(original, jax.Array) else np.asarray(array)
