@@ -45,12 +45,14 @@ def count_earlier(ids: jax.Array, num_experts: int) -> tuple[jax.Array, jax.Arra
     """
     size = 2 ** round((len(ids) * num_experts).bit_length() / 3)
     chunks = jnp.pad(ids, (0, -len(ids) % size), constant_values=-1).reshape(-1, size)
-    counts = jnp.sum(chunks[:, None] == jnp.arange(num_experts)[:, None], -1, dtype=jnp.int32)
-    before = sum_before(counts)
+    # Where the two sums have one shape, XLA makes one launch of them.
+    experts = jnp.arange(max(size, num_experts))
+    counts = jnp.sum(chunks[:, None] == experts[:, None], axis=-1, dtype=jnp.int32)
     is_earlier = jnp.arange(size) < jnp.arange(size)[:, None]
-    within = jnp.sum((chunks[:, None] == chunks[..., None]) & is_earlier, -1, dtype=jnp.int32)
+    within = jnp.sum((chunks[:, None] == chunks[..., None]) & is_earlier, axis=-1, dtype=jnp.int32)
+    before = sum_before(counts)
     earlier = within + before.at[jnp.arange(len(chunks))[:, None], chunks].get(mode="clip")
-    return before[-1], earlier.reshape(-1)[: len(ids)]
+    return before[-1, :num_experts], earlier.reshape(-1)[: len(ids)]
 
 
 def sum_before(x: jax.Array) -> jax.Array:

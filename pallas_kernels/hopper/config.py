@@ -205,7 +205,7 @@ class KernelConfig:
         columns = self.num_accumulators * self.tile_n
         return (
             columns * self.consumer_m <= WGMMA_M * (BLOCK if is_crowded else MAX_TILE_N)
-            and (columns <= BLOCK or not self.widens)
+            and (not self.widens or columns <= (GRANULE if self.sums_tiles else BLOCK))
             and self.tile_n >= self.chunk_n
             and not any(x.is_ragged and x.shape[-1] > self.tile_k for x in self._stage())
         )

@@ -8,9 +8,11 @@ interpreter nor the compiler notices a stage that is refilled meanwhile, or a wg
 fence. So each release and each fence in this folder has a comment that says why it is safe.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -29,16 +31,20 @@ class Steps(NamedTuple):
     num_steps: Array | int
 
 
-class Scales(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Scales:
     """The scales of one FP8 step, as they are stored.
 
     Attributes:
       rows: The scale of each row of the accumulator.
       columns: For each piece, one scale for all its columns, or a vector with one for each.
+      layout: The layout of the tiles that such vectors are the columns of.
     """
 
     rows: Array
     columns: Arrays
+    layout: object = dataclasses.field(default=plgpu.Layout.WGMMA, metadata={"static": True})
 
 
 def vector_layout(axis: int) -> object:
@@ -153,7 +159,9 @@ def _outer(scales: Scales, piece: int, shape: tuple[int, int]) -> Array:
     rows, columns = scale_as_float(scales.rows), scales.columns[piece]
     if columns.ndim == 0:  # Mosaic GPU can take the bits only of a vector.
         return broadcast_vector(rows * read_scale(jnp.full(rows.shape, columns)), shape, 0)
-    return broadcast_vector(rows, shape, 0) * broadcast_vector(scale_as_float(columns), shape, 1)
+    by_column = plgpu.layout_cast(broadcast_vector(scale_as_float(columns), shape, 1), scales.layout)
+    by_row = plgpu.layout_cast(broadcast_vector(rows, shape, 0), plgpu.Layout.WGMMA)
+    return plgpu.layout_cast(by_row * plgpu.layout_cast(by_column, plgpu.Layout.WGMMA), plgpu.Layout.WGMMA)
 
 
 def part_of(pieces: Arrays, start: tuple[int, int], shape: tuple[int, int]) -> Array:

@@ -13,8 +13,12 @@ from jmoe.pallas_kernels.base import BLOCK, Arrays, Matrix, Ref, Term
 from jmoe.pallas_kernels.hopper import widen
 from jmoe.pallas_kernels.hopper.config import KernelConfig
 from jmoe.pallas_kernels.hopper.epilogue import Place
-from jmoe.pallas_kernels.hopper.mainloops import Scales, load_vector, vector_layout
+from jmoe.pallas_kernels.hopper.mainloops import Scales, load_vector
 from jmoe.pallas_kernels.hopper.tiles import GRANULE
+
+# In an accumulator's own layout a thread loads two neighbouring columns as a pair, and their scales
+# are not neighbours in memory. This layout loads them one by one, and shuffles can convert it.
+_BY_COLUMN = plgpu.Layout.WGMMA_TRANSPOSED
 
 
 def of_fp8_step(config: KernelConfig, term: Term[Ref], place: Place, k: Array) -> Scales:
@@ -24,7 +28,8 @@ def of_fp8_step(config: KernelConfig, term: Term[Ref], place: Place, k: Array) -
     offsets = range(0, config.tile_n, config.piece_n)
     return Scales(
         load_vector(rows.at[pl.ds(place.row, config.consumer_m), _block(rows, k)], 0),
-        [_load(w, place, i, k, vector_layout(1)) for w in term.weights for i in offsets],
+        [_load(w, place, i, k, _BY_COLUMN.reduce(0)) for w in term.weights for i in offsets],
+_BY_COLUMN,
     )
 
 

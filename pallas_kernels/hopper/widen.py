@@ -49,7 +49,7 @@ def widen(codes: Ref, element: str | None, scales: Arrays, destination: Ref) -> 
         floats = [jnp.concatenate(floats, axis=1)]
     for i, section in enumerate(floats):
         columns = pl.ds(i * section.shape[1], section.shape[1])
-        destination[:, columns] = section.astype(destination.dtype)
+        destination[:, columns] = plgpu.layout_cast(section.astype(destination.dtype), LAYOUT)
 
 
 def _e2m1_as_float16(bits: Array) -> Array:
