@@ -176,10 +176,12 @@ class Kernels:
         kernel = functools.partial(self._load().wgrad, dtype)
         return self._run(kernel, operands, ShapeDtypeStruct(operands.gradient_shape, dtype))
 
+    @jax.named_scope("top_k")
     def top_k(self, rule: TopK, scores: Scores[Array]) -> tuple[Array, Array]:
         """Returns each token's expert ids and routing weights, both `[T, k]`."""
         return self._run(functools.partial(self._glue().top_k, rule), scores)
 
+    @jax.named_scope("dense_tiles")
     def dense_tiles(
         self, num_experts: int, num_tiles: int, tables: DenseRows[Array]
     ) -> tuple[TileSchedule[Array], DenseRows[Array]]:
@@ -188,10 +190,12 @@ class Kernels:
             functools.partial(self._glue().dense_tiles, num_experts, num_tiles), tables
         )
 
+    @jax.named_scope("quantize_weights")
     def quantize_weights(self, how: Quantize, master: Array) -> Orientations:
         """Quantizes `master [E, N, K]` in blocks of 128 x 128."""
         return self._run(functools.partial(self._glue().quantize_weights, how), master)
 
+    @jax.named_scope("quantize_rows")
     def quantize_rows(self, how: Quantize, dtype: np.dtype, rows: Rows) -> Orientations:
         """Quantizes rows `[M, N]` in blocks of 128 columns and, for a wgrad, of 128 rows."""
         return self._run(functools.partial(self._glue().quantize_rows, how, dtype), rows)

@@ -159,9 +159,13 @@ def _outer(scales: Scales, piece: int, shape: tuple[int, int]) -> Array:
     rows, columns = scale_as_float(scales.rows), scales.columns[piece]
     if columns.ndim == 0:  # Mosaic GPU can take the bits only of a vector.
         return broadcast_vector(rows * read_scale(jnp.full(rows.shape, columns)), shape, 0)
-    by_column = plgpu.layout_cast(broadcast_vector(scale_as_float(columns), shape, 1), scales.layout)
+    by_column = plgpu.layout_cast(
+        broadcast_vector(scale_as_float(columns), shape, 1), scales.layout
+    )
     by_row = plgpu.layout_cast(broadcast_vector(rows, shape, 0), plgpu.Layout.WGMMA)
-    return plgpu.layout_cast(by_row * plgpu.layout_cast(by_column, plgpu.Layout.WGMMA), plgpu.Layout.WGMMA)
+    return plgpu.layout_cast(
+        by_row * plgpu.layout_cast(by_column, plgpu.Layout.WGMMA), plgpu.Layout.WGMMA
+    )
 
 
 def part_of(pieces: Arrays, start: tuple[int, int], shape: tuple[int, int]) -> Array:

@@ -29,7 +29,7 @@ def of_fp8_step(config: KernelConfig, term: Term[Ref], place: Place, k: Array) -
     return Scales(
         load_vector(rows.at[pl.ds(place.row, config.consumer_m), _block(rows, k)], 0),
         [_load(w, place, i, k, _BY_COLUMN.reduce(0)) for w in term.weights for i in offsets],
-_BY_COLUMN,
+        _BY_COLUMN,
     )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import (
     CPU_BACKENDS,
+    assert_close,
     assert_within,
     normal,
     random_routing,
@@ -101,3 +102,18 @@ def check_training(backend, shape, sizes, *, weigh_inputs=False, biases=False, *
     expected = training_step(reference.fused_moe, **options)(*clean)
     assert_within(actual, expected, tolerance(BF16, options.get("recipe")))
     return actual, clean
+
+
+def check_decoding(backend, *, biases=False, **options):
+    """Compares plain calls with few tokens with the reference, with NaN wherever nothing is read.
+
+    Among the routings are tokens that name an expert twice, and one with no expert at all.
+    """
+    run, expect = (
+        jax.jit(functools.partial(function, **options))
+        for function in (functools.partial(jmoe.fused_moe, backend=backend), reference.fused_moe)
+    )
+    for sizes in [9, 0, 1, 0, 7, 2], [0] * 6:
+        clean = training_arguments((11, 136, 160), sizes, biases=biases)
+        actual, expected = run(*with_nan_where_unused(clean)[:3]), expect(*clean[:3])
+        assert_close(actual, expected, tolerance(BF16, options.get("recipe")).output)

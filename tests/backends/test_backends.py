@@ -12,6 +12,7 @@ from backend_suite import (
     BACKENDS,
     BF16,
     PARTIAL_BACKENDS,
+    check_decoding,
     check_training,
     training_arguments,
     training_step,
@@ -104,6 +105,13 @@ def test_biases_and_other_activations(backend, activation, recipe, weigh_inputs)
 @pytest.mark.parametrize("recipe", [rare("fp8_tensor"), "mxfp4"])
 def test_other_recipes(backend, recipe):
     check_training(backend, (24, 136, 160), [30, 0, 11], recipe=recipe)
+
+
+@pytest.mark.newest
+@each_backend
+@pytest.mark.parametrize(("recipe", "biases"), [(None, True), ("fp8_block", False)])
+def test_decoding(backend, recipe, biases):
+    check_decoding(backend, recipe=recipe, biases=biases)
 
 
 @functools.cache

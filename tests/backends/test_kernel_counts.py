@@ -30,8 +30,16 @@ HIDDEN, INPUT, WEIGHTS = PARTS = {
 }
 
 
+def kind_of(equation):
+    is_glue = re.search(
+        r"\b(top_k|quantize_weights|quantize_rows)$", str(equation.source_info.name_stack)
+    )
+    return "glue" if is_glue else equation.primitive.name
+
+
 def count_primitives(jaxpr):
-    found = collections.Counter(equation.primitive.name for equation in jaxpr.eqns)
+    """Counts a jaxpr's primitives by name, apart from the kernels that route and quantize."""
+    found = collections.Counter(map(kind_of, jaxpr.eqns))
     for equation in jaxpr.eqns:
         found += sum(map(count_primitives, jaxprs_in_params(equation.params)), type(found)())
     return found
@@ -77,7 +85,7 @@ ALL_KERNELS = [None, *FP8_RECIPES, "mxfp4", UNROUNDED_GRADIENTS]
         *cases("tpu", ["bfloat16"], [MXFP8_GRADIENTS], WEIGHTS),
         *cases("tpu", ["bfloat16"], [MXFP8_GRADIENTS, "fp8_channel"], frozen=True),
         *cases("hopper", ["bfloat16", "float16"], ALL_KERNELS),
-        *cases("hopper", ["bfloat16"], [MXFP8_GRADIENTS], WEIGHTS),
+        *cases("hopper", ["bfloat16"], [MXFP8_GRADIENTS, "mxfp8", "nvfp4", "w4a8", "w4a16"]),
         *cases("hopper", ["float32"], FP8_RECIPES),
         *cases("hopper", ["float32"], ["fp8_block"], frozen=True),
         *cases("hopper", ["float32"], ["fp8_channel"], HIDDEN, INPUT, frozen=True),

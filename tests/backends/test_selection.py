@@ -27,7 +27,7 @@ class Doubled(jmoe.GLU):
 def test_layer_lowers_to_its_kernels(backend, recipe):
     platform, kind, call, count = {
         "tpu": ("tpu", "TPU v6 lite", "tpu_custom_call", 1),
-        "hopper": ("cuda", "NVIDIA H100 80GB HBM3", "mosaic_gpu", 2),
+        "hopper": ("cuda", "NVIDIA H100 80GB HBM3", "mosaic_gpu", 4),  # Two are for routing.
     }[backend]
     layer = make_layer(recipe=recipe, dtype=BF16)
     device = Mesh(jax.devices()[:1], ("d",)).abstract_mesh.abstract_device

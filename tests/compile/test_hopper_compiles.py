@@ -7,12 +7,21 @@ import dataclasses
 import itertools
 import re
 
+import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
+from helpers import rare
+from jax.sharding import Mesh
 
-from benchmarks.common.aot import compile_layer, gpus, temporary_mib
+import jmoe
+from benchmarks.common.aot import compile_layer, gpus, lower_for, temporary_mib
 from benchmarks.common.shapes import SHAPES
+from benchmarks.gpu import hlo, traffic
+from benchmarks.gpu.case import Case
 from benchmarks.parallel import deepseek_v3
+from jmoe.backends import registry
+from jmoe.pallas_kernels.tuning import EVERY_KERNEL, Choices
 from jmoe.quant import FP8_BLOCK, MXFP8, Recipe
 from jmoe.routing import TopK
 
@@ -20,16 +29,15 @@ pytestmark = pytest.mark.hopper_compiler
 
 
 @pytest.fixture
-def check(tmp_path, monkeypatch):
-    """Compiles a layer with `backend="auto"`, and checks the compiler's report on each kernel."""
+def check_kernels(tmp_path, monkeypatch):
+    """Checks the compiler's report on each kernel of a program that the test has compiled."""
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
 
-    def run(config, num_tokens, instructions, *, num_gpus=1, **keywords):
-        compiled = compile_layer(gpus()[:num_gpus], config, num_tokens, **keywords)
-        calls = re.findall(r'custom_call_target="mosaic_gpu', compiled.as_text())
-        weight_gradients = 2 if config.activation == "relu2" else 3
-        copies = 3 if num_gpus > 1 else 1  # The batch's two halves, and the overflow rounds.
-        assert len(calls) == copies * (4 + weight_gradients if keywords["train"] else 2)
+    def run(compiled, num_gemms, *instructions):
+        calls = re.findall(
+            r'custom_call_target="mosaic_gpu.*?op_name="([^"]*)"', compiled.as_text()
+        )
+        assert sum(bool(hlo.EXPERT_GEMM.search(name)) for name in calls) == num_gemms
         reports = [path.read_text() for path in tmp_path.glob("*.ptxas")]
         assert len(reports) >= 2
         for report in reports:
@@ -37,18 +45,115 @@ def check(tmp_path, monkeypatch):
             assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
             assert not re.search("warning|Performance Loss", report)
         listings = {path.name.split(".")[0]: path.read_text() for path in tmp_path.glob("*.sass*")}
-        assert set(re.findall(r"\b[HQ]GMMA", "".join(listings.values()))) == {instructions}
+        found = re.findall(r"\b(?:[HQ]GMMA|LDGSTS|MULTICAST)", "".join(listings.values()))
+        assert set(found) == set(instructions)
         for name, listing in listings.items():
-            if (
-                "USETMAXREG" in listing
-            ):  # With fewer registers to hand on, the consumers would hang.
+            # With fewer registers to hand on, the consumers would hang.
+            if "USETMAXREG" in listing:
                 assert "Used 168 registers" in (tmp_path / f"{name}.ptxas").read_text()
+
+    return run
+
+
+@pytest.fixture
+def check(check_kernels):
+    """Compiles a layer with `backend="auto"`, and checks its kernels."""
+
+    def run(config, num_tokens, instructions, *, num_gpus=1, choices=None, **keywords):
+        with registry.tuning(((EVERY_KERNEL, Choices(**choices or {})),)):
+            compiled = compile_layer(gpus()[:num_gpus], config, num_tokens, **keywords)
+        weight_gradients = 2 if config.activation == "relu2" else 3
+        copies = 3 if num_gpus > 1 else 1  # The batch's two halves, and the overflow rounds.
+        num_gemms = copies * (4 + weight_gradients if keywords["train"] else 2)
+        check_kernels(compiled, num_gemms, *instructions.split())
         return compiled
 
     return run
 
 
-# The batch sets `tile_m` to 16, 64 or 128, and each of those is compiled in both precisions. Every
+# The most launches, and the most MB outside the GEMMs, of a layer of Qwen3-30B-A3B.
+LIMITS = {
+    "decode-1-bf16": (10, 2),
+    "decode-1-fp8_block": (12, 2),
+    "decode-64-bf16": (10, 10),
+    "decode-64-fp8_block": (12, 10),
+    "forward-8192-bf16": (18, 900),
+    "forward-8192-fp8_block": (22, 780),
+    "train-8192-bf16": (36, 2200),
+    "train-8192-fp8_block": (56, 6300),
+}
+MB_WITH_GATHER = {
+    "forward-8192-bf16": 520,
+    "forward-8192-fp8_block": 580,
+    "train-8192-bf16": 1100,
+    "train-8192-fp8_block": 5400,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "gather"),
+    [
+        *((name, False) for name in LIMITS),
+        *(rare(name, True, unless=name != "train-8192-fp8_block") for name in MB_WITH_GATHER),
+    ],
+)
+def test_launches_and_traffic(check_kernels, name, gather):
+    case = Case.parse(f"qwen3-{name}")
+    compiled = traffic.compile_case(case, gather=gather)
+    instructions = ["QGMMA" if case.recipe else "HGMMA"] + ["LDGSTS"] * gather
+    check_kernels(compiled, 7 if case.is_training else 2, *instructions)
+    launches, (most_launches, most_mb) = traffic.launches_of(compiled), LIMITS[name]
+    assert len(launches) <= most_launches
+    assert traffic.megabytes_outside_gemms(launches) <= (
+        MB_WITH_GATHER[name] if gather else most_mb
+    )
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        TopK(4, score="sigmoid", num_groups=4, top_groups=2, group_score="top2"),
+        jmoe.routing.SparseMixer(2),
+        jmoe.routing.Sinkhorn(2),
+    ],
+    ids=str,
+)
+def test_routing_does_not_sort(method):
+    """Replayed ids keep `TopK` from its kernel, and a capacity ranks the assignments too."""
+    config = dataclasses.replace(SHAPES["granite"], routing=method, capacity_factor=1.25)
+    layer = nnx.eval_shape(lambda: jmoe.MoE(config, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+    x = jax.ShapeDtypeStruct((256, config.hidden_size), jnp.bfloat16)
+    ids = jax.ShapeDtypeStruct((256, method.k), jnp.int32)
+    mesh = Mesh(gpus()[:1], ("expert",))
+    text = lower_for(
+        mesh, lambda layer, x, ids: layer(x, expert_ids=ids)[0], layer, x, ids
+    ).as_text()
+    assert "mosaic_gpu" in text
+    assert not re.search(r"stablehlo\.sort|chlo\.top_k", text)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "sizes", "train"),
+    [
+        (None, (1000, 360), True),
+        ("fp8_block", (1008, 720), False),
+        rare("fp8_block", (1008, 720), True),
+        rare("mxfp4", (2880, 1440), False),
+    ],
+)
+def test_ragged_weights_are_not_copied(check, recipe, sizes, train):
+    config = dataclasses.replace(
+        SHAPES["granite"], hidden_size=sizes[0], intermediate_size=sizes[1]
+    )
+    compiled = check(
+        config, 8, "QGMMA" if recipe == "fp8_block" else "HGMMA", recipe=recipe, train=train
+    )
+    by_xla = [x for x in traffic.launches_of(compiled) if not x.name.startswith("mpmd_map")]
+    one_matrix = config.num_experts * sizes[0] * sizes[1] / 2  # In bytes, at four bits.
+    assert max(launch.written for launch in by_xla) < one_matrix * (4 if train else 0.5)
+
+
+# The batch sets `tile_m` to 64 or 128, and each of those is compiled in both precisions. Every
 # case has a kernel whose tiles, stages or epilogue no other has. `--exhaustive` adds the rest.
 COVERING = {
     ("qwen3", 1, "fp8_block"),
@@ -92,6 +197,7 @@ def variant(name, config, num_tokens, instructions, *, usual=False, train=False,
 
 
 QWEN3, GPT_OSS = SHAPES["qwen3"], SHAPES["gpt_oss"]
+PAIRS = {"multicast": True, "ping_pong": True}
 
 
 @pytest.mark.parametrize(
@@ -99,6 +205,28 @@ QWEN3, GPT_OSS = SHAPES["qwen3"], SHAPES["gpt_oss"]
     [
         variant("mxfp4", GPT_OSS, 1, "HGMMA", recipe="mxfp4", usual=True),
         variant("eight_gpus", QWEN3, 8192, "QGMMA", recipe="fp8_channel", num_gpus=8, usual=True),
+        *(
+            variant(f"{recipe}_{count}", QWEN3, count, name, recipe=recipe, usual=count == usual)
+            for recipe, name, usual in [
+                ("nvfp4", "HGMMA", 1),
+                ("w4a16", "HGMMA", 8192),
+                ("w4a8", "QGMMA", 1),
+                ("mxfp8", "HGMMA", 8192),
+            ]
+            for count in (1, 128, 8192)
+        ),
+        variant("mxfp8_training", QWEN3, 8192, "HGMMA", recipe="mxfp8", train=True),
+        variant("pairs", QWEN3, 8192, "HGMMA MULTICAST", choices=PAIRS, train=True),
+        variant("pairs_serving", QWEN3, 8192, "HGMMA MULTICAST", choices=PAIRS, usual=True),
+        variant(
+            "fp8_pairs",
+            QWEN3,
+            8192,
+            "QGMMA MULTICAST",
+            recipe="fp8_block",
+            choices=PAIRS,
+            train=True,
+        ),
         variant("mxfp8_weights", GPT_OSS, 8192, "HGMMA", recipe=Recipe(MXFP8)),
         variant("fp8_weights", QWEN3, 128, "HGMMA", recipe=Recipe(FP8_BLOCK)),
         variant("channel", QWEN3, 8192, "QGMMA", recipe="fp8_channel", train=True),
