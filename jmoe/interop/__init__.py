@@ -14,6 +14,7 @@ The folder holds::
     files/      config.json and safetensors files, in a folder or on the Hugging Face Hub
     mapping/    which stored tensor holds which array of a layer, in both directions
     export/     quantize_checkpoint and quantize_stream: quantizing a model for another program
+    lora/       save_adapter, and reading the adapters that PEFT writes
     pytorch/    from_torch, to_torch and patch_model: transformers models in memory
 """
 
@@ -22,6 +23,7 @@ from jmoe.interop.export.quantize import quantize_checkpoint, quantize_stream
 from jmoe.interop.families.builtin import BUILTIN_FAMILIES
 from jmoe.interop.family import FAMILIES, Family, Naming, register_family
 from jmoe.interop.load import load_moe, moe_layers
+from jmoe.interop.lora.save import save_adapter
 from jmoe.interop.pytorch.model import from_torch, patch_model, to_torch
 from jmoe.interop.save import save_checkpoint
 from jmoe.interop.tensors import load_tensors, moe_tensors
@@ -40,6 +42,7 @@ __all__ = [
     "quantize_checkpoint",
     "quantize_stream",
     "register_family",
+    "save_adapter",
     "save_checkpoint",
     "to_torch",
     "upcycle_checkpoint",

@@ -21,6 +21,7 @@ from jmoe.interop.files.writer import (
     save_shard,
     staged_checkpoint,
 )
+from jmoe.interop.lora.folder import warn_of_adapter
 from jmoe.interop.mapping.find import StoredLayer, all_moe_layers, candidate_prefixes
 from jmoe.interop.pytorch.arrays import AnyArray, is_torch, torch_to_numpy
 from jmoe.utils.checks import check_count
@@ -71,6 +72,8 @@ def write_checkpoint(
     original = None if source is None else Checkpoint(source, revision)
     destination = check_destination(original, out, overwrite)
     others = [] if original is None else side_files(original)
+    if original is not None:
+        warn_of_adapter(original, "which is copied; if it does not suit the new weights, delete it")
     pairs = tensors.items() if isinstance(tensors, Mapping) else tensors
     with staged_checkpoint(destination, overwrite) as folder:
         save_json(folder / CONFIG, dict(config))

@@ -1,6 +1,7 @@
 """Loads an MoE layer, or a stack of them, from a checkpoint."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from flax import nnx
@@ -8,6 +9,8 @@ from jax.typing import DTypeLike
 
 from jmoe.interop.files.checkpoint import Checkpoint
 from jmoe.interop.files.locations import Source
+from jmoe.interop.lora.attach import attach
+from jmoe.interop.lora.folder import find_adapter
 from jmoe.interop.mapping.find import StoredLayer, all_moe_layers, layer_indices
 from jmoe.interop.mapping.read import read_layer
 from jmoe.nn.layer import MoE
@@ -42,6 +45,7 @@ def load_moe(
     layer: int | Sequence[int],
     *,
     revision: str | None = None,
+    adapter: Source | Literal[False] | None = None,
     recipe: RecipeLike = None,
     backend: str = "auto",
     parallel: ExpertParallel | None = None,
@@ -60,6 +64,8 @@ def load_moe(
       layer: The layer's index, one of `moe_layers(source)`. A list of indices gives a stack for
         `nnx.scan`, in which every array has a leading axis of layers.
       revision: For a model id, the branch, tag or commit.
+      adapter: The folder or model id of a PEFT adapter, whose LoRA factors the layer gets. `None`
+        takes one that lies beside the weights, as transformers does, and `False` takes none.
       recipe: The quantization recipe, as in `MoE`. Without one, activations are not quantized even
         if the weights are. Static activation scales in the checkpoint are loaded if the recipe can
         use them.
@@ -89,9 +95,11 @@ def load_moe(
     checkpoint, indices = Checkpoint(source, revision), layer_indices(layer)
     stored = {index: StoredLayer(checkpoint, index) for index in indices}
     rngs = nnx.Rngs(0) if rngs is None else rngs  # The layers of a stack fork one stream.
+    peft = find_adapter(checkpoint, adapter)
 
     def load(index: int) -> MoE:
-        return read_layer(
+        factors = peft.of_layer(stored[index]) if peft else None  # Checked before any weight.
+        loaded = read_layer(
             stored[index],
             recipe=recipe,
             backend=backend,
@@ -101,5 +109,8 @@ def load_moe(
             dequantize=dequantize,
             rngs=rngs,
         )
+        if factors is not None:
+            attach(loaded, factors, param_dtype)
+        return loaded
 
     return stack_layers(load, indices) if np.ndim(layer) else load(indices[0])

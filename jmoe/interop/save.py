@@ -7,6 +7,7 @@ import numpy as np
 from jmoe.interop.files.checkpoint import Checkpoint
 from jmoe.interop.files.locations import Source
 from jmoe.interop.files.writer import check_destination, write_atomically
+from jmoe.interop.lora.attach import under_source_adapter
 from jmoe.interop.mapping.find import StoredLayer
 from jmoe.interop.mapping.write import changed_tensors, check_layer
 from jmoe.nn.layer import MoE
@@ -30,7 +31,8 @@ def save_checkpoint(
       source: The checkpoint to copy: a folder, or a Hugging Face model id. It is never written to.
       out: The folder to write.
       layers: The layers to save, by their index in the model. Each must have the config that
-        `load_moe` gives for that index, apart from `capacity_factor` and `input_jitter`.
+        `load_moe` gives for that index, apart from `capacity_factor` and `input_jitter`. A LoRA
+        adapter is refused, unless it is the one beside the source's weights, which is copied.
       revision: For a model id, the branch, tag or commit.
       overwrite: Whether to replace a checkpoint that is already at `out`. The folder's other
         files stay.
@@ -53,6 +55,7 @@ def save_checkpoint(
     pending = {index: StoredLayer(checkpoint, index) for index in layers}
     for index, stored in pending.items():
         check_layer(stored, layers[index])
+    layers = under_source_adapter(checkpoint, pending, layers)
 
     shards = checkpoint.shards()
     changed: dict[str, np.ndarray] = {}

@@ -15,6 +15,7 @@ from jmoe.interop.family import family_of
 from jmoe.interop.files.checkpoint import Checkpoint
 from jmoe.interop.files.hf_config import HFConfig, as_hf_config
 from jmoe.interop.files.locations import Source
+from jmoe.interop.lora.folder import warn_of_adapter
 from jmoe.interop.mapping.find import all_moe_layers, candidate_prefixes, layer_indices
 from jmoe.interop.mapping.publish import published_tensors
 from jmoe.interop.mapping.slices import array_shapes
@@ -50,6 +51,7 @@ def load_tensors(
       (15, (64, 64))
     """
     checkpoint = Checkpoint(source, revision)
+    warn_of_adapter(checkpoint, "which these tensors do not include; only load_moe applies it")
     layers = all_moe_layers(checkpoint) if skip_moe else []
     skipped = tuple({prefix for i in layers for prefix, _ in candidate_prefixes(checkpoint, i)})
     return _StoredTensors(checkpoint, [n for n in checkpoint.names if not n.startswith(skipped)])

@@ -59,6 +59,14 @@ def write_adapter(experts: Experts, adapter: dict[str, Any]) -> None:
         setattr(experts, name, float(adapter.get(name, 1)))
 
 
+def remove_adapter(layer: MoE) -> None:
+    """Leaves a layer with the attributes that it had before it got an adapter."""
+    for part in layer._parts():
+        for name in (*LORA_FACTORS, *LORA_SCALES):
+            if hasattr(part, name):
+                delattr(part, name)
+
+
 def has_adapter(layer: MoE) -> bool:
     """Returns whether a layer holds an adapter, even one that is switched off."""
     return any(hasattr(part, LORA_SCALES[0]) for part in layer._parts())
@@ -157,9 +165,7 @@ def merge(layer: MoE) -> None:
     layer._drop_codes()
     for part, weights in zip(layer._parts(), merged, strict=True):
         write_weights(part, weights)
-        for name in (*LORA_FACTORS, *LORA_SCALES):
-            if hasattr(part, name):
-                delattr(part, name)
+    remove_adapter(layer)
 
 
 def _sum(w: MaybeQuantized, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:

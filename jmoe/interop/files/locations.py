@@ -47,10 +47,10 @@ class HubModel(Folder):
       revision: The commit that config.json came from. A branch may move between two downloads.
     """
 
-    def __init__(self, model_id: str, revision: str | None) -> None:
+    def __init__(self, model_id: str, revision: str | None, config_file: str = CONFIG) -> None:
         self._model_id, self.revision = model_id, revision
-        if (config := self.find(CONFIG)) is None:
-            raise missing_file_error(model_id, CONFIG)
+        if (config := self.find(config_file)) is None:
+            raise missing_file_error(model_id, config_file)
         self.folder = config.parent
         if _COMMIT.fullmatch(self.folder.name):
             self.revision = self.folder.name
@@ -95,17 +95,20 @@ class HubModel(Folder):
         )
 
 
-def locate(source: Source, revision: str | None) -> Folder:
-    """Returns the folder that `source` names or, if there is none, the model of that id."""
+def locate(source: Source, revision: str | None, config_file: str = CONFIG) -> Folder:
+    """Returns the folder that `source` names or, if there is none, the model of that id.
+
+    `config_file` is the one file that it is sure to have.
+    """
     path, name = expand_home(source), os.fspath(source)
     if os.path.isdir(path):
         return Folder(path)
     if os.path.isfile(path):
-        raise NotADirectoryError(f"{name} is a file; pass the folder with config.json")
+        raise NotADirectoryError(f"{name} is a file; pass the folder with {config_file}")
     if isinstance(source, str) and _MODEL_ID.fullmatch(source):
-        return HubModel(source, revision)
+        return HubModel(source, revision, config_file)
     raise FileNotFoundError(
-        f"there is no folder {name!r}; pass one with config.json, or a model id"
+        f"there is no folder {name!r}; pass one with {config_file}, or a model id"
     )
 
 
@@ -122,6 +125,11 @@ def expand_home(path: Source) -> Path:
 
 def missing_file_error(source: str, file: str) -> FileNotFoundError:
     """Returns the error for a model that lacks a file which it needs."""
+    if file.startswith("adapter_"):
+        return FileNotFoundError(
+            f"{source} has no {file}; jmoe reads the adapter that PEFT's save_pretrained writes, "
+            "and adapter=False loads none"
+        )
     return FileNotFoundError(
         f"{source} has no {file}; jmoe reads what transformers' save_pretrained writes: "
         "config.json and every safetensors shard"

@@ -97,7 +97,7 @@ def check_destination(checkpoint: Checkpoint | None, out: Source, overwrite: boo
     """
     out = Path(os.path.realpath(expand_home(out)))
     if checkpoint is not None:
-        _check_apart(checkpoint, out)
+        check_apart(checkpoint, out)
     if os.path.lexists(out) and not out.is_dir():
         raise FileExistsError(f"{out} is a file; choose a new folder")
     staging.tidy(out)
@@ -105,7 +105,8 @@ def check_destination(checkpoint: Checkpoint | None, out: Source, overwrite: boo
     return out
 
 
-def _check_apart(checkpoint: Checkpoint, out: Path) -> None:
+def check_apart(checkpoint: Checkpoint, out: Path) -> None:
+    """Requires that `out` overlaps neither the source nor a file that the source links to."""
     source = Path(os.path.realpath(checkpoint.folder))
     held = [source, *(Path(os.path.realpath(path)) for path in walk(source))]
     if out.is_relative_to(source) or any(

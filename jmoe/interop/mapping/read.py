@@ -65,7 +65,7 @@ def read_layer(
     arrays = {}
     for path, source in sources.items():
         is_parameter = isinstance(source, LazyArray) and not source.exact
-        put = functools.partial(_to_devices, path, param_dtype if is_parameter else None, parallel)
+        put = functools.partial(to_devices, path, param_dtype if is_parameter else None, parallel)
         arrays[path] = jax.tree.map(put, source)
     fill_layer(layer, arrays, nnx.Rngs(0) if rngs is None else rngs)
     if dequantize:
@@ -157,7 +157,7 @@ def _static_scales(stored: StoredLayer, recipe: Recipe) -> Arrays:
     return scales
 
 
-def _to_devices(
+def to_devices(
     path: str,
     dtype: DTypeLike | None,
     parallel: ExpertParallel | None,

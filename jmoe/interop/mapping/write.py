@@ -1,6 +1,7 @@
 """Works out how a model's tensors must change to hold the arrays of a `jmoe.MoE`."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -62,7 +63,7 @@ def changed_tensors(stored: StoredLayer, layer: MoE) -> dict[str, np.ndarray]:
     The results have the stored layout, dtype and format. The model itself is not changed.
     """
     check_layer(stored, layer)
-    arrays = jax.tree.map(_to_host, _layer_arrays(layer))
+    arrays = jax.tree.map(to_host, _layer_arrays(layer))
     updates = list(_updates(stored, arrays, as_recipe(layer.recipe)))
     changed: dict[str, np.ndarray] = {}
     for lazy, array in updates:
@@ -100,10 +101,17 @@ def _layer_arrays(layer: MoE) -> Arrays:
         if (module := getattr(layer, part)) is not None:
             named = vars(read_weights(module)).items()
             arrays |= {f"{part}.{name}": array for name, array in named if array is not None}
+    paths = (".".join(map(str, path)) for path, _ in nnx.to_flat_state(nnx.state(layer, nnx.Param)))
+    if others := [path for path in paths if path not in arrays]:
+        warnings.warn(
+            f"the model has no tensors for the layer's parameters {others}, so they are left out; "
+            "merge them into its weights, or save them apart",
+            stacklevel=2,
+        )
     return arrays
 
 
-def _to_host(array: jax.Array | np.ndarray) -> np.ndarray:
+def to_host(array: jax.Array | np.ndarray) -> np.ndarray:
     if isinstance(array, jax.Array) and not (
         array.is_fully_addressable or array.is_fully_replicated
     ):

@@ -9,9 +9,12 @@ import numpy as np
 
 from jmoe.interop.families.passed_over import warn_of_passed_over_keys
 from jmoe.interop.files.hf_config import HFConfig
+from jmoe.interop.lora.attach import attach
+from jmoe.interop.lora.factors import Lora, to_layer
 from jmoe.interop.mapping.find import StoredLayer, decoder_moe_layers
 from jmoe.interop.mapping.read import abstract_layer, read_layer
 from jmoe.interop.mapping.write import changed_tensors
+from jmoe.interop.pytorch import wrappers
 from jmoe.interop.pytorch.arrays import as_torch, torch_to_numpy
 from jmoe.nn.layer import MoE
 from jmoe.quant.recipes import RecipeLike, as_recipe
@@ -23,10 +26,12 @@ class TorchModel:
     """The parameters and buffers of a transformers model, as a `TensorSource`.
 
     Attributes:
-      state: The model's `state_dict`, whose tensors share memory with the model.
+      model: The model, without any `PeftModel` around it.
+      state: Its `state_dict` without an adapter, whose tensors share memory with the model.
     """
 
     def __init__(self, model: Any) -> None:
+        self.model = model = wrappers.base_model(model)
         self.source = type(model).__name__
         is_module = "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
         if not (is_module and hasattr(getattr(model, "config", None), "to_dict")):
@@ -36,7 +41,7 @@ class TorchModel:
             )
         self.hf_config = HFConfig(model.config.to_dict())
         self.quantization = self.hf_config.get("quantization_config") or {}
-        self.state = model.state_dict()
+        self.state = wrappers.without_wrappers(model.state_dict())
         # A tensor is read once for each expert, and should leave an accelerator only once.
         self._to_host = functools.lru_cache(maxsize=2)(torch_to_numpy)
 
@@ -49,12 +54,23 @@ class TorchModel:
             raise ValueError(f"{name!r} is on the meta device; load the model without offloading")
         return self._to_host(self.state[name])
 
+    def loras(self, stored: StoredLayer) -> list[Lora]:
+        """Returns the factors that PEFT now applies to a layer's tensors, as torch tensors."""
+        module = self.model.get_submodule(stored.prefix[:-1])
+        if not wrappers.has_wrappers(module):
+            return []
+        names = [name.removeprefix(stored.prefix) for name in sorted(stored.names)]
+        wrappers.check_all_used(module, names)
+        found = wrappers.find_tensors(module, names)[1]
+        return [lora._replace(name=stored.prefix + lora.name) for lora in found]
+
 
 def from_torch(model: Any, layer: int, **keywords: Any) -> MoE:
     """Copies one MoE layer out of a transformers model.
 
     Args:
-      model: A whole transformers model, such as a `MixtralForCausalLM`.
+      model: A whole transformers model, such as a `MixtralForCausalLM`, or a `PeftModel` around
+        one. The layer gets the LoRA adapters that are active.
       layer: The index of the decoder layer.
       **keywords: `recipe`, `backend`, `parallel`, `dtype`, `param_dtype`, `dequantize` and `rngs`,
         as in `load_moe`.
@@ -69,7 +85,15 @@ def from_torch(model: Any, layer: int, **keywords: Any) -> MoE:
       >>> layer.config.num_experts
       8
     """
-    return read_layer(StoredLayer(TorchModel(model), layer), **keywords)
+    tensors = TorchModel(model)
+    stored = StoredLayer(tensors, layer)
+    loras = [
+        lora._replace(a=torch_to_numpy(lora.a), b=torch_to_numpy(lora.b))
+        for lora in tensors.loras(stored)
+    ]
+    adapter, moe = to_layer(stored.slices, loras, np), read_layer(stored, **keywords)
+    attach(moe, adapter, keywords.get("param_dtype"))
+    return moe
 
 
 def to_torch(moe: MoE, model: Any, layer: int) -> None:
@@ -93,8 +117,14 @@ def to_torch(moe: MoE, model: Any, layer: int) -> None:
       tensor(False)
     """
     tensors = TorchModel(model)
-    variables = model.state_dict(keep_vars=True)
-    for name, array in changed_tensors(StoredLayer(tensors, layer), moe).items():
+    stored = StoredLayer(tensors, layer)
+    if wrappers.has_wrappers(tensors.model.get_submodule(stored.prefix[:-1])):
+        raise ValueError(
+            f"layer {layer} of {tensors.source} has a PEFT adapter, which would act on top of the "
+            "new weights; call the model's merge_and_unload() or unload() first"
+        )
+    variables = wrappers.without_wrappers(tensors.model.state_dict(keep_vars=True))
+    for name, array in changed_tensors(stored, moe).items():
         tensor, values = variables[name], as_torch(array, "cpu")
         if values.dtype != tensor.dtype:  # It was widened, because its values must stay exact.
             tensor.data, tensor.grad = values.to(tensor.device), None
@@ -107,9 +137,11 @@ def patch_model(model: Model, *, recipe: RecipeLike = None, backend: str = "auto
 
     The parameters stay in PyTorch and share their memory with JAX on each call, so gradients,
     optimizers and `save_pretrained` work as before. Call it again to change the recipe or backend.
+    PEFT's LoRA adapters take effect whether they are added before or after.
 
     Args:
-      model: A whole transformers model with float weights. It is changed in place.
+      model: A whole transformers model with float weights, or a `PeftModel` around one. It is
+        changed in place.
       recipe: The quantization recipe, as in `MoE`.
       backend: The backend that runs the experts, as in `MoE`.
 
@@ -137,7 +169,9 @@ def patch_model(model: Model, *, recipe: RecipeLike = None, backend: str = "auto
             raise ValueError(
                 f"{stored.prefix[:-1]!r} holds codes; load the model dequantized, and pass recipe="
             )
+        module = tensors.model.get_submodule(stored.prefix[:-1])
+        wrappers.check_all_used(module, (n.removeprefix(stored.prefix) for n in stored.names))
     for stored in layers:
         warn_of_passed_over_keys(tensors.source, tensors.hf_config, stored.config)
-        patch_layer(model, stored, as_recipe(recipe), backend)
+        patch_layer(tensors.model, stored, as_recipe(recipe), backend)
     return model

@@ -7,7 +7,6 @@ so renaming one of them needs an entry in `jmoe/utils/moved.py`.
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any, TypedDict
 
@@ -19,10 +18,13 @@ from flax import nnx
 
 from jmoe.config import MoEConfig
 from jmoe.interop.family import family_of
+from jmoe.interop.lora.factors import Lora, to_layer
 from jmoe.interop.mapping.find import StoredLayer
 from jmoe.interop.mapping.read import abstract_layer, fill_layer
 from jmoe.interop.mapping.slices import TensorSlice, make_slice
+from jmoe.interop.pytorch import wrappers
 from jmoe.interop.pytorch.arrays import as_jit_argument, as_torch
+from jmoe.nn.lora import write_adapter
 from jmoe.quant.operands import View
 from jmoe.quant.recipes import Recipe
 from jmoe.routing import Hash
@@ -38,6 +40,7 @@ class _Program:
     Attributes:
       slices: Pairs of a path in the layer's state and the place of that array among the module's
         parameters. The names are relative to the module.
+      loras: PEFT's adapters that are active in this call, with `None` for their factors.
     """
 
     config: MoEConfig
@@ -45,6 +48,7 @@ class _Program:
     recipe: Recipe
     backend: str
     training: bool
+    loras: tuple[Lora, ...] = ()
 
     @functools.cached_property
     def parameter_names(self) -> list[str]:
@@ -56,6 +60,15 @@ class _Program:
         """The shared program with these fields, for evaluation (False) and for training (True)."""
         fields = self.config, self.slices, self.recipe, self.backend
         return {training: _shared_program(*fields, training) for training in (False, True)}
+
+    def for_call(self, training: bool, loras: list[Lora]) -> "_Program":
+        """Returns the shared program for a mode and the adapters that are active."""
+        if not loras:
+            return self.by_training[training]
+        static = tuple(lora._replace(a=None, b=None) for lora in loras)
+        return _shared_program(
+            self.config, self.slices, self.recipe, self.backend, training, static
+        )
 
     def __getstate__(self) -> dict[str, object]:  # Leaves out the cached properties.
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -85,7 +98,7 @@ def patch_layer(model: torch.nn.Module, stored: StoredLayer, recipe: Recipe, bac
     # transformers collects the logits for its balance loss with a hook on the router, so the
     # router must still be called. Its new `forward` computes only the logits.
     router_name, _, _ = slices["router.weight"].name.partition(".")
-    router = getattr(module, router_name)
+    router = wrappers.unwrapped(getattr(module, router_name))
     names = [slices[path].name for path in ("router.weight", "router.bias") if path in slices]
     router.forward = functools.partial(_router_logits, module, names)
     returns_pair = family_of(stored.tensors.hf_config).returns_pair
@@ -94,7 +107,9 @@ def patch_layer(model: torch.nn.Module, stored: StoredLayer, recipe: Recipe, bac
 
 def _router_logits(module: torch.nn.Module, names: list[str], x: torch.Tensor) -> torch.Tensor:
     """Returns the logits `[T, E]`. `names` locates the router's weight and bias in `module`."""
-    weight, *bias = (operator.attrgetter(name)(module) for name in names)
+    (weight, *bias), loras = wrappers.find_tensors(module, names)
+    for lora in loras:
+        weight = weight + (lora.scale * lora.b @ lora.a).to(weight.dtype)
     return torch.nn.functional.linear(x.to(weight.dtype), weight, *bias)
 
 
@@ -107,7 +122,9 @@ def _forward(
     input_ids: torch.Tensor | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     """Stands in for the module's `forward`, which maps `hidden_states [..., H]` to `[..., H]`."""
-    program = program.by_training[module.training]
+    wrappers.check_all_used(module, program.parameter_names)  # It may have gained an adapter.
+    tensors, loras = wrappers.find_tensors(module, program.parameter_names)
+    program = program.for_call(module.training, loras)
     x = hidden_states.reshape(-1, hidden_states.shape[-1])
     logits, count = router(x), len(x)
     # Pad the tokens to a power of two, so that prompts of every length share a few compilations.
@@ -124,7 +141,8 @@ def _forward(
         program,
         extras,
         torch.nn.functional.pad(x, (0, 0, 0, padding)),
-        *(operator.attrgetter(name)(module) for name in program.parameter_names),
+        *tensors,
+        *(factor for lora in loras for factor in (lora.a, lora.b)),
     )
     y = y[:count].reshape(hidden_states.shape)
     return (y, logits) if returns_pair else y
@@ -177,14 +195,22 @@ def _output(
       program: The static part of the call.
       select: Takes one of the layer's arrays out of a parameter.
       extras: The arguments that get no gradient.
-      arrays: The padded `x [T, H]`, and then the parameters in `program.parameter_names`.
+      arrays: The padded `x [T, H]`, the parameters in `program.parameter_names`, and then A and B
+        of each of `program.loras`.
     """
-    x, tensors = arrays[0], dict(zip(program.parameter_names, arrays[1:], strict=True))
+    x, rest = arrays[0], iter(arrays[1:])
+    tensors = {name: next(rest) for name in program.parameter_names}
+    loras = [lora._replace(a=next(rest), b=next(rest)) for lora in program.loras]
+    adapter = to_layer(dict(program.slices), loras, jnp)
     layer = abstract_layer(
         program.config, recipe=program.recipe, backend=program.backend, dtype=x.dtype
     )
     weights = {path: select(where, tensors[where.name]) for path, where in program.slices}
+    for path, change in adapter.changes.items():
+        weights[path] = (weights[path] + change).astype(weights[path].dtype)
     fill_layer(layer, weights, nnx.Rngs(jax.random.key(extras.get("seed", 0))))
+    for part, fields in adapter.parts.items():
+        write_adapter(getattr(layer, part), fields)
     layer.set_view(deterministic=not program.training)
     mask = jnp.arange(len(x)) < extras["count"]
     token_ids = jnp.asarray(extras["token_ids"]) if "token_ids" in extras else None
