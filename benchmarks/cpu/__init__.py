@@ -5,7 +5,8 @@ case, such as 512 tokens under even routing, in which all contenders take turns.
 
 layer.py        the script that times jmoe beside its peers and the machine's limits
 scaling.py      the script that shows how time and memory grow with the number of tokens
-arguments.py    the command-line arguments of both scripts
+lora.py         the script that times a LoRA step beside the frozen layer and PEFT
+arguments.py    the command-line arguments of the first two scripts
 workload.py     the weights and tokens that every contender gets
 contenders.py   the contenders' protocol, and the contenders that run in JAX
 peers.py        the contenders that run in other processes: torch_peer.py and ggml_peer.cc
