@@ -55,7 +55,7 @@ class GemmCall(NamedTuple):
     """
 
     gemm: Gemm
-    operands: Operands
+    operands: Operands[Array]
     result_tree: PyTreeDef
 
 

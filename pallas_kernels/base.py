@@ -109,7 +109,7 @@ class Term(NamedTuple, Generic[Leaf]):
     weights: list[Matrix[Leaf]]
 
 
-class Operands(NamedTuple):
+class Operands(NamedTuple, Generic[Leaf]):
     """The arrays of a GEMM kernel.
 
     The kernel computes one accumulator for each of a term's weights. Accumulator j is the sum over
@@ -125,11 +125,11 @@ class Operands(NamedTuple):
       per_expert: Further inputs of the epilogue, each `[E, N]`.
     """
 
-    schedule: TileSchedule[Array]
-    tokens: Array | None
-    terms: list[Term[Array]]
-    per_row: Arrays
-    per_expert: Arrays
+    schedule: TileSchedule[Leaf]
+    tokens: Leaf | None
+    terms: list[Term[Leaf]]
+    per_row: list[Leaf]
+    per_expert: list[Leaf]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -280,7 +280,7 @@ def power_of_two(count: int) -> int:
 
 
 GemmPair = tuple[Gemm, Gemm]
-OperandsPair = tuple[Operands, Operands]
+OperandsPair = tuple[Operands[Array], Operands[Array]]
 
 
 class FusedMlp(NamedTuple):
@@ -308,7 +308,7 @@ class Architecture:
       glue: The kernels for the work around the GEMMs, if the architecture has them.
     """
 
-    gemm: Callable[[Gemm, Operands, Target], list[Result]]
+    gemm: Callable[[Gemm, Operands[Array], Target], list[Result]]
     wgrad: Callable[[np.dtype, WgradOperands, Target], Array]
     interpreter: Callable[[Interpreter], PallasInterpreter]
     fused_mlp: FusedMlp | None = None

@@ -63,7 +63,7 @@ def failure(name: str, backend: Backend, spec: ExpertsSpec) -> str | None:
 def top_k_failure(
     kernel: TopKKernel, method: TopK, num_tokens: int, num_experts: int, device: AbstractDevice
 ) -> str | None:
-    """Returns, as `failure` does, why a kernel is not to be trusted in place of a routing method."""
+    """Returns, as `failure` does, why a kernel must not stand in for a routing method."""
     shape = 256 if num_tokens > 64 else 64, num_experts
     errors = functools.partial(_routing_errors, kernel, method, shape)
     key = kernel, method, shape

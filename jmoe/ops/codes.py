@@ -1,6 +1,7 @@
 """Quantizing float weights once for several calls, as `jmoe.keep_codes` does."""
 
 import dataclasses
+from typing import Any
 
 import jax
 from jax import lax
@@ -8,6 +9,7 @@ from jax import lax
 from jmoe.backends.grouped.quantizer import dgrad_weight_format
 from jmoe.ops.plan import Options, plan_for_tokens
 from jmoe.quant.array import QuantizedArray
+from jmoe.quant.operands import format_of
 from jmoe.quant.recipes import Recipe
 from jmoe.weights import ExpertWeights, WeightCodes, matrices, quantize_weights
 
@@ -31,7 +33,7 @@ def for_calls(options: Options, weights: ExpertWeights, k: int) -> WeightCodes |
         found = matrices(quantize_weights(lax.stop_gradient(floats), recipe))
         return {name: q for name, q in found.items() if isinstance(q, QuantizedArray)}
 
-    frozen = {name: None for name, w in matrices(weights).items() if isinstance(w, QuantizedArray)}
+    frozen: dict[str, Any] = {n: None for n, w in matrices(weights).items() if format_of(w)}
     floats = dataclasses.replace(weights, **frozen)
     forward, dgrad_format = quantized(options.recipe), dgrad_weight_format(options.recipe)
     dgrad = forward if dgrad_format == format else quantized(Recipe(dgrad_format))

@@ -171,7 +171,7 @@ def _choose(
     logits: jax.Array,
     usable: jax.Array,
 ) -> tuple[jax.Array, Routing, jax.Array]:
-    """Returns finite logits, their routing, and `usable` without the tokens whose logits are NaN."""
+    """Returns finite logits, their routing, and `usable` less the tokens with a NaN logit."""
     method, bias, recorded = config.routing, parameters.selection_bias, batch.expert_ids
     kernel = (
         options

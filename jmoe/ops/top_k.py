@@ -63,7 +63,7 @@ def choose(
 
 
 def with_gradient(method: TopK, logits: jax.Array, ids: jax.Array, weights: jax.Array) -> Routing:
-    """Makes a `Routing` of what `choose` returned, which is differentiable in the finite `logits`."""
+    """Makes a `Routing` of what `choose` returned, differentiable in the finite `logits`."""
     log_scores = method._for_kernel(logits, None)[1].log_scores
     return Routing(
         ids,

@@ -40,7 +40,7 @@ def top_k_by_counting(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
 def count_earlier(ids: jax.Array, num_experts: int) -> tuple[jax.Array, jax.Array]:
     """Counts each expert's entries in `ids [n]`, and for each entry the earlier ones of its expert.
 
-    An entry is compared with those of its own chunk, and the chunks before it are counted by expert.
+    An entry is compared with those of its own chunk, and earlier chunks are counted by expert.
     The chunks' size balances those two costs. For an id that names no expert, the count is unused.
     """
     size = 2 ** round((len(ids) * num_experts).bit_length() / 3)

@@ -76,7 +76,7 @@ class KernelConfig:
     """
 
     gemm: Gemm
-    inputs: Operands
+    inputs: Operands[Array]
     mode: Mode
     choices: Choices
     tile_n: int
@@ -222,9 +222,16 @@ class KernelConfig:
 
     def _stage(self) -> list[Buffer]:
         """Returns the buffers of one stage: the lhs, and the weights side by side along N."""
-        lhs, weight = self.inputs.terms[0].lhs.values, self.weight.values
-        if self.inputs.tokens is not None and self.gemm.dense_tokens is None:
-            lhs = ShapeDtypeStruct((len(self.inputs.tokens), lhs.shape[1]), lhs.dtype)
+        values, tokens, weight = (
+            self.inputs.terms[0].lhs.values,
+            self.inputs.tokens,
+            self.weight.values,
+        )
+        is_gathered = tokens is not None and self.gemm.dense_tokens is None
+        num_rows = len(self.inputs.schedule.tile_experts) * self.gemm.tile_m
+        lhs = ShapeDtypeStruct(
+            (num_rows if is_gathered else len(values), values.shape[1]), values.dtype
+        )
         rows = self.gemm.tile_m, self.tile_k
         stored_k = self.tile_k // (2 if weight.dtype == jnp.uint8 else 1)
         shape = self.num_accumulators * self.tile_n, stored_k
@@ -234,7 +241,9 @@ class KernelConfig:
         ]
 
 
-def configure(gemm: Gemm, inputs: Operands, mode: Mode, target: Target) -> tuple[str, KernelConfig]:
+def configure(
+    gemm: Gemm, inputs: Operands[Array], mode: Mode, target: Target
+) -> tuple[str, KernelConfig]:
     """Returns the kernel's name, and its config with those of its choices that fit."""
     plain = KernelConfig(gemm, inputs, mode, Choices(), GRANULE)
     m_tiles = target.nominal_tiles(inputs.schedule)

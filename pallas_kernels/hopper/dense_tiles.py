@@ -52,8 +52,8 @@ def run(
             column[own] = jnp.where(is_occupied, load_vector(table.at[expert], 0), idle)
 
         @pl.when(tile == 0)
-        def _() -> None:
-            schedule.first_tiles[0] = num_occupied
+        def _count() -> None:  # Too few tiles must not lead a GEMM out of its buffers.
+            schedule.first_tiles[0] = jnp.minimum(num_occupied, num_tiles)
 
     schedule = TileSchedule(*(ShapeDtypeStruct((n,), jnp.int32) for n in (num_tiles, 1)))
     rows = DenseRows(*(ShapeDtypeStruct((num_tiles * WGMMA_M,), x.dtype) for x in tables))

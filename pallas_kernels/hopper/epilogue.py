@@ -1,4 +1,4 @@
-"""A consumer's work after the mainloop: applying the epilogue to a tile, and storing its results."""
+"""A consumer's work after the mainloop: a tile's epilogue, and storing the results."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -55,7 +55,7 @@ class Epilogue:
     """
 
     config: KernelConfig
-    inputs: Operands
+    inputs: Operands[Ref]
     outputs: list[OutputArrays[Ref]]
     scratch: Scratch[Shared]
     tiles_full: Ref | None

@@ -69,7 +69,7 @@ def wait(later_steps: int, is_interpreted: bool) -> None:
 
 
 def _addresses(rows: Rows) -> list[tuple[Array, Array]]:
-    """Returns, for each slab, where its pieces `[rows, 8]` come from and go to, counted in pieces."""
+    """Returns, for each slab, where its pieces `[rows, 8]` come from and go to, in pieces."""
     per_piece = PIECE_BYTES // rows.source.dtype.itemsize
     num_tokens, source_pieces = rows.source.shape[0], rows.source.shape[1] // per_piece
     num_rows, num_slabs = rows.destination.shape[0], rows.destination.shape[1] // per_piece // 8

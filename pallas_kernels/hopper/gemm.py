@@ -50,7 +50,7 @@ from jmoe.pallas_kernels.hopper.ring import Copy, Loads, Ring
 from jmoe.pallas_kernels.hopper.tiles import WGMMA_M
 
 
-def run(gemm: Gemm, operands: Operands, target: Target) -> list[Result]:
+def run(gemm: Gemm, operands: Operands[Array], target: Target) -> list[Result]:
     """Runs a GEMM, and returns one result for each of `gemm.outputs`."""
     mode = mode_of(operands)
     gemm, inputs = prepare(gemm, operands)
@@ -76,7 +76,7 @@ def run(gemm: Gemm, operands: Operands, target: Target) -> list[Result]:
     return [_result(config, *pair) for pair in zip(gemm.outputs, results, strict=True)]
 
 
-def _gathered(gemm: Gemm, inputs: Operands) -> Operands:
+def _gathered(gemm: Gemm, inputs: Operands[Array]) -> Operands[Array]:
     """Lets XLA gather each row's token. Dense tiles all read the tokens as they lie."""
     tokens = inputs.tokens if gemm.dense_tokens is None else None
     terms = [
@@ -103,12 +103,12 @@ class _Program:
 
     Attributes:
       config: The sizes.
-      inputs: The inputs, each a `Ref` to global memory.
+      inputs: The inputs, in global memory.
       epilogue: What follows the mainloop.
     """
 
     config: KernelConfig
-    inputs: Operands
+    inputs: Operands[Ref]
     epilogue: Epilogue
 
     def num_tiles(self) -> tuple[Array | int, int]:

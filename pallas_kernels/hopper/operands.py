@@ -23,13 +23,13 @@ from jmoe.pallas_kernels.hopper.tiles import GRANULE, pad, pad_for_tma
 Mode = Literal["floats", "fp8", "dequantize"]
 
 
-def mode_of(operands: Operands) -> Mode:
+def mode_of(operands: Operands[Array]) -> Mode:
     """Returns the kernel's mode for these operands, as they were before `prepare`."""
     lhs, (weight, *_) = operands.terms[0]
     return "fp8" if lhs.scales is not None else "floats" if weight.scales is None else "dequantize"
 
 
-def prepare(gemm: Gemm, operands: Operands) -> tuple[Gemm, Operands]:
+def prepare(gemm: Gemm, operands: Operands[Array]) -> tuple[Gemm, Operands[Array]]:
     """Moves the scales that span K to the epilogue, and pads what the kernel cannot read as it is.
 
     The kernel loads vectors along N without checking their bounds, so those are padded to whole
@@ -48,7 +48,7 @@ def prepare(gemm: Gemm, operands: Operands) -> tuple[Gemm, Operands]:
     return gemm, Operands(schedule, operands.tokens, terms, per_row, per_expert)
 
 
-def _scales_span_k(operands: Operands) -> bool:
+def _scales_span_k(operands: Operands[Array]) -> bool:
     """Returns whether there are scales, and each is constant over the whole sum.
 
     That is never so with several terms, since each term has scales of its own.
@@ -58,7 +58,7 @@ def _scales_span_k(operands: Operands) -> bool:
     return weight.scales is not None and spans_k and not other_terms
 
 
-def _move_scales_to_epilogue(gemm: Gemm, operands: Operands) -> tuple[Gemm, Operands]:
+def _move_scales_to_epilogue(gemm: Gemm, operands: Operands[Array]) -> tuple[Gemm, Operands[Array]]:
     """Makes the scales the first inputs of the epilogue, which multiplies them in."""
     ((lhs, weights),) = operands.terms
 

@@ -9,7 +9,7 @@ values, so the tile is turned while it lies in shared memory as 16-bit floats.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -19,9 +19,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas_kernels import codes
-from jmoe.pallas_kernels.base import BLOCK, Matrix, Ref, Target
+from jmoe.pallas_kernels.base import BLOCK, Arrays, Matrix, Ref, Target
 from jmoe.pallas_kernels.glue import Orientations, Quantize, Rows
-from jmoe.pallas_kernels.hopper.launch import Shared, grid_index, launch, span
+from jmoe.pallas_kernels.hopper.launch import PyTree, Shared, Span, grid_index, launch, span
 from jmoe.pallas_kernels.hopper.mainloops import (
     broadcast_vector,
     load_vector,
@@ -41,6 +41,8 @@ from jmoe.pallas_kernels.hopper.tiles import (
 
 _E4M3 = jnp.dtype(jnp.float8_e4m3fn)
 _BANDS = range(BLOCK // WGMMA_M)
+
+_Outputs = tuple[Matrix[Ref] | None, Matrix[Ref] | None]  # As it lies, and transposed.
 
 
 class _Tile(NamedTuple):
@@ -98,33 +100,10 @@ def weights(how: Quantize, master: Array, target: Target) -> Orientations:
         values = type_for_tma((num_experts, rows, columns), _E4M3)
         return Matrix(values, ShapeDtypeStruct(scales, _scale_dtype(how)), (BLOCK, BLOCK))
 
-    def body(master: Ref, outputs: list[Matrix[Ref] | None], tile: _Tile) -> None:
-        (expert, row, column), (straight, transposed) = _grid_position(grid), outputs
-        tile.load(
-            lambda i, size: master.at[expert, span(row, BLOCK), pl.ds(column * BLOCK + i, size)]
-        )
-        # One axis at a time: Mosaic GPU finds no layout for the maximum of a whole tile.
-        largest = jnp.maximum(*(_magnitudes(tile.band(i)).max(axis=1) for i in _BANDS)).max()
-        scales, factors = _scale(
-            plgpu.layout_cast(jnp.full(WGMMA_M, largest), vector_layout(0)), how
-        )
-        factor, stores = broadcast_vector(factors, (WGMMA_M, BLOCK), 0), Stores(tile.staging)
-        scale = scales.astype(jnp.float32).max().astype(scales.dtype)
-        for i in _BANDS:
-            rounded = codes.as_e4m3(tile.band(i) * factor)
-            if straight is not None:
-                _store_band(stores, rounded, straight.values.at[expert], (row, column), i)
-            if transposed is not None:  # A code is exact in 16 bits.
-                tile.set_band(i, rounded.astype(jnp.float32))
-        for i in _BANDS if transposed is not None else ():
-            turned = tile.turned_band(i).astype(_E4M3)
-            _store_band(stores, turned, transposed.values.at[expert], (column, row), i)
-        for matrix, block in (straight, (row, column)), (transposed, (column, row)):
-            if matrix is not None and matrix.scales is not None:
-                matrix.scales[expert, *block] = scale
-        plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the stores that read it.
+    def body(master: Ref, outputs: _Outputs, tile: _Tile) -> None:
+        _quantize_block(how, master, outputs, tile, _grid_position(grid))
 
-    types = [output(n, k) if how.straight else None, output(k, n) if how.transposed else None]
+    types = output(n, k) if how.straight else None, output(k, n) if how.transposed else None
     master = pad_for_tma(master)
     scratch = _tile_type(master, types, jnp.dtype(jnp.bfloat16) if how.transposed else None)
     name, grid_size = "jmoe_quantize_weights", math.prod(grid)
@@ -149,21 +128,17 @@ def rows(how: Quantize, dtype: np.dtype, inputs: Rows, target: Target) -> Orient
     m, n = matrix.values.shape
     grid, scale_dtype = (m // BLOCK, math.ceil(n / BLOCK)), _scale_dtype(how)
 
-    def body(
-        inputs: tuple[Matrix[Ref], Ref], outputs: list[Matrix[Ref] | None], tile: _Tile
-    ) -> None:
+    def body(inputs: tuple[Matrix[Ref], Ref], outputs: _Outputs, tile: _Tile) -> None:
         (source, first_tiles), position = inputs, _grid_position(grid)
-
-        @pl.when(position[0] < first_tiles[first_tiles.shape[0] - 1])
-        def _() -> None:
-            _quantize_tile(how, source, *outputs, tile, *position)
+        is_occupied = position[0] < first_tiles[first_tiles.shape[0] - 1]
+        pl.when(is_occupied)(lambda: _quantize_rows(how, source, outputs, tile, position))
 
     by_row = Matrix(
         type_for_tma((m, n), _E4M3), ShapeDtypeStruct((m, grid[1]), scale_dtype), (1, BLOCK)
     )
     column_scales = ShapeDtypeStruct((grid[0], grid[1] * BLOCK), scale_dtype)
     by_column = Matrix(ShapeDtypeStruct((n, m), _E4M3), column_scales, (BLOCK, 1))
-    types = [by_row if how.straight else None, by_column if how.transposed else None]
+    types = by_row if how.straight else None, by_column if how.transposed else None
     matrix = Matrix(pad_for_tma(matrix.values), matrix.scales)
     straight, transposed = launch(
         "jmoe_quantize_rows",
@@ -177,60 +152,81 @@ def rows(how: Quantize, dtype: np.dtype, inputs: Rows, target: Target) -> Orient
     return _first_columns(straight, n), transposed
 
 
-def _quantize_tile(
-    how: Quantize,
-    source: Matrix[Ref],
-    straight: Matrix[Ref] | None,
-    transposed: Matrix[Ref] | None,
-    tile: _Tile,
-    row: Array,
-    column: Array,
+def _quantize_block(
+    how: Quantize, master: Ref, outputs: _Outputs, tile: _Tile, position: Arrays
 ) -> None:
-    """Does the work of `rows` for the tile in this `row` and `column` of tiles."""
-    stores = Stores(tile.staging)
+    """Does the work of `weights` for one tile."""
+    (expert, row, column), (straight, transposed), stores = position, outputs, Stores(tile.staging)
+    tile.load(lambda i, size: master.at[expert, span(row, BLOCK), pl.ds(column * BLOCK + i, size)])
+    # One axis at a time: Mosaic GPU finds no layout for the maximum of a whole tile. And it takes
+    # the bits only of a vector, so the one scale is computed as a vector.
+    largest = jnp.maximum(*(_magnitudes(tile.band(i)).max(axis=1) for i in _BANDS)).max()
+    scales, factors = _scale(plgpu.layout_cast(jnp.full(WGMMA_M, largest), vector_layout(0)), how)
+    scale = scales.astype(jnp.float32).max().astype(scales.dtype)
+    for i in _BANDS:
+        rounded = codes.as_e4m3(tile.band(i) * broadcast_vector(factors, (WGMMA_M, BLOCK), 0))
+        if straight is not None:
+            _store_band(stores, rounded, straight.values.at[expert], (row, column), i)
+        if transposed is not None:  # A code is exact in 16 bits.
+            tile.set_band(i, rounded.astype(jnp.float32))
+    if straight is not None:
+        _scales_of(straight)[expert, row, column] = scale
+    if transposed is not None:
+        _scales_of(transposed)[expert, column, row] = scale
+        for i in _BANDS:
+            turned = tile.turned_band(i).astype(_E4M3)
+            _store_band(stores, turned, transposed.values.at[expert], (column, row), i)
+    plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the stores that read it.
 
-    def store(
-        band: Array,
-        matrix: Matrix[Ref],
-        at: tuple[Array, Array],
-        i: int,
-        scales_at: tuple[object, object],
-    ) -> None:
-        assert matrix.scales is not None
+
+def _quantize_rows(
+    how: Quantize, source: Matrix[Ref], outputs: _Outputs, tile: _Tile, position: Arrays
+) -> None:
+    """Does the work of `rows` for one tile."""
+    (row, column), (straight, transposed), stores = position, outputs, Stores(tile.staging)
+
+    def quantize(band: Array) -> tuple[Array, Array]:
         scales, factors = _scale(_magnitudes(band).max(axis=1), how)
-        matrix.scales[scales_at] = scales
-        rounded = codes.as_e4m3(band * broadcast_vector(factors, band.shape, 0))
-        _store_band(stores, rounded, matrix.values, at, i)
+        return codes.as_e4m3(band * broadcast_vector(factors, band.shape, 0)), scales
 
     tile.load(lambda i, size: source.values.at[span(row, BLOCK), pl.ds(column * BLOCK + i, size)])
     for i in _BANDS:
-        own_rows = pl.ds(row * BLOCK + i * WGMMA_M, WGMMA_M)
         if source.scales is not None:
             assert tile.floats is not None
-            scales = codes.read_scale(load_vector(source.scales.at[own_rows, column], 0))
+            scales = codes.read_scale(load_vector(source.scales.at[_band(row, i), column], 0))
             values = tile.band(i) * broadcast_vector(scales, (WGMMA_M, BLOCK), 0)
             limit = float(jnp.finfo(tile.floats.ref.dtype).max)
             tile.set_band(i, jnp.clip(values, -limit, limit))
         elif straight is not None:
-            store(tile.band(i), straight, (row, column), i, (own_rows, column))
-    for i in _BANDS if transposed is not None else ():
-        own_columns = pl.ds(column * BLOCK + i * WGMMA_M, WGMMA_M)
-        store(tile.turned_band(i), transposed, (column, row), i, (row, own_columns))
+            rounded, _scales_of(straight)[_band(row, i), column] = quantize(tile.band(i))
+            _store_band(stores, rounded, straight.values, (row, column), i)
+    if transposed is not None:
+        for i in _BANDS:
+            rounded, _scales_of(transposed)[row, _band(column, i)] = quantize(tile.turned_band(i))
+            _store_band(stores, rounded, transposed.values, (column, row), i)
     plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the stores that read it.
 
 
 def _tile_type(
-    source: Array, outputs: list[Matrix[ShapeDtypeStruct] | None], turned_dtype: np.dtype | None
-) -> tuple[object, ...]:
-    """Returns what to allocate for a `_Tile`. It is turned in `turned_dtype`, if at all."""
-    width = SLAB_BYTES // source.dtype.itemsize
-    needs_floats = turned_dtype is not None and source.dtype.itemsize != 2
-    return _Tile(  # type: ignore[arg-type]
-        buffer_for(source, BLOCK // width, BLOCK, width),
-        Buffer((BLOCK // GRANULE, BLOCK, GRANULE), turned_dtype) if needs_floats else None,
-        plgpu.Barrier(num_arrivals=BLOCK // width),
-        staging_buffers([x.values for x in outputs if x is not None], 1, BLOCK),
-    )
+    source: Array, outputs: Sequence[Matrix[ShapeDtypeStruct] | None], turned: np.dtype | None
+) -> PyTree:
+    """Returns what to allocate for a `_Tile`, which is turned in the dtype `turned`, if at all."""
+    width, floats = SLAB_BYTES // source.dtype.itemsize, None
+    if turned is not None and source.dtype.itemsize != 2:
+        floats = Buffer((BLOCK // GRANULE, BLOCK, GRANULE), turned)
+    loaded = buffer_for(source, BLOCK // width, BLOCK, width)
+    staging = staging_buffers([x.values for x in outputs if x is not None], 1, BLOCK)
+    return _Tile._make((loaded, floats, plgpu.Barrier(num_arrivals=BLOCK // width), staging))
+
+
+def _band(tile_index: Array, i: int) -> Span:
+    """Returns the range of the `i`-th band of a tile, along the rows or the columns."""
+    return pl.ds(tile_index * BLOCK + i * WGMMA_M, WGMMA_M)
+
+
+def _scales_of(matrix: Matrix[Ref]) -> Ref:
+    assert matrix.scales is not None
+    return matrix.scales
 
 
 def _grid_position(grid: tuple[int, ...]) -> list[Array]:
@@ -243,8 +239,7 @@ def _grid_position(grid: tuple[int, ...]) -> list[Array]:
 def _store_band(
     stores: Stores, band: Array, matrix: Ref, tile: tuple[Array, Array], i: int
 ) -> None:
-    own_rows = pl.ds(tile[0] * BLOCK + i * WGMMA_M, WGMMA_M)
-    stores.store([band], lambda *_: matrix.at[own_rows, span(tile[1], BLOCK)])
+    stores.store([band], lambda *_: matrix.at[_band(tile[0], i), span(tile[1], BLOCK)])
 
 
 def _magnitudes(x: Array) -> Array:

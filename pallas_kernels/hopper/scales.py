@@ -1,7 +1,7 @@
 """Loading the scales of one step of a GEMM from global memory, where they lie as they are stored.
 
 An index past the last block reads the last one. So a scale that spans an axis serves all of it, and
-past an edge, where the codes are zeros, the scale is one of the same expert's.
+no step reads the scale of another expert, which may be NaN.
 """
 
 import jax.numpy as jnp

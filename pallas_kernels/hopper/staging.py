@@ -12,6 +12,7 @@ stores of a tile are unrolled, so n is counted while the kernel is traced.
 """
 
 import collections
+import dataclasses
 from collections.abc import Callable, Sequence
 
 from jax import Array, ShapeDtypeStruct
@@ -38,12 +39,16 @@ def staging_buffers(
       columns: The most columns of one store.
     """
     count = 2 if len({x.dtype for x in outputs}) == 1 else 1
-    buffers = [
-        buffer_for(x, num_consumers, count, WGMMA_M, min(columns, SLAB_BYTES // x.dtype.itemsize))
-        for x in outputs
-    ]
-    # A ragged buffer serves any output, so it comes last and is the one that is kept.
-    return {x.dtype.name: x for x in sorted(buffers, key=lambda x: x.is_ragged)}
+    buffers: dict[str, Buffer] = {}
+    for x in outputs:
+        width = min(columns, SLAB_BYTES // x.dtype.itemsize)
+        buffer = buffer_for(x, num_consumers, count, WGMMA_M, width)
+        # For an array of one column of tiles, Mosaic drops the index of that column. A store past
+        # its edge would then land on the array, and not be clipped.
+        if buffer.is_ragged or x.shape[-1] == width:
+            buffers[x.dtype.name] = dataclasses.replace(buffer, is_ragged=True)
+        buffers.setdefault(x.dtype.name, buffer)  # A ragged buffer serves any other output too.
+    return buffers
 
 
 class Stores:

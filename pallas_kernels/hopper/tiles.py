@@ -19,6 +19,7 @@ PIECE_BYTES = 16  # What a swizzle moves as a unit. TMA needs rows that are mult
 # A thread block may have 227 KiB. The rest is left to the barriers and the compiler's scratch.
 _SHARED_MEMORY = 224 * 2**10
 _ENOUGH_STAGES = 3
+_MAX_STAGES = 16  # Mosaic allows 32 barriers in a group, and each consumer may need its own.
 _H100_SMS = 132
 
 
@@ -84,7 +85,9 @@ def num_sms(target: Target) -> int:
 def num_stages(stage: list[Buffer], others: list[Buffer], choices: Choices) -> int:
     """Returns how many copies of the buffers in `stage` are to lie beside `others`."""
     free = _SHARED_MEMORY - sum(buffer.nbytes for buffer in others)
-    return min(free // sum(buffer.nbytes for buffer in stage), max(choices.max_stages, 2))
+    return min(
+        free // sum(buffer.nbytes for buffer in stage), max(choices.max_stages, 2), _MAX_STAGES
+    )
 
 
 def choose_tile_n(

@@ -40,11 +40,7 @@ def run(rule: TopK, scores: Scores[Array], target: Target) -> tuple[Array, Array
 
     def body(refs: Scores[Ref], outputs: tuple[Ref, Ref], _: None) -> None:
         own = span(grid_index(), rows)
-        ranking, log_scores, by_group = (
-            None if x is None else plgpu.load(x.at[own], layout=layout, optimized=False)
-            for x in refs
-        )
-        tiles = Scores(ranking, log_scores, by_group)
+        tiles = jax.tree.map(lambda x: plgpu.load(x.at[own], layout=layout, optimized=False), refs)
         if (limit := rule.limit) is not None:
             tiles = jax.tree.map(lambda x: jnp.clip(x, -limit, limit), tiles)
         outputs[0][own], outputs[1][own] = _choose(rule, tiles, num_experts, columns)

@@ -30,7 +30,7 @@ def vmem_bytes(tiling: Tiling, *, with_lhs: bool = True) -> int:
     """
     sizes: list[int] = []
 
-    def measure_windows(operands: Operands) -> None:
+    def measure_windows(operands: Operands[Array]) -> None:
         traced = Tiling(tiling.gemm, operands, tiling.tile_n)
         windows = traced.inputs(with_lhs=False), [traced.output(o) for o in tiling.gemm.outputs]
         sizes.extend(2 * leaf.window_bytes for leaf in jax.tree.leaves(windows))

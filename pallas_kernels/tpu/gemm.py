@@ -8,6 +8,8 @@ one. Decoding uses the same kernel with a smaller `tile_m`.
 
 from collections.abc import Sequence
 
+from jax import Array
+
 from jmoe.pallas_kernels.base import BLOCK, Gemm, Operands, OutputArrays, Ref, Result, Target
 from jmoe.pallas_kernels.tpu import steps
 from jmoe.pallas_kernels.tpu.call import launch, vmem_bytes
@@ -18,7 +20,7 @@ _MXU_COLUMNS = 256
 _MAX_TILE_N = 2048
 
 
-def run(gemm: Gemm, operands: Operands, target: Target) -> list[Result]:
+def run(gemm: Gemm, operands: Operands[Array], target: Target) -> list[Result]:
     """Runs a GEMM, and returns one result for each of `gemm.outputs`."""
     tiling = _choose_tiling(gemm, operands, target)
 
@@ -35,7 +37,7 @@ def run(gemm: Gemm, operands: Operands, target: Target) -> list[Result]:
     return [tiling.result(*pair) for pair in zip(gemm.outputs, written, strict=True)]
 
 
-def _choose_tiling(gemm: Gemm, operands: Operands, target: Target) -> Tiling:
+def _choose_tiling(gemm: Gemm, operands: Operands[Array], target: Target) -> Tiling:
     """Chooses the widest tile that fits in VMEM, since each column tile reads all rows again."""
     chip = chip_of(target)
     sizes = {chip.tile_size(gemm.n, limit) for limit in range(_MAX_TILE_N, 0, -_MXU_COLUMNS)}

@@ -78,6 +78,7 @@ def store(tiling: Tiling, output: Output, tile: Array, refs: OutputArrays[Ref]) 
     if isinstance(output, SumRows):
         refs["vectors"][...] = jnp.sum(tile, axis=1, keepdims=True).T
         return
+    assert isinstance(output, Requantize)
     values, scales = requantize(tile, output)
     refs["matrix"][...], refs["vectors"][...] = values, scales.T
 

@@ -85,7 +85,7 @@ class Tiling:
     """A GEMM with the columns of its tiles, `tile_n`, chosen."""
 
     gemm: Gemm
-    operands: Operands
+    operands: Operands[Array]
     tile_n: int
 
     @property

@@ -113,7 +113,8 @@ def check_decoding(backend, *, biases=False, **options):
         jax.jit(functools.partial(function, **options))
         for function in (functools.partial(jmoe.fused_moe, backend=backend), reference.fused_moe)
     )
+    gated = options.get("activation") != "relu2"
     for sizes in [9, 0, 1, 0, 7, 2], [0] * 6:
-        clean = training_arguments((11, 136, 160), sizes, biases=biases)
+        clean = training_arguments((11, 136, 160), sizes, biases=biases, gated=gated)
         actual, expected = run(*with_nan_where_unused(clean)[:3]), expect(*clean[:3])
         assert_close(actual, expected, tolerance(BF16, options.get("recipe")).output)

@@ -7,7 +7,7 @@ from helpers import PALLAS_BACKENDS, rare
 
 from jmoe.backends import registry
 from jmoe.pallas_kernels.tuning import EVERY_KERNEL, Choices
-from jmoe.quant import FP8_BLOCK_UE8M0, FP8_TILE, INT4, NVFP4, Format, Recipe
+from jmoe.quant import FP8_BLOCK_UE8M0, FP8_CHANNEL, FP8_TILE, INT4, NVFP4, Format, Recipe
 
 pytestmark = [*PALLAS_BACKENDS[1].marks, pytest.mark.usefixtures("interpreters")]
 
@@ -35,6 +35,20 @@ def test_training(recipe):
 )
 def test_decoding(recipe):
     check_decoding("hopper", recipe=recipe)
+
+
+@pytest.mark.parametrize("weights", [FP8_CHANNEL, rare(Format("int4", (128, 128)))], ids=str)
+def test_ungated_experts_whose_tiles_are_too_narrow_to_quantize(weights):
+    check_decoding("hopper", recipe=Recipe(weights, FP8_TILE), activation="relu2")
+
+
+def test_an_output_of_one_slab_is_stored_through_its_untiled_name():
+    """Mosaic would not clip a tiled store past its edge, which the interpreter cannot show."""
+    from jmoe.pallas_kernels.hopper.staging import staging_buffers
+
+    for columns, is_ragged in (64, True), (72, True), (128, False):
+        output = jax.ShapeDtypeStruct((128, columns), "bfloat16")
+        assert staging_buffers([output], 1, 128)["bfloat16"].is_ragged == is_ragged
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from helpers import PALLAS_BACKENDS, assert_close, make_layer, normal, rare
 import jmoe
 from jmoe.pallas_kernels.api import Kernels
 from jmoe.pallas_kernels.base import Matrix, Target, TileSchedule
-from jmoe.pallas_kernels.glue import Quantize
+from jmoe.pallas_kernels.glue import DenseRows, Quantize
 from jmoe.pallas_kernels.interpret import Interpreter
 from jmoe.quant import FP8_BLOCK, FP8_BLOCK_UE8M0, FP8_TILE, FP8_TILE_UE8M0, quantize
 from jmoe.routing import TopK
@@ -83,8 +83,24 @@ def test_a_layer_routes_and_learns_as_on_xla(method, monkeypatch):
     assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("num_tiles", [2, 5])
+def test_dense_tiles_list_the_experts_with_a_token_within_their_room(kernels, num_tiles):
+    chosen, experts = [0, 63, 64, 69], np.full((128, 64), 70, np.int32)
+    experts[chosen, [5, 0, 63, 9]] = chosen
+    schedule, rows = kernels.dense_tiles(70, num_tiles, DenseRows(experts, normal(128, 64)))
+    count = min(num_tiles, 4)
+    assert (schedule.first_tiles.tolist(), schedule.tile_experts[:count].tolist()) == (
+        [count],
+        chosen[:count],
+    )
+    np.testing.assert_array_equal(rows.experts.reshape(-1, 64), experts[[*chosen, 1][:num_tiles]])
+    np.testing.assert_array_equal(
+        rows.weights.reshape(-1, 64)[:count], normal(128, 64)[chosen[:count]]
+    )
+
+
 def awkward(*shape, dtype=BF16):
-    """Returns floats of many magnitudes, with blocks of zeros, of tiny values, of NaN and of inf."""
+    """Returns floats of many magnitudes, with blocks of zeros, tiny values, NaN and inf."""
     x = normal(*shape) * 10 ** normal(*shape[:-1], 1, seed=1)
     x[..., :128, :128], x[..., 130, 131], x[..., 3, 128:] = 0, np.nan, 1e-37
     x[..., -1, 0] = np.inf if shape[-2] > 200 else 448

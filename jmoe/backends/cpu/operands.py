@@ -9,7 +9,7 @@ import numpy as np
 
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import Format
-from jmoe.quant.operands import LazyQuantized, Operand, View
+from jmoe.quant.operands import LazyQuantized, Operand, Transposed, View
 
 # The names that cpu_kernels/ffi.cc knows.
 ELEMENTS = ("e4m3", "e5m2", "e2m1", "int4")
@@ -50,7 +50,7 @@ def describe(operand: Operand, dtype: np.dtype, rounding: Format | None = None) 
         buffers = operand.values, operand.scales, or_empty(operand.global_scale)
         attributes |= _codes(operand.format)
     else:
-        assert not isinstance(operand, View)
+        assert not isinstance(operand, View | Transposed)
         buffers = operand, or_empty(None), or_empty(None)
         attributes |= _floats(operand.dtype)
         if dtype not in (operand.dtype, jnp.float32):

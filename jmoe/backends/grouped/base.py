@@ -100,10 +100,12 @@ class GroupedGemm(abc.ABC):
 
     Attributes:
       reads_views: Whether the forward GEMMs accept a `View` as a weight. If not, they get a copy.
+      can_sort: Whether a sort is cheap on the device. If not, rows are placed by counting.
       needs_self_check: Whether `"auto"` compares the GEMMs with `xla` on the device first.
     """
 
     reads_views: ClassVar[bool] = False
+    can_sort: ClassVar[bool] = True
     needs_self_check: ClassVar[bool] = False
 
     @abc.abstractmethod
@@ -133,8 +135,14 @@ class GroupedGemm(abc.ABC):
 
     def permute(self, spec: ExpertsSpec, expert_ids: jax.Array) -> Permutation:
         """Returns the permutation of `expert_ids [T, k]` that these GEMMs need for this call."""
-        sizes = {"rows_per_expert": spec.rows_per_expert, "max_rows": spec.max_rows}
-        return permute(expert_ids, spec.num_experts, tile_m=self.tile_m(spec), **sizes)
+        return permute(
+            expert_ids,
+            spec.num_experts,
+            tile_m=self.tile_m(spec),
+            rows_per_expert=spec.rows_per_expert,
+            max_rows=spec.max_rows,
+            sort=self.can_sort,
+        )
 
     def sort(self, spec: ExpertsSpec, routing: Routing) -> SortedRouting:
         """Sorts the assignments `[T, k]` of an MLP by expert."""

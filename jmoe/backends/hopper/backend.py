@@ -10,7 +10,7 @@ import numpy as np
 from jmoe.backends.base import Backend, BackendContext, ExpertsSpec, TopKKernel
 from jmoe.backends.grouped.base import Epilogue, WgradOperand
 from jmoe.backends.grouped.mlp import GroupedMlp
-from jmoe.backends.grouped.permute import Permutation, SortedRouting, count_rows, permute, take
+from jmoe.backends.grouped.permute import Permutation, SortedRouting, count_rows, take
 from jmoe.backends.grouped.quantizer import dgrad_formats
 from jmoe.backends.hopper import decoding, formats, operands
 from jmoe.backends.pallas.gemm import PallasGemm, make_kernels, schedule_of
@@ -38,6 +38,7 @@ _TRIAL_BLOCKS = 2  # So few that each thread block takes several tiles of a smal
 class HopperGemm(PallasGemm):
     """The grouped GEMMs on NVIDIA Hopper GPUs (sm_90a), such as the H100 and the H200."""
 
+    can_sort = False
     dtypes = ("bfloat16", "float16")
     device_kinds = r"\bG?H(100|200|800|20)\b"
 
@@ -57,8 +58,8 @@ class HopperGemm(PallasGemm):
         ):
             return (
                 "it multiplies quantized activations as FP8 by FP8 or INT4, with a scale for each "
-                "128 along K or for all of it, or else with scales that fold exactly into bfloat16; "
-                f"not '{activations}' by '{weights or 'floats'}'"
+                "128 along K or for all of it, or else with scales that fold exactly into "
+                f"bfloat16; not '{activations}' by '{weights or 'floats'}'"
             )
         if weights is not None and not formats.can_widen(weights):
             return (
@@ -92,10 +93,6 @@ class HopperGemm(PallasGemm):
         target = dataclasses.replace(self.kernels.target, trial=trial)
         return HopperGemm(dataclasses.replace(self.kernels, target=target))
 
-    def permute(self, spec: ExpertsSpec, expert_ids: jax.Array) -> Permutation:
-        sizes = {"rows_per_expert": spec.rows_per_expert, "max_rows": spec.max_rows}
-        return permute(expert_ids, spec.num_experts, tile_m=self.tile_m(spec), sort=False, **sizes)
-
     def sort(self, spec: ExpertsSpec, routing: Routing) -> SortedRouting:
         if decoding.is_dense(spec):
             return decoding.dense_rows(self.kernels, spec, routing)
@@ -111,13 +108,18 @@ class HopperGemm(PallasGemm):
         for name, master in matrices(weights).items():
             if format is not None and not isinstance(master, QuantizedArray):
                 lazy = LazyQuantized(master, format)
-                both = operands.quantize_weight(self.kernels, lazy, forward=True, dgrad=True)
+                both = operands.quantize_weight(self.kernels, lazy, False, True)
                 codes.forward[name], codes.dgrad[name] = both
         return codes
 
     def for_dgrad(self, spec: ExpertsSpec, codes: QuantizedArray) -> QuantizedArray | Transposed:
         is_fp8 = is_fp8_dgrad([spec.recipe.gradients], [codes.format])
         return operands.transpose(codes) if is_fp8 else codes
+
+    def has_narrow_tiles(self, term: Term[jax.Array]) -> bool:
+        """They are narrow where the registers also hold column scales, or weights to widen."""
+        weight = term.weights[0]
+        return term.lhs.scales is None or weight.element is not None or weight.block[0] == 1
 
     def forward_term(
         self,

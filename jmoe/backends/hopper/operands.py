@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -31,16 +32,18 @@ from jmoe.quant.rounding import round_trip
 from jmoe.quant.scales import SCALE_KINDS
 
 
-def quantize_weight(
-    kernels: Kernels, weight: LazyQuantized, *, forward: bool, dgrad: bool
-) -> tuple[QuantizedArray | None, Transposed | None]:
-    """Quantizes square blocks for the forward GEMM, for the dgrad, or from one read for both."""
+def quantize_weight(kernels: Kernels, weight: LazyQuantized, *transposes: bool) -> list[Any]:
+    """Quantizes square blocks in a kernel, from one read.
+
+    Returns:
+      For each of `transposes`, a `Transposed` if it is true, and otherwise a `QuantizedArray`.
+    """
     format = weight.format
-    how = Quantize(straight=forward, transposed=dgrad, power_of_two=_is_power_of_two(format))
-    straight, turned = kernels.quantize_weights(how, weight.master)
-    return straight and _quantized(straight, format), turned and Transposed(
-        _quantized(turned, format)
-    )
+    straight, transposed = (flag in transposes for flag in (False, True))
+    how = Quantize(straight=straight, transposed=transposed, power_of_two=_is_power_of_two(format))
+    results = kernels.quantize_weights(how, weight.master)
+    codes = [_quantized(results[flag], format) for flag in transposes]
+    return [Transposed(q) if flag else q for q, flag in zip(codes, transposes, strict=True)]
 
 
 def forward_term(
@@ -96,9 +99,8 @@ def dgrad_terms(
     if not shared.is_fp8_dgrad([format_of(x) for x in rows], [format_of(w) for w in weights]):
         floats = [(Matrix(dequantize(x, dtype)), Matrix(dequantize(w, dtype))) for x, w in pairs]
         return [Term(x, [w]) for x, w in floats], True
-    return [
-        Term(shared.as_matrix(x, keep_exponents=True), [_dgrad_codes(kernels, w)]) for x, w in pairs
-    ], False
+    codes = [(shared.as_matrix(x, keep_exponents=True), _dgrad_codes(kernels, w)) for x, w in pairs]
+    return [Term(x, [_matrix(w.stored)]) for x, w in codes], False
 
 
 def transpose(q: QuantizedArray) -> Transposed:
@@ -118,27 +120,23 @@ def quantize_rows(
 
     Each result is `None` if it was not asked for, or if the kernel cannot make it.
     """
-    values, by_column = operand.values, operand.format
-    if by_column is not None and not formats.quantizes_in_kernel(by_column, (BLOCK, 1)):
-        by_column = None
-    if not formats.quantizes_in_kernel(by_row, (1, BLOCK)):
-        by_row = None
+    by_row = by_row if formats.quantizes_in_kernel(by_row, (1, BLOCK)) else None
+    by_column = operand.format if formats.quantizes_in_kernel(operand.format, (BLOCK, 1)) else None
     kinds = {_is_power_of_two(format) for format in (by_row, by_column) if format}
-    is_readable = not isinstance(values, QuantizedArray) or (
-        values.format.block == (1, BLOCK) and shared.is_native_fp8(values.format)
-    )
     if len(kinds) != 1 or dtype.itemsize != 2 or perm.tile_m != BLOCK:
         return None, None
-    source = (
-        _matrix(values)
-        if isinstance(values, QuantizedArray) and is_readable
-        else Matrix(dequantize(values, dtype))
-    )
+    values = operand.values
+    if isinstance(values, QuantizedArray) and formats.quantizes_in_kernel(
+        values.format, (1, BLOCK)
+    ):
+        source = _matrix(values)  # The kernel also reads such codes.
+    else:
+        source = Matrix(dequantize(values, dtype))
     if operand.by_token:
         source = jax.tree.map(lambda x: take_or_zero(x, perm.tokens), source)
     how = Quantize(straight=bool(by_row), transposed=bool(by_column), power_of_two=kinds.pop())
     straight, turned = kernels.quantize_rows(how, dtype, (source, schedule))
-    return turned, straight and by_row and _quantized(straight, by_row)
+    return turned, None if by_row is None else _quantized(straight, by_row)
 
 
 def wgrad_operand(
@@ -164,27 +162,22 @@ def wgrad_operand(
 
 
 def _forward_codes(kernels: Kernels, weight: Operand) -> QuantizedArray:
-    if isinstance(weight, LazyQuantized) and formats.quantizes_in_kernel(
-        weight.format, (BLOCK, BLOCK)
-    ):
-        codes = quantize_weight(kernels, weight, forward=True, dgrad=False)[0]
-    else:
-        codes = shared.materialize_in_bands(weight)
+    if _is_for_kernel(weight):
+        return quantize_weight(kernels, weight, False)[0]
+    codes = shared.materialize_in_bands(weight)
     assert isinstance(codes, QuantizedArray)
     return codes
 
 
-def _dgrad_codes(kernels: Kernels, weight: Operand) -> Matrix[Array]:
-    if isinstance(weight, LazyQuantized) and formats.quantizes_in_kernel(
-        weight.format, (BLOCK, BLOCK)
-    ):
-        turned = quantize_weight(kernels, weight, forward=False, dgrad=True)[1]
-    else:
-        turned = (
-            weight if isinstance(weight, Transposed) else transpose(_forward_codes(kernels, weight))
-        )
-    assert turned is not None
-    return _matrix(turned.stored)
+def _dgrad_codes(kernels: Kernels, weight: Operand) -> Transposed:
+    if _is_for_kernel(weight):
+        return quantize_weight(kernels, weight, True)[0]
+    return weight if isinstance(weight, Transposed) else transpose(_forward_codes(kernels, weight))
+
+
+def _is_for_kernel(weight: Operand) -> TypeGuard[LazyQuantized]:
+    square = BLOCK, BLOCK
+    return isinstance(weight, LazyQuantized) and formats.quantizes_in_kernel(weight.format, square)
 
 
 def _transposed(codes: Array) -> Array:
@@ -201,7 +194,8 @@ def _matrix(q: QuantizedArray) -> Matrix[Array]:
     return Matrix(q.values, q.scales, q.format.block, element)
 
 
-def _quantized(matrix: Matrix[Array], format: Format) -> QuantizedArray:
+def _quantized(matrix: Matrix[Array] | None, format: Format) -> QuantizedArray:
+    assert matrix is not None
     assert matrix.scales is not None
     return QuantizedArray(matrix.values, matrix.scales, format)
 

@@ -70,6 +70,10 @@ class PallasGemm(GroupedGemm):
         """Returns the rows in a tile."""
 
     @abc.abstractmethod
+    def has_narrow_tiles(self, term: Term[jax.Array]) -> bool:
+        """Returns whether a forward GEMM may have to work on fewer than 128 columns at a time."""
+
+    @abc.abstractmethod
     def forward_term(
         self,
         x: MaybeQuantized,
@@ -131,12 +135,10 @@ class PallasGemm(GroupedGemm):
     ) -> PyTree:
         requantize = operands.as_requantize(epilogue.format)
         term, epilogue = self.forward_term(x, weights, epilogue, perm.tokens)
-        # A kernel can quantize its result only if a tile spans a whole block. A tile may be
-        # narrower than a row, and is under 128 where two weights have a scale for each column or
-        # are widened.
-        weight, is_widened = term.weights[0], term.lhs.scales is None
-        is_narrow = len(weights) > 1 and (weight.block[0] == 1 or weight.element or is_widened)
-        requantize = requantize if requantize and requantize.block and not is_narrow else None
+        # A kernel can quantize its result only if a tile spans a whole block, and a tile may be
+        # narrower than a row.
+        if not (requantize and requantize.block) or self.has_narrow_tiles(term):
+            requantize = None
         call = self.gemm_call([term], perm, epilogue, gather=True, first_output=requantize)
         return operands.with_quantized_arrays(self.kernels.gemm(call))
 

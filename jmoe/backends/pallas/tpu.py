@@ -63,6 +63,9 @@ class TpuGemm(PallasGemm):
         whole = (tile_m for tile_m in for_decoding if spec.num_tokens <= tile_m)
         return next(whole, None) or next(roomy, 256)
 
+    def has_narrow_tiles(self, term: Term[jax.Array]) -> bool:
+        return len(term.weights) > 1 and term.weights[0].block[0] == 1
+
     def forward_term(
         self,
         x: MaybeQuantized,
