@@ -44,20 +44,23 @@ _findings: dict[Hashable, str | None] = {}
 def failure(name: str, backend: Backend, spec: ExpertsSpec) -> str | None:
     """Returns why a backend is not to be trusted with calls like `spec`, or `None`.
 
-    A trial runs once in a process for each set of kernels, and warns if it fails. A call that is
-    compiled for a device which is not here passes.
+    A trial runs once in a process for each set of kernels, and warns if it fails. That failure then
+    holds for any number of tokens, and one in serving for training too. A call that is compiled for
+    a device which is not here passes.
     """
-    trial = _trial_spec(backend, spec)
+    trial, subject = _trial_spec(backend, spec), f"backend {name!r}"
+    kind = dataclasses.replace(trial, num_tokens=0, rows_per_expert=0)
+    for failed in kind, dataclasses.replace(kind, training=False):
+        if reason := _findings.get((subject, failed)):
+            return reason
     if isinstance(backend, GroupedMlp):
         backend = dataclasses.replace(backend, kernels=backend.gemm.for_trial(spec))
     is_quantized = spec.recipe.activations or spec.recipe.gradients
     bound = _LARGEST_QUANTIZED_ERROR if is_quantized else _LARGEST_ERROR
-    kind = dataclasses.replace(trial, rows_per_expert=0)
-    key, errors = (
-        (backend, kind, _tile_m(backend, trial)),
-        functools.partial(_errors, backend, trial),
-    )
-    return _finding(f"backend {name!r}", key, spec.device, errors, bound)
+    key = backend, kind, trial.num_tokens, _tile_m(backend, trial)
+    errors = functools.partial(_errors, backend, trial)
+    _findings[subject, kind] = reason = _finding(subject, key, spec.device, errors, bound)
+    return reason
 
 
 def top_k_failure(
@@ -98,9 +101,11 @@ def _trial_spec(backend: Backend, spec: ExpertsSpec) -> ExpertsSpec:
     if spec.activation is None:  # `grouped_matmul` is tried as an ungated MLP.
         stored = {name: 2 * getattr(spec, name) for name in ("stored_formats", "stored_dtypes")}
         trial = dataclasses.replace(trial, activation="relu2", **stored)
-    # The kernels for decoding depend on the number of tokens, in steps of 8.
-    few = max(spec.num_tokens + -spec.num_tokens % 8, 8)
-    return dataclasses.replace(trial, num_tokens=few if few <= 64 else _NUM_TOKENS)
+    if spec.num_tokens > 64:
+        return dataclasses.replace(trial, num_tokens=_NUM_TOKENS)
+    # The kernels for decoding depend on the tokens' groups of 8, and on whether the last is full.
+    missing = -spec.num_tokens % 8
+    return dataclasses.replace(trial, num_tokens=max(spec.num_tokens + missing - bool(missing), 7))
 
 
 def _run_trial(kind: AbstractDevice, errors: Callable[[], Errors], bound: float) -> str | None:

@@ -25,9 +25,10 @@ class Doubled(jmoe.GLU):
 @pytest.mark.parametrize("backend", PALLAS_BACKENDS)
 @pytest.mark.parametrize("recipe", [None, "fp8_block"])
 def test_layer_lowers_to_its_kernels(backend, recipe):
+    """Beside its two GEMMs, Hopper has two kernels to route, and one to quantize each matrix."""
     platform, kind, call, count = {
         "tpu": ("tpu", "TPU v6 lite", "tpu_custom_call", 1),
-        "hopper": ("cuda", "NVIDIA H100 80GB HBM3", "mosaic_gpu", 4),  # Two are for routing.
+        "hopper": ("cuda", "NVIDIA H100 80GB HBM3", "mosaic_gpu", 7 if recipe else 4),
     }[backend]
     layer = make_layer(recipe=recipe, dtype=BF16)
     device = Mesh(jax.devices()[:1], ("d",)).abstract_mesh.abstract_device

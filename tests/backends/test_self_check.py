@@ -4,13 +4,16 @@ The CPU poses as a TPU, whose kernels run in the interpreter.
 """
 
 import dataclasses
+import functools
 import importlib
+import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import CPU_BACKENDS, make_layer, normal, rare
+from helpers import CPU_BACKENDS, PALLAS_BACKENDS, abstract_qwen3, make_layer, normal, rare
+from jax.sharding import AbstractDevice
 from numpy_backend import NumpyBackend
 
 from jmoe import cli
@@ -19,6 +22,9 @@ from jmoe.backends.pallas import tpu
 from jmoe.pallas_kernels.api import Kernels
 from jmoe.pallas_kernels.interpret import Interpreter
 from jmoe.pallas_kernels.tpu import steps
+from jmoe.routing import TopK
+from jmoe.utils import meshes
+from jmoe.weights import float_fields
 
 pytestmark = pytest.mark.newest
 
@@ -30,10 +36,9 @@ def _nothing_is_remembered(monkeypatch):
 
 @pytest.fixture
 def small_trials(monkeypatch):
-    """Shrinks both guards' experts. The interpreter's time grows with their size."""
-    for module in (self_check, importlib.import_module("jmoe.cli.doctor")):
-        monkeypatch.setattr(module, "_HIDDEN_SIZE", 128)
-        monkeypatch.setattr(module, "_INTERMEDIATE_SIZE", 128)
+    """Shrinks the doctor's experts. The interpreter's time grows with their size."""
+    for name in ("_HIDDEN_SIZE", "_INTERMEDIATE_SIZE"):
+        monkeypatch.setattr(importlib.import_module("jmoe.cli.doctor"), name, 128)
 
 
 @pytest.fixture
@@ -138,7 +143,6 @@ class OffByFivePercent(NumpyBackend):
         return 1.05 * value if name == self.result else value
 
 
-@pytest.mark.usefixtures("small_trials")
 @pytest.mark.parametrize(
     "result",
     [
@@ -151,7 +155,62 @@ def test_the_self_check_compares_every_result(monkeypatch, result):
     backends = {"numpy": lambda _: OffByFivePercent(result), "xla": registry.BACKENDS["xla"]}
     monkeypatch.setattr(registry, "BACKENDS", backends)
     with pytest.warns(RuntimeWarning, match=rf"differs from xla by 5\.0%, in the {result}$"):
-        assert "backend     xla" in make_layer(expert_bias=True).explain(8)
+        text = make_layer(expert_bias=True).explain(8)
+    assert f"{'backend' if result == 'output' else 'training':<11} xla" in text
+
+
+def test_a_trial_that_does_not_end_is_given_up(monkeypatch):
+    backends = {"numpy": lambda _: OffByFivePercent(None), "xla": registry.BACKENDS["xla"]}
+    monkeypatch.setattr(registry, "BACKENDS", backends)
+    monkeypatch.setattr(self_check, "_SECONDS", 0.01)
+    monkeypatch.setattr(self_check, "_errors", lambda *_: time.sleep(1))
+    with pytest.warns(RuntimeWarning, match=r"has not ended after 0\.01 s"):
+        assert "backend     xla" in make_layer().explain(8)
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_a_routing_kernel_that_breaks_ties_otherwise_is_not_used(is_sound, recwarn):
+    def kernel(rule, scores):
+        order = slice(None, None, 1 if is_sound else -1)
+        chosen, ids = jax.lax.top_k(scores.ranking[:, order] + 0.0, rule.k)
+        return jnp.arange(8)[order][ids], jax.nn.softmax(chosen)
+
+    device = meshes.target_device(jax.sharding.get_abstract_mesh())
+    reason = self_check.top_k_failure(kernel, TopK(2), 8, 8, device)
+    assert (reason is None, len(recwarn)) == (is_sound, not is_sound)
+
+
+@pytest.mark.parametrize("backend", PALLAS_BACKENDS[1:])
+@pytest.mark.parametrize(("num_tokens", "recipe"), [(1, None), (8192, "fp8_block")])
+def test_hoppers_trial_runs_the_layers_own_kernels(backend, num_tokens, recipe, monkeypatch):
+    """Both are only traced. A kernel is its name, its ring, and the size of its grid."""
+    from jmoe.pallas_kernels.hopper import pipeline
+
+    launches, launch = [], pipeline.launch
+
+    def spy(name, body, inputs, out_types, scratch, **keywords):
+        launches.append((name, str(scratch), keywords["grid_size"]))
+        return launch(name, body, inputs, out_types, scratch, **keywords)
+
+    def trace_trial(_, errors, __):
+        if errors.func is self_check._errors:
+            arguments = jax.eval_shape(lambda: self_check._arguments(errors.args[1]))
+            spec = dataclasses.replace(errors.args[1], trainable=float_fields(arguments[2]))
+            jax.eval_shape(functools.partial(self_check._step, errors.args[0], spec), *arguments)
+
+    monkeypatch.setattr(pipeline, "launch", spy)
+    monkeypatch.setattr(self_check, "_run_trial", trace_trial)
+    monkeypatch.setattr(
+        meshes, "target_device", lambda _: AbstractDevice("NVIDIA H100", 132, "gpu")
+    )
+    x, layer = (
+        jax.ShapeDtypeStruct((num_tokens, 2048), jnp.bfloat16),
+        abstract_qwen3("auto", recipe),
+    )
+    jax.eval_shape(lambda *a: jax.vjp(lambda layer, x: layer(x)[0], *a)[1](a[1]), layer, x)
+    own, tried = ({(name, ring) for name, ring, n in launches if n == grid} for grid in (132, 2))
+    assert len(own) == (7 if recipe else 8)  # With many tokens, serving has the same down.
+    assert tried == own
 
 
 @pytest.mark.usefixtures("small_trials")
