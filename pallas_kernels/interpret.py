@@ -95,7 +95,15 @@ def run_interpreted(
     compiled = jax.jit(kernel)
 
     def on_host(arguments: Arguments) -> Results:
-        with _LOCK:
+        # A callback can run under the caller's flags, and unwritten results are NaN on purpose.
+        with (
+            _LOCK,
+            jax.debug_nans(False),
+            jax.disable_jit(False),
+            jax.transfer_guard("allow"),
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+        ):
             try:
                 results = jax.tree.map(np.asarray, compiled(jax.tree.map(np.asarray, arguments)))
                 # Before jax 0.12, the interpreters only print a race.
