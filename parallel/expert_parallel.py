@@ -28,8 +28,8 @@ class ExpertParallel:
     A rank is a position along `expert_axis`. Until a `Placement` says otherwise, rank r holds the
     r-th consecutive share of the experts. The router and a shared expert are replicated.
 
-    The mesh's axes may be Explicit or Auto. Inside your own `shard_map` over all the axes named
-    here, a call takes each device's tokens and experts.
+    Each of the mesh's axes may be Explicit or Auto. Inside your own `shard_map` over all the axes
+    named here, a call takes each device's tokens and experts.
 
     Attributes:
       mesh: The devices to run on.

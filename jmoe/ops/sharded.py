@@ -130,6 +130,8 @@ def _on_mesh(
         return on_device(x, routing, dataclasses.replace(weights, **whole), *others)[None]
 
     by_expert = codes and codes_specs(dataclasses.replace(parallel, fsdp=False), codes)
+    ids = meshes.with_devices(routing.expert_ids, parallel.mesh)
+    routing = dataclasses.replace(routing, expert_ids=ids)
     by_token, everywhere = PartitionSpec(token_axes(parallel)), PartitionSpec()
     partial_sums = jax.shard_map(
         run,

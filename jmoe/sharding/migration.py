@@ -151,6 +151,7 @@ def _move_slots(
         return jnp.pad(x, padding, constant_values=value)
 
     def run(arrays: list[jax.Array], old: jax.Array, new: jax.Array) -> list[jax.Array]:
+        new = meshes.with_devices(new, parallel.mesh)
         on_rank: _Move = functools.partial(rearrange, axis=parallel.expert_axis)
         for _ in range(axis):
             on_rank = functools.partial(_for_each_layer, on_rank)

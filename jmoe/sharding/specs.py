@@ -10,7 +10,7 @@ from jmoe.parallel.expert_parallel import ExpertParallel, size_of, slot_axis
 from jmoe.quant.formats import Format, has_global_scale
 from jmoe.quant.operands import Operand, Transposed, format_of
 from jmoe.quant.recipes import Recipe
-from jmoe.utils.meshes import fitted
+from jmoe.utils.meshes import fitted, is_tracked
 from jmoe.weights import ExpertWeights, WeightCodes, matrices
 
 
@@ -20,8 +20,12 @@ def spec_for(parallel: ExpertParallel, name: str) -> PartitionSpec:
     The first axis is the slots. `gate` and `up` are `[slots, I, H]`, and `down` is `[slots, H, I]`.
     The tensor axis shards the intermediate size I, and under FSDP the data axes shard H.
     """
-    experts, intermediate = slot_axis(parallel), parallel.tensor_axis
-    hidden = parallel.data_axes if parallel.fsdp else None
+
+    def kept(*axes: str | None) -> tuple[str, ...] | None:
+        return tuple(axis for axis in axes if axis and is_tracked(parallel.mesh, axis)) or None
+
+    experts, intermediate = kept(slot_axis(parallel)), kept(parallel.tensor_axis)
+    hidden = kept(*parallel.data_axes) if parallel.fsdp else None
     others = {
         "gate": (intermediate, hidden),
         "up": (intermediate, hidden),

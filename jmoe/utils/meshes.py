@@ -63,6 +63,15 @@ def is_partitioned(mesh: AbstractMesh) -> bool:
     return any(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items())
 
 
+def is_tracked(mesh: Mesh, axis: str) -> bool:
+    """Returns whether JAX keeps track of a sharding over `axis` from one `jit` to the next.
+
+    Beside Auto axes, a result's type loses an Explicit axis of size 1. A gradient would then not
+    fit a weight that names that axis.
+    """
+    return not (mesh.auto_axes and axis in mesh.explicit_axes and mesh.shape[axis] == 1)
+
+
 def with_auto_axes(
     function: Callable[..., Tree], mesh: AbstractMesh, out_specs: Any
 ) -> Callable[..., Tree]:
@@ -147,9 +156,28 @@ def sharded_alike(function: Callable[[Any], Tree], x: Any) -> Tree:
     return jax.device_put(result, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
 
 
-def auto_mesh(mesh: Mesh) -> Mesh:
-    """Returns `mesh` with only Auto axes, as a function under `with_auto_axes` sees it."""
-    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+def auto_mesh(mesh: Mesh) -> Mesh | AbstractMesh:
+    """Returns `mesh` with only Auto axes, as a function under `with_auto_axes` sees it.
+
+    If that changes an axis, the result names no devices. JAX refuses two concrete meshes in a
+    program that also has a callback or cuDNN's attention. `with_devices` then names the devices.
+    """
+    if not mesh.explicit_axes:
+        return mesh
+    return mesh.abstract_mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
+
+
+def with_devices(ids: jax.Array, mesh: Mesh) -> jax.Array:
+    """Returns the integers `ids` unchanged, and ties a program under `auto_mesh` to `mesh`.
+
+    Otherwise a program whose arguments are all on the host would have no devices to run on.
+    """
+    if not mesh.explicit_axes:
+        return ids
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        everywhere = NamedSharding(mesh, PartitionSpec())
+        zero = jax.jit(lambda: jnp.zeros((), ids.dtype), out_shardings=everywhere)()
+    return ids + jax.sharding.reshard(zero, NamedSharding(auto_mesh(mesh), PartitionSpec()))
 
 
 def spec_of(x: jax.Array) -> PartitionSpec:
