@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
+import jax
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
@@ -40,6 +41,7 @@ def moe_layers(source: Source, *, revision: str | None = None) -> list[int]:
     return all_moe_layers(Checkpoint(source, revision))
 
 
+@jax.transfer_guard("allow")
 def load_moe(
     source: Source,
     layer: int | Sequence[int],

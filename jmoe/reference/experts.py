@@ -175,7 +175,9 @@ def _activate(activation: Activation, *arguments: jax.Array) -> jax.Array:
     gate = _FUNCTIONS[activation.function](activation.alpha * gate) / activation.alpha
     if activation.clamp == "after":
         gate = jnp.where(gate <= limit, gate, limit)
-    return gate * (jnp.where(jnp.abs(up) <= limit, up, jnp.sign(up) * limit) + activation.up_offset)
+    return gate * (
+        jnp.where(jnp.abs(up) <= limit, up, jnp.copysign(limit, up)) + activation.up_offset
+    )
 
 
 @jax.transfer_guard("allow")

@@ -57,6 +57,7 @@ def differing_field(ours: MoEConfig, theirs: MoEConfig) -> str | None:
 
 
 @jax.transfer_guard("allow")
+@jax.disable_jit(False)  # Quantizing holds a NaN constant, at which `debug_nans` would stop.
 def changed_tensors(stored: StoredLayer, layer: MoE) -> dict[str, np.ndarray]:
     """Returns, by name, the new content of each stored tensor that differs from `layer`.
 

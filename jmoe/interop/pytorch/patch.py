@@ -156,6 +156,7 @@ class _RunInJax(torch.autograd.Function):
     """
 
     @staticmethod
+    @jax.transfer_guard("allow")
     def forward(
         ctx: Any, program: _Program, extras: _Extras, *tensors: torch.Tensor
     ) -> torch.Tensor:
@@ -166,6 +167,7 @@ class _RunInJax(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
+    @jax.transfer_guard("allow")
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         tensors = ctx.saved_tensors
         wanted = tuple(i for i, is_needed in enumerate(ctx.needs_input_grad[2:]) if is_needed)
