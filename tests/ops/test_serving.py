@@ -85,6 +85,17 @@ def test_calibration_fixes_scales_that_cover_every_batch(recipe, top, bound):
         layer.calibrate(X)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_calibration_says_how_many_experts_it_missed():
+    layer = make_layer(recipe="fp8_tensor", shared_intermediate_size=16)
+    layer.calibrate(X, mask=np.ones(40, bool))
+    chosen = np.argsort(-X[0] @ np.asarray(layer.router.weight[...]).T)[:2]
+    missed = re.escape(str(sorted(set(range(8)) - set(chosen))))
+    with pytest.warns(UserWarning, match=f"did not reach 6 of the 8 experts, {missed}") as caught:
+        layer.calibrate(X, mask=np.arange(40) == 0)
+    assert caught[0].filename == __file__
+
+
 def test_calibrating_on_nothing_is_refused():
     layer = make_layer(recipe="fp8_tensor")
     with pytest.raises(ValueError, match="calibrate on real tokens"):
