@@ -5,6 +5,9 @@ PYTHON ?= python3
 NEW_PYTHON ?= python3.12
 # The processes that share a target's tests. With 0, pytest runs them itself.
 WORKERS ?= 2
+# How many random combinations test-combinations runs, and the seed of the first.
+COMBINATIONS ?= 500
+FIRST_SEED ?= 0
 # Neighbouring tests share compilations, and worksteal gives each worker one long run of them.
 PYTEST = -m pytest -q -n $(WORKERS) --dist worksteal
 # Packages are installed without bytecode. If none could be written, each process would compile jax.
@@ -23,7 +26,7 @@ CPP_FILES := $(shell find cpu_kernels benchmarks tests -name '*.cc' -o -name '*.
 
 .PHONY: demo test test-xla fuzz lint docs test-model test-newest test-kernels test-tpu test-compilers \
 	test-exhaustive test-install benchmark-hopper benchmark-wheels benchmark-tpu environments \
-	library clean
+	test-combinations library clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/train_lm.py
@@ -66,6 +69,10 @@ test-kernels: .venv-hopper/ready
 
 test-tpu: .venv-tpu/ready
 	$(TPU_PYTHON) $(PYTEST) --no-skips $(TPU_COMPILES)
+
+test-combinations: .venv/ready $(LIBRARY)
+	.venv/bin/python $(PYTEST) tests/nn/test_combinations.py \
+		--combinations $(COMBINATIONS) --first-seed $(FIRST_SEED)
 
 test-exhaustive: environments
 	XLA_FLAGS= .venv/bin/python $(PYTEST) --exhaustive --dma eager

@@ -40,6 +40,10 @@ def interpret_kernels(*, detect_races: bool = False) -> Iterator[None]:
     It is a context manager, and does not affect `backend="auto"`. Memory that a kernel has not
     written reads as NaN.
 
+    The interpreters run in callbacks, which sets two rules for a mesh. Leave one simulated device
+    out of it, or the callbacks can take all of XLA's threads and hang. And with Explicit axes, take
+    gradients under `jax.jit`.
+
     Args:
       detect_races: Whether a data race in a kernel raises an error. This is several times slower.
 

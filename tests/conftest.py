@@ -1,5 +1,6 @@
 """Sets up JAX for the whole suite, and defines the suite's command-line options."""
 
+import collections
 import gc
 import os
 from contextlib import nullcontext
@@ -42,6 +43,8 @@ def pytest_addoption(parser):
     )
     parser.addoption("--exhaustive", action="store_true", help="also run the tests so marked")
     parser.addoption("--fuzzed-files", type=int, help="fuzz the readers with so many new files")
+    parser.addoption("--combinations", type=int, help="how many random combinations to run")
+    parser.addoption("--first-seed", type=int, default=0, help="the first combination's seed")
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
     parser.addoption(
         "--on-device", action="store_true", help="run kernels on the accelerator, not interpreted"
@@ -65,6 +68,21 @@ def pytest_configure(config):
         library.load = lambda: library.Library(failure="--without-cpu hides its kernels")
     elif config.getoption("require_cpu") and (failure := library.load().failure):
         raise pytest.UsageError(f"backend 'cpu' is required, but {failure}")
+
+
+def pytest_generate_tests(metafunc):
+    if "combination_seed" in metafunc.fixturenames:
+        option = metafunc.config.getoption
+        count = option("combinations") or (100 if option("exhaustive") else 8)
+        first = option("first_seed")
+        metafunc.parametrize("combination_seed", range(first, first + count))
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.stats.get("passed", [])
+    outcomes = (dict(report.user_properties).get("combination") for report in reports)
+    for outcome, count in collections.Counter(filter(None, outcomes)).items():
+        terminalreporter.write_line(f"{count} random combinations {outcome}")
 
 
 def pytest_collection_modifyitems(config, items):

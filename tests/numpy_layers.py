@@ -21,16 +21,21 @@ def abstract_layer(**keywords):
     return nnx.eval_shape(lambda: jmoe.MoE(config, rngs=nnx.Rngs(0), **keywords))
 
 
-def numpy_layer(parallel=None, **keywords):
-    """Returns a layer with the same weights on any mesh, and with biases that are not zero."""
+def numpy_parameters(layer, kinds=nnx.Param):
+    """Draws a NumPy array for each of a layer's variables of some kinds, seeded by its name."""
 
     def draw(path, x):
         name = jax.tree_util.keystr(path)
         scale = 0.3 if "bias" in name else x.shape[-1] ** -0.5
         return normal(*x.shape, seed=zlib.crc32(name.encode()), dtype=x.dtype, scale=scale)
 
+    return jax.tree.map_with_path(draw, nnx.state(layer, kinds))
+
+
+def numpy_layer(parallel=None, **keywords):
+    """Returns a layer with the same weights on any mesh, and with biases that are not zero."""
     layer = abstract_layer(**keywords)
-    parameters = jax.tree.map_with_path(draw, nnx.state(layer, nnx.Param))
+    parameters = numpy_parameters(layer)
     if parallel is None:
         nnx.update(layer, jax.device_put(parameters))
     else:

@@ -1,134 +1,158 @@
-"""Any mixture of choices either matches the reference, or is refused with its reason."""
+"""Any mixture of choices either matches the reference, or is refused with its reason.
 
-import random
+`random_cases.py` draws a case from each seed. `--combinations` and `--first-seed` choose the seeds.
+"""
+
+import contextlib
+import functools
 import re
 
+import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import DISPATCHES, make_layer, normal, on_mesh
-from numpy_layers import abstract_layer
+from flax import nnx
+from helpers import normal
+from mirrored_layer import VARIABLES, MirroredLayer
+from random_cases import draw_batch, draw_case
 
 import jmoe
-from jmoe import routing
-from jmoe.quant.recipes import RECIPES
+from jmoe.quant.recipes import as_recipe
+from jmoe.testing import relative_error, tolerance
+from jmoe.weights import MATRICES
 
-ROUTERS = [
-    routing.TopK(2),
-    routing.TopK(3, score="sigmoid", num_groups=2, top_groups=1, group_score="top2", scale=2.5),
-    routing.TopK(1, score="sqrt_softplus", normalize=False, weigh_inputs=True),
-    routing.SparseMixer(epsilon=0.4),
-    routing.Sinkhorn(2),
-    routing.ExpertChoice(3, capacity_factor=2),
-    routing.Hash(np.array([[0, 5], [3, 1], [7, 3]])),
-]
-CHOICES = {
-    "routing": ROUTERS,
-    "activation": ["swiglu", "geglu", "gpt_oss", "relu2", jmoe.GLU(limit=2, clamp="after")],
-    "recipe": [None, None, None, *RECIPES],
-    "backend": ["auto", "xla", "xla", "tpu", "hopper"],
-    "dtype": [jnp.float32, jnp.bfloat16],
-    "hidden_size": [24, 72, 136],
-    "intermediate_size": [10, 64, 130],
-    "shared_intermediate_size": [0, 0, 9],
-    "expert_bias": [False, True],
-}
-# The reasons for which a random draw may be refused. Any other error fails the test.
+# The reasons for which a case may be refused. Any other error fails the test.
 REASONS = r"backend '\w+' cannot run this: \w+.*; use backend|would cut a scale block"
-HAS_HOPPER = jax.version.__version_info__ >= (0, 11, 2)
+FP8_COMBINE_ERROR = 0.04  # What `fp8_combine` may add, since the reference does not round there.
 
-
-def refusal_of(num_tokens, **keywords):
-    """Returns the message with which a call of such a layer is refused, or None."""
-    with jmoe.testing.interpret_kernels():
-        try:
-            abstract_layer(**keywords).explain(num_tokens)
-        except ValueError as refusal:
-            return str(refusal)
-    return None
-
-
-def draw(rng):
-    """Returns a random number of tokens, and the keywords of a random layer."""
-    keywords = {name: rng.choice(values) for name, values in CHOICES.items()}
-    shape, dispatch = rng.choice([None, (2,), (4,), (1, 2, 2)]), rng.choice(DISPATCHES)
-    settings = {"overlap": rng.choice([None, True]), "max_tokens": rng.choice([None, None, 9])}
-    keywords["parallel"] = shape and on_mesh(shape, dispatch=dispatch, **settings)
-    return rng.choice([1, 7, 37, 131]), keywords
-
-
-def draw_accepted(seed):
-    """Draws until a combination is not refused. About two draws in five are."""
-    rng = random.Random(seed)
-    for _ in range(20):
-        num_tokens, keywords = draw(rng)
-        if (refusal := refusal_of(num_tokens, **keywords)) is None:
-            return num_tokens, keywords
-        assert re.search(REASONS, refusal)
-    pytest.fail(f"20 combinations in a row were refused, the last because {refusal}")
-
-
-def seeds():
-    # Seed 29 draws `fp8_tensor` with a shared expert on two ranks. Each rank takes its own e5m2
-    # scale for that expert's weight gradient, and the reference takes one for the whole batch.
-    other_scales = pytest.mark.xfail(
-        reason="shared.gate is 5.7% off, and the bound is 5%", raises=AssertionError, strict=True
-    )
-    for seed in range(48):
-        marks = [] if 6 <= seed < 10 else [pytest.mark.exhaustive]
-        yield pytest.param(seed, marks=[*marks, other_scales] if seed == 29 else marks)
-
-
-@pytest.mark.parametrize("seed", list(seeds()))
-def test_random_combination(seed):
-    num_tokens, keywords = draw_accepted(seed)
-    x, places = normal(num_tokens, keywords["hidden_size"]), np.arange(num_tokens)
-    with jmoe.testing.interpret_kernels():
-        layer = make_layer(**keywords)
-        jmoe.testing.assert_matches_reference(layer, x, mask=places % 5 != 4, token_ids=places % 3)
-
-
-@pytest.mark.parametrize(
-    ("backend", "recipe", "reason"),
-    [
-        ("tpu", "mxfp8", "only as FP8 by FP8.*not 'e4m3 1x32 ue8m0' by 'e4m3 1x32 ue8m0'"),
-        ("tpu", "nvfp4", "only as FP8 by FP8.*not 'e2m1 1x16 e4m3' by 'e2m1 1x16 e4m3'"),
-        ("tpu", "w4a8", "only as FP8 by FP8.*not 'e4m3 1xall' by 'int4 1x128'"),
-        ("tpu", "w4a16", "MXFP4 weights, not 'int4 1x128'"),
-        ("hopper", None, "not float32" if HAS_HOPPER else "needs jax 0.11.2 or later"),
-    ],
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(router gets no gradient|did not reach|merging rounds)"
 )
-def test_a_backend_refuses_what_its_kernels_lack(backend, recipe, reason):
-    refusal = refusal_of(7, backend=backend, recipe=recipe)
-    assert re.fullmatch(
-        f"backend '{backend}' cannot run this: .*{reason}.*; use backend.*", refusal
-    )
-    assert refusal_of(7, backend="auto", recipe=recipe) is None
 
 
-@pytest.mark.parametrize(
-    ("recipe", "format", "width"),
-    [
-        ("fp8_block", "e4m3 128x128", 128),
-        ("fp8_block_ue8m0", "e4m3 128x128 ue8m0", 128),
-        ("w4a16", "int4 1x128", 128),
-        ("mxfp8", "e4m3 1x32 ue8m0", 32),
-        ("mxfp4", "e2m1 1x32 ue8m0", 32),
-        # These scales span a whole row or matrix, so no shard is wide enough.
-        ("fp8_tensor", "e4m3 allxall", None),
-        ("fp8_channel", "e4m3 1xall", None),
-        ("w4a8", "e4m3 1xall", None),
-        ("nvfp4", "e2m1 1x16 e4m3", None),
-    ],
-)
-def test_a_tensor_axis_refuses_to_cut_a_scale_block(recipe, format, width):
-    keywords = {"recipe": recipe, "parallel": on_mesh((1, 2, 2))}
-    shard = width * 3 // 2 if width else 128
-    remedy = f"make the shards multiples of {width} wide" if width else "use a recipe.*'mxfp8'"
-    assert re.search(
-        f"2 shards of {shard}, which would cut a scale block of format '{format}'; {remedy}",
-        refusal_of(7, intermediate_size=2 * shard, **keywords),
+def test_random_combination(combination_seed, record_property):
+    if combination_seed % 32 == 31:
+        jax.clear_caches()  # Each executable maps memory, and Linux limits a process's mappings.
+    case = draw_case(combination_seed)
+    print(case)
+    try:
+        with jmoe.testing.interpret_kernels():
+            check(case)
+    except ValueError as error:
+        if not re.search(REASONS, str(error)):
+            raise
+        record_property("combination", "were refused")
+    else:
+        record_property("combination", "matched the reference")
+
+
+def check(case):
+    mirror = MirroredLayer(case)
+    for call in case.calls:
+        getattr(mirror, call)()
+    chex.assert_trees_all_equal(mirror.saved(), jax.device_get(nnx.state(mirror.twin, VARIABLES)))
+    # Lost assignments stay out of a scale for all tokens, which the twin could not imitate.
+    can_lose = case.loses_a_rank and str(mirror.twin.recipe) != "fp8_tensor"
+    missing = mirror.lose_a_rank() if can_lose else []
+    silence(mirror.twin, missing)
+
+    x, keywords, is_bad = draw_batch(case)
+    cotangent = normal(*x.shape, dtype=case.dtype) if case.with_gradients else None
+    actual, stats = run_layer(mirror, x, keywords, cotangent)
+    is_usable = keywords.get("mask", True) & ~is_bad
+    check_stats(case, stats, is_usable, missing)
+    assert np.isnan(actual["output"][is_bad].astype(np.float32)).all()
+    actual["output"] = np.where(is_bad[..., None], 0, actual["output"])
+    assert not actual["output"][~is_usable].any()
+    compare(mirror, actual, (x, keywords | {"mask": is_usable}, cotangent))
+
+
+def silence(twin, experts):
+    """Makes some experts give zeros, as those that no live rank holds do."""
+    for path, variable in nnx.to_flat_state(nnx.state(twin.experts)):
+        if experts and path[0].startswith("down"):
+            values = np.array(variable[...])
+            values[experts] = 0
+            variable.set_value(jax.device_put(values))
+
+
+def results(call, layer, x, keywords, cotangent):
+    """Returns the output of `call`, its gradients if there is a cotangent, and its statistics."""
+    if cotangent is None:
+        y, stats = call(layer, x, **keywords)
+        return {"output": y}, None, stats
+    graph, parameters, rest = nnx.split(layer, nnx.Param, ...)
+    y, pull_back, stats = jax.vjp(
+        lambda p, x: call(nnx.merge(graph, p, rest), x, **keywords), parameters, x, has_aux=True
     )
-    if width:
-        assert refusal_of(7, intermediate_size=2 * width, **keywords) is None
+    # JAX drops the sharding of an empty result, so only `y` itself has its cotangent's type.
+    gradients, dx = pull_back(cotangent.astype(y.dtype) if y.size else y)
+    return {"output": y, "x": dx}, gradients, stats
+
+
+def by_name(arrays, gradients):
+    flat = [] if gradients is None else nnx.to_flat_state(gradients)
+    return jax.device_get(arrays | {".".join(path): v.get_value() for path, v in flat})
+
+
+def run_layer(mirror, *arguments):
+    run = functools.partial(results, jmoe.MoE.__call__)
+    arguments = jax.tree.map(mirror.devices.put, arguments)
+    run = jax.jit(run) if mirror.case.in_jit else run
+    with mirror.as_drawn():
+        with jmoe.keep_codes(mirror.layer) if mirror.case.keeps_codes else contextlib.nullcontext():
+            arrays, gradients, stats = run(mirror.layer, *arguments)
+        gradients = gradients and jmoe.by_expert(mirror.layer, gradients)
+    return by_name(arrays, gradients), jax.device_get(stats)
+
+
+def run_reference(twin, *arguments):
+    def call(layer, x, **keywords):
+        return jmoe.reference.moe(layer, x, **keywords), None
+
+    return by_name(*jax.jit(functools.partial(results, call))(twin, *arguments)[:2])
+
+
+def check_stats(case, stats, is_usable, missing):
+    ids, config = stats.expert_ids, case.config
+    load = np.bincount(ids[ids >= 0], minlength=config.num_experts + config.num_zero_experts)
+    capacity = np.inf
+    if config.capacity_factor:
+        capacity = np.ceil(config.capacity_factor * load.sum() / len(load))
+    kept = np.minimum(load, capacity)
+    assert (ids[~is_usable] == -1).all()
+    assert stats.expert_load.tolist() == load.tolist()
+    assert stats.dropped == (load - kept)[: config.num_experts].sum()
+    assert stats.lost == kept[missing].sum()
+    chex.assert_tree_all_finite(stats)
+
+
+def compare(mirror, actual, arguments):
+    twin, parallel = mirror.twin, mirror.devices.parallel
+    expected, bounds = run_reference(twin, *arguments), tolerance(mirror.case.dtype, twin.recipe)
+    assert actual.keys() == expected.keys()
+
+    @functools.cache
+    def unrounded():
+        plain = nnx.clone(twin)
+        jmoe.apply_recipe(plain, None)
+        return run_reference(plain, *arguments)
+
+    for name, value in actual.items():
+        bound = max(bounds[name != "output"], tolerance(value.dtype).gradient)
+        bound += FP8_COMBINE_ERROR * bool(parallel and parallel.fp8_combine and name == "output")
+        error = relative_error(value, expected[name])
+        if not error <= bound and has_scales_of_its_own(name, twin, parallel):
+            # Rounding on another grid is another draw of the same noise, so it may be as large.
+            error = relative_error(value, unrounded()[name])
+            bound = 1.5 * relative_error(expected[name], unrounded()[name])
+        assert error <= bound, f"{name} is {error:.3g} off, and the bound is {bound:.3g}"
+
+
+def has_scales_of_its_own(name, twin, parallel):
+    """Says whether a result depends on how the batch is split, as docs/parallelism.md lists."""
+    if parallel is None:
+        return False
+    if parallel.max_tokens and str(twin.recipe) == "fp8_tensor":
+        return True
+    return as_recipe(twin.recipe).gradients is not None and name.split(".")[-1] in MATRICES

@@ -2,10 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
-from helpers import CONFIG, assert_close, make_layer, normal, rare
+from helpers import CONFIG, assert_close, make_layer, normal, on_mesh, rare
 from jax.sharding import AxisType
 from numpy_layers import abstract_layer, numpy_layer
 
@@ -163,3 +164,25 @@ def test_weights_are_created_and_quantized_in_their_shards(axis_type):
     assert shard_shapes()[:2] == [(4, 1, 1), (4, 64, 128)]
     x = normal(9, 128)
     assert_close(layer(x)[0], alone(x)[0])
+
+
+def test_each_rank_rounds_a_weight_s_gradient_under_its_own_scale():
+    """With the same tokens on both ranks the scales agree. Otherwise neither is more accurate."""
+    keywords = {"shared_intermediate_size": 16, "recipe": "fp8_tensor"}
+
+    def gradient(call, layer):
+        def loss(layer, x):
+            return jnp.sin(call(layer, x)).sum()
+
+        gradients = jax.jit(nnx.grad(loss))
+        return lambda x: gradients(layer, x)["shared"]["gate"][...]
+
+    on_ranks = gradient(lambda layer, x: layer(x)[0], numpy_layer(on_mesh((2,)), **keywords))
+    rounded = gradient(jmoe.reference.moe, numpy_layer(**keywords))
+    exact = gradient(jmoe.reference.moe, numpy_layer(**keywords | {"recipe": None}))
+    x = normal(64, 48)
+    twice = np.concatenate([x[:32], x[:32]])
+    assert_close(on_ranks(twice), rounded(twice), 1e-3)
+    error = jmoe.testing.relative_error
+    assert error(on_ranks(x), rounded(x)) > 1e-2
+    assert error(on_ranks(x), exact(x)) < 1.1 * error(rounded(x), exact(x))
