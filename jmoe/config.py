@@ -34,7 +34,7 @@ class MoEConfig:
         Their ids start at E.
       capacity_factor: If set, an expert takes at most this multiple of an even share of the
         assignments, rounded up. Later tokens' assignments to it are dropped, and counted in
-        `stats.dropped`. `None` drops nothing.
+        `stats.dropped`. It applies in evaluation mode too. `None` drops nothing.
       input_jitter: In training, the router's input is multiplied by uniform noise between
         `1 - input_jitter` and `1 + input_jitter`. The experts get the input unchanged.
 
