@@ -139,6 +139,7 @@ def moe_tensors(
         for position, prefix in enumerate(prefixes):
             arrays = _arrays_of(moe, position if is_stack else None)
             yield from published_tensors(arrays, family.namings[0], prefix)
+            del arrays  # Before the next layer is taken out.
 
     return stream()
 
