@@ -16,7 +16,10 @@ NOTEBOOKS = sorted(Path(__file__).parent.glob("*.ipynb"))
 def execute(notebook: nbformat.NotebookNode) -> None:
     """Runs `notebook` in a new kernel and an empty folder, and raises if a cell does."""
     with tempfile.TemporaryDirectory() as folder:
-        nbclient.execute(notebook, cwd=folder, record_timing=False, coalesce_streams=True)
+        # A notebook may import from "../examples", as it can in the repository.
+        Path(folder, "examples").symlink_to(Path(__file__).resolve().parents[1] / "examples")
+        (empty := Path(folder, "notebooks")).mkdir()
+        nbclient.execute(notebook, cwd=empty, record_timing=False, coalesce_streams=True)
     # Warnings and progress bars depend on the machine and its packages, so they are not stored.
     notebook.metadata.pop("widgets", None)
     for cell in notebook.cells:

@@ -30,6 +30,11 @@ assert np.allclose(y, seen["output"], atol=1e-5)
 assert continuation(tuned) == continuation(model) == SENTENCE != untrained
 assert changed and all(name.startswith("model.layers.1.mlp.") for name in changed)
 """,
+    "5_fine_tuning_granite": """
+assert their_tokens == before != after == answer
+assert error < 1e-4 and answer_probabilities(tuned).min() > 0.9
+assert sizes["MoE layers in MXFP4"] < 0.27 * sizes["MoE layers in bfloat16"]
+""",
 }
 each_notebook = pytest.mark.parametrize("name", sorted(p.stem for p in FOLDER.glob("*.ipynb")))
 
@@ -68,9 +73,12 @@ def test_links_lead_to_files(name):
 
 @pytest.mark.model
 @each_notebook
-def test_runs_and_bears_out_its_text(name):
+def test_runs_and_bears_out_its_text(name, monkeypatch):
     import nbformat
 
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    if "granite" in name:  # The suite's flags make compiling quick, and a model of this size slow.
+        monkeypatch.setenv("XLA_FLAGS", "")
     notebook = nbformat.read(FOLDER / f"{name}.ipynb", as_version=4)
     stored = kinds_of_output(notebook)
     notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS[name]))
