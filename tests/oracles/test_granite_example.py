@@ -1,4 +1,4 @@
-"""`examples/finetune_granite.py` agrees with transformers and PEFT, on a tiny and the real model."""
+"""`examples/finetune_granite.py` agrees with transformers and PEFT, on a tiny and a real model."""
 
 import json
 import os
