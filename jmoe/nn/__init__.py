@@ -1,6 +1,8 @@
 """The Flax NNX modules. They hold the variables, and leave the computation to `jmoe.ops`.
 
 - `layer.py`: `MoE`, where a call of the layer starts.
+- `call.py`: the checks of a call, and its way into `jmoe.ops`.
+- `selection_bias.py`: the step of loss-free balancing.
 - `parts.py`: `Router`, `Experts` and the variable types, and how their arrays are initialized.
 - `display.py`: how a layer prints.
 - `lora.py`: adding and merging low-rank adapters.

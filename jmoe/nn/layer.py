@@ -9,13 +9,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
 from jmoe.backends.registry import check_backend
 from jmoe.config import MoEConfig
-from jmoe.nn import lora
+from jmoe.nn import call, lora, selection_bias
 from jmoe.nn import placement as layer_placement
 from jmoe.nn.display import condense
 from jmoe.nn.parts import (
@@ -23,7 +22,6 @@ from jmoe.nn.parts import (
     ParamFactory,
     Router,
     SlotTable,
-    draw_key,
     fork_routing_stream,
     read_weights,
     value_of,
@@ -31,31 +29,21 @@ from jmoe.nn.parts import (
 )
 from jmoe.ops import calibration, moe
 from jmoe.ops.explain import explain
-from jmoe.ops.plan import Options, check_parallel, check_sharding
+from jmoe.ops.plan import Options, check_parallel
 from jmoe.parallel.expert_parallel import ExpertParallel, initial_slots, size_of
 from jmoe.parallel.placement import Placement
 from jmoe.quant.recipes import Recipe, RecipeLike, as_recipe
-from jmoe.routing import LoadBalanced, SparseMixer, Static
-from jmoe.routing.gradient_check import watch_router
-from jmoe.routing.protocol import RoutingMethod, takes
+from jmoe.routing.protocol import takes
 from jmoe.routing.stats import MoEStats
 from jmoe.sharding.specs import check_blocks, check_sizes
-from jmoe.utils import meshes
 from jmoe.utils.checks import (
-    check_array,
     check_count,
     check_float_dtype,
-    check_positive,
-    known_values,
 )
-from jmoe.utils.tracing import standard_promotion
 from jmoe.weights import (
     ExpertWeights,
     change_recipe,
-    check_weights,
-    compute_dtype,
     dequantize_weights,
-    matrices,
     quantize_weights,
 )
 
@@ -168,15 +156,7 @@ class MoE(nnx.Module):
           The output `[..., H]`, and a `MoEStats` with the chosen experts and the auxiliary losses.
         """
         batch = moe.Batch(x, mask, expert_ids, token_ids)
-        options = self._options(batch)
-        training = not self.deterministic
-        if training and self.rngs is not None:
-            batch = batch._replace(key=draw_key(self.rngs, self.parallel))
-        config, parameters = self.config, self._parameters()
-        y, stats = moe.run_layer(config, options, training, parameters, batch)
-        if _may_have_constant_weights(config.routing, stats.expert_ids.shape[-1]):
-            y = watch_router(config.routing, parameters.router, y)
-        return y, stats
+        return call.run(self, batch)
 
     def set_view(self, deterministic: bool | None = None, use_lora: bool | None = None) -> None:
         """Switches the mode, or the adapter on and off. `nnx.view` calls this method.
@@ -201,20 +181,7 @@ class MoE(nnx.Module):
             one layer. A traced load that is not finite leaves the bias unchanged.
           rate: The size of the step. It may be traced, to follow a schedule.
         """
-        if (bias := self.router.selection_bias) is None:
-            raise ValueError(
-                "this layer has no selection bias; set selection_bias=True in its config"
-            )
-        check_array("expert_load", expert_load, bias.shape)
-        if (known := known_values(rate)) is not None:
-            check_positive("rate", known.item(), or_zero=True)
-        # Reading a load would wait for its step, and integers need no check.
-        is_float = jnp.issubdtype(expert_load.dtype, jnp.floating)
-        counts = known_values(expert_load) if is_float else None
-        if counts is not None and not np.isfinite(counts).all():
-            raise ValueError(f"expert_load={counts} is not finite; pass a step's stats.expert_load")
-        with jax.transfer_guard("allow"), jax.disable_jit(False):  # The rate is on the host.
-            bias.set_value(_balanced(bias.get_value(), expert_load, rate))
+        selection_bias.update(self, expert_load, rate)
 
     def explain(self, num_tokens: int) -> str:
         """Describes how a call would run, without running it.
@@ -378,30 +345,7 @@ class MoE(nnx.Module):
 
     def _options(self, batch: moe.Batch) -> Options:
         """Checks a call's arguments and the weights, and returns the call's static choices."""
-        config, parameters, recipe = self.config, self._parameters(), as_recipe(self.recipe)
-        if parameters.router.ndim > 2:
-            raise ValueError(
-                f"this is a stack of {parameters.router.shape[:-2]} layers; use it under nnx.scan "
-                "or nnx.vmap, or take one out with jax.tree.map(lambda w: w[0], stack)"
-            )
-        moe.check_batch(config, batch)
-        for weights, slot_experts in (
-            (parameters.experts, parameters.slot_experts),
-            (parameters.shared, None),
-        ):
-            if weights is not None:
-                check_weights(weights, config.hidden_size, config.activation, recipe, slot_experts)
-        dtype = compute_dtype(self.dtype, batch.x, *matrices(parameters.experts).values())
-        mesh = meshes.target_mesh(self.parallel, (batch, parameters))
-        options = Options(config.activation, recipe, self.backend, self.parallel, dtype, mesh)
-        check_sharding(options, parameters.experts)
-        expected = config.num_experts if self.slot_experts is None else self.slot_experts.shape[0]
-        if (found := options.num_slots(parameters.experts.up)) != expected:
-            raise ValueError(
-                f"the weights hold {found} experts, and the layer has {expected} slots; restore a "
-                "state with jmoe.by_slot, and in your own shard_map split them over the ranks"
-            )
-        return options
+        return call.checked_options(self, batch)
 
     def _check_blocks(self, routed: ExpertWeights, recipe: Recipe) -> None:
         """Requires that sharding the routed experts cuts through no block of the recipe."""
@@ -430,20 +374,3 @@ class MoE(nnx.Module):
         self.recipe = recipe
         for part, arrays in zip(self._parts(), weights, strict=True):
             write_weights(part, arrays)
-
-
-def _may_have_constant_weights(method: RoutingMethod, k: int) -> bool:
-    """Returns whether a weight may be normalized on its own, so that the router cannot learn."""
-    if isinstance(method, Static | LoadBalanced):  # These ignore the router on purpose.
-        return False
-    return k == 1 or (isinstance(method, SparseMixer) and method.epsilon == 0)
-
-
-@jax.jit
-@standard_promotion()
-def _balanced(bias: jax.Array, expert_load: jax.Array, rate: float) -> jax.Array:
-    """Returns the selection bias after one step of `MoE.update_selection_bias`."""
-    # The sum is compared with E * load, since a rounded mean would move an even load's bias.
-    load = jnp.asarray(expert_load, jnp.float32)
-    direction = jnp.sign(load.sum(axis=-1, keepdims=True) - load.shape[-1] * load)
-    return bias + jnp.where(jnp.isfinite(load).all(), jnp.asarray(rate, jnp.float32) * direction, 0)
