@@ -40,6 +40,7 @@ SECTIONS = {
         "docs/hosts",
         "docs/checkpoints",
         "docs/models",
+        "docs/lora",
         "docs/ecosystem",
         "docs/performance",
     ],

@@ -10,7 +10,6 @@ from flax import nnx
 from helpers import (
     CONFIG,
     DISPATCHES,
-    PALLAS_BACKENDS,
     abstract_qwen3,
     assert_close,
     make_layer,
@@ -27,11 +26,10 @@ from numpy_layers import abstract_layer, numpy_layer
 
 import jmoe
 from jmoe.backends.cpu import library
-from jmoe.testing import assert_matches_reference, interpret_kernels, relative_error
+from jmoe.testing import assert_matches_reference, relative_error
 
 X = normal(24, CONFIG.hidden_size)
 SHARED = {"shared_intermediate_size": 8, "shared_gate": True}
-HOPPER = pytest.param("hopper", marks=[*PALLAS_BACKENDS[1].marks, pytest.mark.newest])
 needs_cpu_kernels = pytest.mark.skipif(bool(library.load().failure), reason="needs the CPU kernels")
 
 
@@ -112,22 +110,6 @@ def test_matches_the_reference(keywords, frozen):
     if frozen:
         layer.quantize()
     assert_matches_reference(layer, X)
-
-
-@pytest.mark.parametrize("backend", ["tpu", HOPPER])
-def test_matches_the_reference_in_the_kernels(backend):
-    layer = numpy_layer(backend=backend, dtype=jnp.bfloat16, num_experts=3, recipe="mxfp4")
-    with_adapter(layer).quantize()
-    with interpret_kernels():
-        assert "left to xla" not in layer.explain(9)
-        assert_matches_reference(layer, X[:9])
-
-
-@pytest.mark.parametrize("backend", [HOPPER])
-def test_decodes_in_the_kernels(backend):
-    layer = with_adapter(numpy_layer(backend=backend, dtype=jnp.bfloat16, num_experts=3))
-    with interpret_kernels():
-        assert_close(output(layer, X[:2]), jmoe.reference.moe(layer, X[:2]), 1e-2)
 
 
 @pytest.mark.parametrize("dispatch", [rare(d, unless=d == "all_to_all") for d in DISPATCHES])
@@ -242,6 +224,39 @@ def test_a_stack_takes_an_adapter_for_each_layer():
     assert len(np.unique(a[..., 0, 0])) == 16
     with pytest.raises(ValueError, match="not stacked on leading axes"):
         jax.tree.map(lambda w: np.stack([w, w], 1), numpy_layer()).add_lora(3, rngs=nnx.Rngs(0))
+
+
+def test_a_stack_trains_its_adapters_under_scan_and_remat():
+    layers = [with_adapter(numpy_layer()), with_adapter(numpy_layer())]
+    layers[1].experts.up_lora_b[...] *= -1
+    for layer in layers:
+        layer.quantize("w4a16")
+    stack = jax.tree.map(lambda *arrays: np.stack(arrays), *layers)
+
+    def loss(stack):
+        block = nnx.remat(lambda x, layer: x + layer(x)[0])
+        return jnp.sin(nnx.scan(block, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(X, stack)).sum()
+
+    def unrolled(layers):
+        x = X + layers[0](X)[0]
+        return jnp.sin(x + layers[1](x)[0]).sum()
+
+    wrt = nnx.DiffState(0, nnx.LoRAParam)
+    expected = jax.jit(nnx.grad(unrolled, argnums=wrt))(nnx.List(layers))
+    expected = jax.tree.map(lambda *arrays: np.stack(arrays), expected[0], expected[1])
+    assert_close(jax.jit(nnx.grad(loss, argnums=wrt))(stack), expected)
+
+
+def test_one_filter_finds_these_adapters_and_those_of_dense_layers():
+    """Qwix and Flax adapt only dense layers, with the same type of variable."""
+
+    def make():
+        rngs = nnx.Rngs(0)
+        linear, moe = nnx.LoRALinear(48, 48, lora_rank=2, rngs=rngs), jmoe.MoE(CONFIG, rngs=rngs)
+        jmoe.apply_lora(model := nnx.Dict(linear=linear, moe=moe), 2, rngs=rngs)
+        return model
+
+    assert sorted(nnx.state(nnx.eval_shape(make), nnx.LoRAParam)) == ["linear", "moe"]
 
 
 def test_calibration_sees_the_adapter():

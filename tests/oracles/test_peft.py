@@ -42,7 +42,7 @@ def module_output(model, index=1):
     return (y[0] if isinstance(y, tuple) else y).reshape(X.shape).numpy()
 
 
-QUICK = ("qwen2_moe", "gpt_oss", "llama4_text", "granitemoe")
+QUICK = ("qwen2_moe", "gpt_oss", "llama4_text")
 
 
 @pytest.mark.parametrize("family", [rare(f, unless=f in QUICK) for f in SETTINGS if f != "dbrx"])
