@@ -148,7 +148,8 @@ def merge(layer: MoE) -> None:
         raise ValueError("this layer has no adapter to merge; call add_lora() first")
     recipe_format = as_recipe(layer.recipe).weights
     formats: set[str] = set()
-    merged, squares = [], jnp.zeros(2)
+    squares: list[jax.Array] = []
+    merged = []
     for part in layer._parts():
         weights = read_adapted(part)
         changes: dict[str, Any] = {}
@@ -157,11 +158,12 @@ def merge(layer: MoE) -> None:
             format = next(filter(None, map(format_of, fused.values())), recipe_format)
             if new and format is not None:
                 new, found = _rounded(fused, new, format)
-                squares, formats = squares + found, formats | {f"'{format}'"}
+                squares += found
+                formats.add(f"'{format}'")
             changes |= {n: _like(fused[n], w) for n, w in new.items()}
         merged.append(dataclasses.replace(read_weights(part), **changes))
     if formats:
-        _warn_of_rounding(" and ".join(sorted(formats)), known_values(squares))
+        _warn_of_rounding(" and ".join(sorted(formats)), squares)
     layer._drop_codes()
     for part, weights in zip(layer._parts(), merged, strict=True):
         write_weights(part, weights)
@@ -182,21 +184,25 @@ def _add_product(operands: tuple[MaybeQuantized, jax.Array, jax.Array], scale: f
 
 def _rounded(
     old: dict[str, MaybeQuantized], new: dict[str, jax.Array], format: Format
-) -> tuple[dict[str, Any], jax.Array]:
+) -> tuple[dict[str, Any], list[jax.Array]]:
     """Rounds a fused set in which some matrices are `new`.
 
     Returns:
-      The matrices, as codes where they were codes. And the squared norms of the rounding's error
-      and of the adapter's change, `[2]`.
+      The matrices, as codes where they were codes. And for each, the squared norms of the
+      rounding's error and of the adapter's change, `[2]`.
     """
-    floats = {n: new[n] if n in new else dequantize(w, jnp.float32) for n, w in old.items()}
+    floats = {n: new[n] if n in new else _as_floats(w) for n, w in old.items()}
     codes = dict(zip(old, quantize_fused(list(floats.values()), format), strict=True))
     before = list(old.values())
     if not any(map(format_of, before)):  # The recipe has been rounding these floats on each call.
         before = list(quantize_fused(list(map(jnp.asarray, before)), format))
-    found = list(map(_squares, old.values(), floats.values(), before, codes.values()))
-    squares = sum(found[1:], found[0])
+    measure = meshes.with_auto_axes(_squares, meshes.target_mesh(None, old), PartitionSpec())
+    squares = list(map(measure, old.values(), floats.values(), before, codes.values()))
     return {n: codes[n] if format_of(w) else floats[n] for n, w in old.items()}, squares
+
+
+def _as_floats(w: MaybeQuantized) -> jax.Array:
+    return w.dequantize(jnp.float32) if isinstance(w, QuantizedArray) else w
 
 
 @jax.jit
@@ -211,13 +217,14 @@ def _like(old: MaybeQuantized, new: Any) -> MaybeQuantized:
     return new if isinstance(old, QuantizedArray) else new.astype(old.dtype)
 
 
-def _warn_of_rounding(formats: str, squares: np.ndarray | None) -> None:
-    amount = ""
-    if squares is not None:
-        if squares[0] == 0:
+def _warn_of_rounding(formats: str, squares: list[jax.Array]) -> None:
+    amount, known = "", [x for x in map(known_values, squares) if x is not None]
+    if len(known) == len(squares):
+        error, change = np.sum(known, axis=0)
+        if error == 0:
             return
-        if squares[1] > 0:
-            amount = f", with an error of {math.sqrt(squares[0] / squares[1]):.0%} of that change"
+        if change > 0:
+            amount = f", with an error of {math.sqrt(error / change):.0%} of that change"
     warnings.warn(
         f"merging rounds the adapter's change of the weights to format {formats}{amount}; to lose "
         "nothing, keep the adapter apart, or merge into a dequantized layer without a recipe",

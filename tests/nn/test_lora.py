@@ -97,8 +97,8 @@ _plain_step = jax.jit(nnx.grad(_loss, argnums=(0, 1), has_aux=True))
 @pytest.mark.parametrize(
     ("keywords", "frozen"),
     [
-        ({"backend": "xla", "expert_bias": True, **SHARED}, False),
-        ({"recipe": "mxfp4", "dtype": jnp.bfloat16}, True),
+        ({"backend": "xla", "expert_bias": True}, False),
+        ({"recipe": "mxfp4", "dtype": jnp.bfloat16, **SHARED}, True),
         ({"recipe": "fp8_block"}, False),
         ({"recipe": jmoe.quant.Recipe(activations=jmoe.quant.FP8_TILE)}, False),
         ({"activation": "relu2", "routing": jmoe.routing.TopK(2, weigh_inputs=True)}, False),
@@ -176,6 +176,7 @@ def test_a_step_on_mxfp4_qwen3_needs_at_most_half_as_much_memory_again():
     assert before < after <= 1.5 * before
 
 
+@pytest.mark.newest
 def test_a_view_without_the_adapter_is_the_original_program():
     plain, layer = numpy_layer(), with_adapter(numpy_layer())
     reference_policy = nnx.view(layer, use_lora=False)
@@ -185,6 +186,7 @@ def test_a_view_without_the_adapter_is_the_original_program():
     assert nnx.view(reference_policy, use_lora=True)._parameters().experts.up_lora_b is not None
 
 
+@pytest.mark.newest
 def test_merging_floats_loses_nothing():
     layer = with_adapter(numpy_layer(**SHARED))
     expected = [merged_in_numpy(part) for part in (layer.experts, layer.shared)]
@@ -214,6 +216,22 @@ def test_merging_into_codes_says_how_much_it_loses():
     assert f" {error:.0%} of that change" in str(caught[0].message)
     assert caught[0].filename == __file__
     assert not nnx.state(layer, nnx.LoRAParam)
+
+
+@pytest.mark.filterwarnings("ignore:merging rounds")
+@pytest.mark.parametrize("recipe", [None, "mxfp8"])
+def test_merging_on_a_mesh_keeps_the_sharding(recipe):
+    parallel = on_mesh((2, 2, 2), AxisType.Explicit, fsdp=True)
+    sizes = {"hidden_size": 64, "intermediate_size": 64}
+    single, layer = (with_adapter(numpy_layer(p, **sizes)) for p in (None, parallel))
+    for each in (single, layer) if recipe else ():
+        each.quantize(recipe)
+    before = jax.tree.leaves(nnx.state(layer.experts, nnx.Not(nnx.LoRAParam)))
+    single.merge_lora()
+    layer.merge_lora()
+    for old, new in zip(before, jax.tree.leaves(layer.experts), strict=True):
+        assert new.sharding.is_equivalent_to(old.sharding, 3)
+    assert_close(*(jax.device_get(nnx.state(each.experts)) for each in (layer, single)))
 
 
 def test_a_stack_takes_an_adapter_for_each_layer():

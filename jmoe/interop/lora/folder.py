@@ -129,7 +129,7 @@ class PeftAdapter:
     def _check_version(self, where: TensorSlice) -> None:
         """Refuses factors that may be swapped, which their shapes do not show for a square."""
         version = str(self._config.get("peft_version"))
-        if where.shape[0] > 1 and not where.transposed and version.startswith(("0.17.", "0.18.")):
+        if where.shape[0] > 1 and not where.transposed and version.startswith("0.18."):
             raise ValueError(
                 f"the adapter in {self.source} is from PEFT {version}, which lays out the factors "
                 f"of {where.name!r} in another way; with that version, {_REMEDY}"
