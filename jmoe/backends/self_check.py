@@ -27,10 +27,11 @@ from jmoe.quant.rounding import encode, static_scale
 from jmoe.routing.protocol import Routing
 from jmoe.routing.top_k import TopK
 from jmoe.utils.tracing import standard_promotion
-from jmoe.weights import MATRICES, ExpertWeights, float_fields
+from jmoe.weights import MATRICES, AdaptedWeights, ExpertWeights, float_fields
 
 _NUM_EXPERTS = 4
 _NUM_TOKENS = 192
+_LORA_RANK = 16
 _SECONDS = 600  # The time limit of a trial, most of which goes to compiling.
 # Relative L2 errors. With quantized activations, a last bit in one GEMM flips codes in the next.
 _LARGEST_ERROR, _LARGEST_QUANTIZED_ERROR, _LARGEST_ROUTING_ERROR = 2e-2, 5e-2, 1e-5
@@ -190,7 +191,7 @@ def _step(
 
 def _arguments(spec: ExpertsSpec) -> tuple[jax.Array, Routing, ExpertWeights, jax.Array]:
     """Draws the tokens, the routing, the weights and the cotangent of a trial."""
-    rng, keys = np.random.default_rng(0), iter(jax.random.split(jax.random.key(0), 8))
+    rng, keys = np.random.default_rng(0), iter(jax.random.split(jax.random.key(0), 16))
     t, e, h, i = spec.num_tokens, spec.num_experts, spec.hidden_size, spec.intermediate_size
 
     def normal(*shape: int, scale: float = 1.0) -> jax.Array:
@@ -212,13 +213,20 @@ def _arguments(spec: ExpertsSpec) -> tuple[jax.Array, Routing, ExpertWeights, ja
     names = MATRICES[-len(spec.stored_formats) :]
     stored = zip(names, spec.stored_formats, spec.stored_dtypes, strict=True)
     fields = {name: matrix(name, format, dtype) for name, format, dtype in stored}
-    optional: dict[str, jax.Array] = {}
+    optional: dict[str, Any] = {}
     if "bias" in spec.features:
         optional |= {f"{name}_bias": normal(e, fields[name].shape[1]) for name in names}
     if "static_scales" in spec.features and spec.recipe.activations:
         scale = jnp.full(e, static_scale(jnp.float32(16), spec.recipe.activations))
         optional |= {"input_scale": scale, "hidden_scale": scale}
-    weights = ExpertWeights(
+    if "lora" in spec.features:
+        r = _LORA_RANK
+        optional |= {
+            f"{name}_lora_b": normal(e, fields[name].shape[1], r, scale=0.2) for name in names
+        }
+        optional["gate_up_lora_a"] = normal(e, r, h, scale=h**-0.5)
+        optional["down_lora_a"] = normal(e, r, i, scale=i**-0.5)
+    weights = (AdaptedWeights if "lora" in spec.features else ExpertWeights)(
         gate=fields.get("gate"), up=fields["up"], down=fields["down"], **optional
     )
     return normal(t, h), routing, weights, normal(t, h)

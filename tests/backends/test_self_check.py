@@ -12,13 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from helpers import CPU_BACKENDS, PALLAS_BACKENDS, abstract_qwen3, make_layer, normal, rare
 from jax.sharding import AbstractDevice
 from numpy_backend import NumpyBackend
 
 from jmoe import cli
 from jmoe.backends import registry, self_check
+from jmoe.backends.grouped.mlp import GroupedMlp
 from jmoe.backends.pallas import tpu
+from jmoe.backends.xla.gemm import XlaGemm
 from jmoe.pallas_kernels.api import Kernels
 from jmoe.pallas_kernels.interpret import Interpreter
 from jmoe.pallas_kernels.tpu import steps
@@ -157,6 +160,21 @@ def test_the_self_check_compares_every_result(monkeypatch, result):
     with pytest.warns(RuntimeWarning, match=rf"differs from xla by 5\.0%, in the {result}$"):
         text = make_layer(expert_bias=True).explain(8)
     assert f"{'backend' if result == 'output' else 'training':<11} xla" in text
+
+
+def test_a_layers_adapter_is_tried_too(monkeypatch):
+    class WrongAdapter(XlaGemm):
+        needs_self_check = True
+
+        def gemm_combine(self, rows, *arguments):
+            return super().gemm_combine(rows, *arguments) * (2 if rows.shape[1] == 16 else 1)
+
+    backends = {"wrong": lambda _: GroupedMlp(WrongAdapter()), "xla": registry.BACKENDS["xla"]}
+    monkeypatch.setattr(registry, "BACKENDS", backends)
+    layer = make_layer()
+    layer.add_lora(4, rngs=nnx.Rngs(0))
+    with pytest.warns(RuntimeWarning, match="differs from xla"):
+        assert "backend     xla" in layer.explain(8)
 
 
 def test_a_trial_that_does_not_end_is_given_up(monkeypatch):
