@@ -64,15 +64,19 @@ def rounded_rows(x: jax.Array, format: Format | None, scale: jax.Array | None = 
     return rounded(x, format, scale)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def round_both_ways(
     forward: Format | None, backward: Format | None, x: jax.Array, scale: jax.Array | None
 ) -> jax.Array:
     """Rounds the rows of `x` to the format `forward`, and those of its cotangent to `backward`."""
-    return rounded_rows(x, forward, scale)
+    if forward is None and backward is None:  # A custom VJP would rule out forward mode.
+        return x
+    return _round_both_ways(forward, backward, x, scale)
 
 
-round_both_ways.defvjp(
+_round_both_ways = jax.custom_vjp(
+    lambda forward, backward, x, scale: rounded_rows(x, forward, scale), nondiff_argnums=(0, 1)
+)
+_round_both_ways.defvjp(
     lambda forward, backward, x, scale: (rounded_rows(x, forward, scale), None),
     lambda forward, backward, _, dy: (rounded_rows(dy, backward), None),
 )
