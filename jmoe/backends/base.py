@@ -75,6 +75,8 @@ class ExpertsSpec:
       num_tokens: An upper bound of T. A dispatcher may deliver a shorter buffer.
       k, num_experts, hidden_size, intermediate_size: k, E, H and I, as this rank sees them.
       rows_per_expert: An expert's tokens under even routing. It is a hint for choosing tiles.
+      num_layers: A hint that the E experts are those of this many layers, one after the other, and
+        that all ids of a call lie within one layer.
       max_rows: A dispatcher's promise that at most this many assignments are not empty. If the
         promise is broken, the backend must stay within its buffers, and may return any values.
       activation: A `GLU`, whose fields a kernel can read; the name of an ungated function; or a
@@ -99,6 +101,7 @@ class ExpertsSpec:
     hidden_size: int
     intermediate_size: int
     rows_per_expert: int
+    num_layers: int = 1
     max_rows: int | None = None
     activation: GLU | str | Callable[..., jax.Array] | None
     recipe: Recipe

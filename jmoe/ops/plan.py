@@ -40,6 +40,8 @@ class Options:
       activation: The experts' activation. It is `None` only in `grouped_matmul`.
       mesh: The mesh that the call runs on, which may be empty.
       checks_nans: Whether `jax.debug_nans` is on. `jit` does not trace again when that changes.
+      higher_order: Whether `higher_order.py` runs the experts, in place of a backend.
+      num_layers: The number of layers whose experts the weights hold, as `stacked.py` joins them.
     """
 
     activation: Activation | None
@@ -49,6 +51,8 @@ class Options:
     dtype: np.dtype
     mesh: AbstractMesh
     checks_nans: bool = dataclasses.field(default_factory=debugging.checks_nans)
+    higher_order: bool = False
+    num_layers: int = 1
 
     def num_shards(self, *axes: str | None) -> int:
         """Returns the number of shards along the mesh `axes`.
@@ -173,7 +177,8 @@ def plan_routed(
     spec = _make_spec(options, matrices(weights).values(), shape, schedule.chunk_tokens, k, axes)
     if schedule.dispatcher is not None:
         spec = spec_of_round(spec, schedule.dispatcher)
-    spec = dataclasses.replace(spec, rows_per_expert=_mean_rows(spec.num_tokens * k, num_slots))
+    rows = _mean_rows(spec.num_tokens * k, num_slots // options.num_layers)
+    spec = dataclasses.replace(spec, rows_per_expert=rows)
     return _plan_experts(options, schedule, spec, routing, weights)
 
 
@@ -227,7 +232,8 @@ def _make_spec(
         num_experts=num_experts,
         hidden_size=hidden_size,
         intermediate_size=intermediate_size,
-        rows_per_expert=_mean_rows(num_tokens * k, num_experts),
+        rows_per_expert=_mean_rows(num_tokens * k, num_experts // options.num_layers),
+        num_layers=options.num_layers,
         activation=activation,
         recipe=options.recipe,
         stored_formats=tuple(map(format_of, stored)),

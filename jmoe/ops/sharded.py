@@ -73,7 +73,7 @@ def apply_experts(
 
     x = x.astype(options.dtype)
     routing = _normalized(routing, options.num_slots(weights.up))
-    shared_routing = shared_routing and _normalized(shared_routing, 1)
+    shared_routing = shared_routing and _normalized(shared_routing, options.num_layers)
     if parallel and slot_experts is not None:
         weights = tie_replicas(parallel, options.mesh, weights, slot_experts)
     run = functools.partial(_on_device, parallel, plan, shared_plan)

@@ -6,5 +6,6 @@
 - `backward.py`: the backward pass.
 - `lora.py`: an adapter's share of both passes.
 - `permute.py`: sorting (token, expert) pairs into rows.
+- `stacked.py`: sorting for one layer, among the experts of a whole stack.
 - `quantizer.py`: what a recipe rounds, and along which axis.
 """

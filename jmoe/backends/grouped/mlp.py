@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jmoe.backends.base import Backend, ExpertsSpec, Feature, Gradients, Residuals, TopKKernel
-from jmoe.backends.grouped import backward, forward, lora
+from jmoe.backends.grouped import backward, forward, lora, stacked
 from jmoe.backends.grouped.base import BackwardGemm, GroupedGemm
 from jmoe.backends.grouped.forward import Arrays
 from jmoe.backends.grouped.permute import SortedRouting
@@ -91,7 +91,7 @@ class GroupedMlp(Backend):
         slot_experts: jax.Array | None,
     ) -> tuple[jax.Array, Residuals | None]:
         x, is_routed = _quantize_tokens(spec, x, routing, weights)
-        rows = jax.named_scope("sort")(self.gemm.sort)(spec, routing)
+        rows = stacked.sort(self.gemm, spec, routing)
         projections = None
         if isinstance(weights, AdaptedWeights):
             adapter = lora.Adapter(self.gemm, spec, rows, weights)
@@ -115,7 +115,7 @@ class GroupedMlp(Backend):
         slot_experts: jax.Array | None,
     ) -> Residuals:
         x, is_routed = _quantize_tokens(spec, x, routing, weights)
-        rows = jax.named_scope("sort")(self.gemm.sort)(spec, routing)
+        rows = stacked.sort(self.gemm, spec, routing)
         if isinstance(weights, AdaptedWeights):
             _, gate_up, projections = lora.Adapter(self.gemm, spec, rows, weights).gate_up(x)
             return Residuals(x, _Saved(is_routed, rows, gate_up, projections))
