@@ -40,7 +40,8 @@ from jmoe.ops.fused_moe import fused_moe
 from jmoe.ops.grouped_matmul import grouped_matmul
 from jmoe.report import RecipeReport, quantization_report
 from jmoe.routing.protocol import Routing
-from jmoe.routing.stats import MoEStats
+from jmoe.routing.stats import MoEStats, RouterStats, balance_loss
+from jmoe.utils.remat import remat_policy
 from jmoe.weights import ExpertWeights
 
 __version__ = "0.1.0"
@@ -53,10 +54,12 @@ __all__ = [
     "MoEConfig",
     "MoEStats",
     "RecipeReport",
+    "RouterStats",
     "Routing",
     "SelectionBias",
     "apply_lora",
     "apply_recipe",
+    "balance_loss",
     "by_expert",
     "by_slot",
     "fused_moe",
@@ -67,6 +70,7 @@ __all__ = [
     "quant",
     "quantization_report",
     "reference",
+    "remat_policy",
     "round_to_grid",
     "routing",
     "upcycle",

@@ -108,7 +108,9 @@ def quantization_report(
     """
     config, parameters = layer.config, layer._parameters()
     batch = moe.Batch(x, mask, token_ids=token_ids)
-    options = dataclasses.replace(layer._options(batch), backend="xla", dtype=np.dtype(np.float32))
+    options = dataclasses.replace(
+        layer._options(batch), backend="xla", dtype=np.dtype(np.float32), higher_order=False
+    )
     floats = [dequantize_weights(weights, jnp.float32) for weights in expert_sets(parameters)]
 
     def parameters_for(recipe: Recipe) -> moe.Parameters:

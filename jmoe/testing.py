@@ -30,7 +30,7 @@ __all__ = [
     "tolerance",
 ]
 
-_Keywords = dict[str, jax.Array | None]  # The optional arguments of a layer's call.
+_Keywords = dict[str, Any]  # The optional arguments of a layer's call.
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@
 - `kept_codes.py`: `keep_codes`, which quantizes weights once for several microbatches.
 - `placement.py`: moving experts between slots, and `by_expert` and `by_slot`.
 - `stack.py`: making a stack of layers for `scan`, and taking a layer out.
+- `layer_axes.py`: which axes of a stack count its layers.
 - `upcycling.py`: `upcycle`, which copies a dense MLP into a layer's experts.
 - `state.py`: finding a layer's variables in any `nnx.State`.
 """

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from flax import nnx
 
 from jmoe.nn.layer import MoE
+from jmoe.nn.layer_axes import check_matrices_last
 from jmoe.nn.parts import FrozenWeight, read_weights
 from jmoe.nn.recipes import layers_of
 from jmoe.ops import codes
@@ -53,6 +54,7 @@ def keep_codes(model: nnx.Module) -> Iterator[None]:
 
 
 def _codes_of(layer: MoE) -> WeightCodes | None:
+    check_matrices_last(layer)
     config, weights = layer.config, read_weights(layer.experts)
     dtype = compute_dtype(layer.dtype, layer.router.weight.get_value(), *matrices(weights).values())
     mesh = meshes.target_mesh(layer.parallel, weights)

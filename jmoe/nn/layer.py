@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from jmoe.backends.registry import check_backend
 from jmoe.config import MoEConfig
-from jmoe.nn import call, lora, selection_bias
+from jmoe.nn import call, layer_axes, lora, selection_bias
 from jmoe.nn import placement as layer_placement
 from jmoe.nn.display import condense
 from jmoe.nn.parts import (
@@ -83,6 +83,7 @@ class MoE(nnx.Module):
 
     _kept_codes: nnx.Variable | None = None  # Only `keep_codes` gives a layer one of its own.
     _use_lora = True
+    _higher_order = False
 
     @jax.transfer_guard("allow")
     def __init__(
@@ -138,6 +139,10 @@ class MoE(nnx.Module):
         mask: jax.Array | None = None,
         expert_ids: jax.Array | None = None,
         token_ids: jax.Array | None = None,
+        segment_ids: jax.Array | None = None,
+        router_input: jax.Array | None = None,
+        layer_index: int | jax.Array | None = None,
+        router_stats: bool = False,
     ) -> tuple[jax.Array, MoEStats]:
         """Routes each token to its experts, and sums their weighted outputs.
 
@@ -151,21 +156,36 @@ class MoE(nnx.Module):
             router's choice. The routing weights are computed afresh, so the router still learns. A
             token whose ids are all -1 is routed as usual.
           token_ids: `[...]`, each token's id in the vocabulary, which `jmoe.routing.Hash` needs.
+          segment_ids: Integers `[...]` for packed sequences. In `stats.sequence_balance_loss`, the
+            tokens of a row that share an id are one sequence. Only `mask` marks padding.
+          router_input: `[..., H]`, what the router reads in place of `x`.
+          layer_index: Calls this layer of a stack, and reads its experts in place, which decoding
+            needs. It may be traced, and an index outside the stack then gives NaN.
+          router_stats: Whether to return a `RouterStats`, which adds the router's logits.
 
         Returns:
           The output `[..., H]`, and a `MoEStats` with the chosen experts and the auxiliary losses.
         """
-        batch = moe.Batch(x, mask, expert_ids, token_ids)
-        return call.run(self, batch)
+        batch = moe.Batch(x, mask, expert_ids, token_ids, None, segment_ids, router_input)
+        return call.run(self, batch, layer_index, router_stats)
 
-    def set_view(self, deterministic: bool | None = None, use_lora: bool | None = None) -> None:
-        """Switches the mode, or the adapter on and off. `nnx.view` calls this method.
+    def set_view(
+        self,
+        deterministic: bool | None = None,
+        use_lora: bool | None = None,
+        higher_order: bool | None = None,
+    ) -> None:
+        """Switches the mode, the adapter or the kind of derivatives. `nnx.view` calls this.
 
         Args:
           deterministic: Whether to route without jitter, sampling or Sinkhorn balancing. `None`
             keeps the current mode.
           use_lora: Whether the layer applies its adapter, if it has one. `None` changes nothing.
+          higher_order: Whether to take a slower path, without a backend or a recipe, which supports
+            `jax.jvp` and derivatives of any order. `None` changes nothing.
         """
+        if higher_order is not None:
+            self._higher_order = bool(higher_order)
         if use_lora is not None:
             self._use_lora = bool(use_lora)
         if deterministic is not None:
@@ -178,7 +198,8 @@ class MoE(nnx.Module):
 
         Args:
           expert_load: A training step's `stats.expert_load`, in the shape of the bias: `[E]` for
-            one layer. A traced load that is not finite leaves the bias unchanged.
+            one layer, with a stack's axis of layers wherever the bias has it. A traced load that is
+            not finite leaves the bias unchanged.
           rate: The size of the step. It may be traced, to follow a schedule.
         """
         selection_bias.update(self, expert_load, rate)
@@ -221,6 +242,7 @@ class MoE(nnx.Module):
           param_dtype: The dtype of the new parameters.
         """
         check_float_dtype("param_dtype", param_dtype)
+        layer_axes.check_matrices_last(self)
         weights = [dequantize_weights(read_weights(part), param_dtype) for part in self._parts()]
         self._set_weights(self.recipe, weights)
 
@@ -248,10 +270,16 @@ class MoE(nnx.Module):
 
     def merge_lora(self) -> None:
         """Adds the adapter to the matrices, and removes it. It warns of any rounding to codes."""
+        layer_axes.check_matrices_last(self)
         lora.merge(self)
 
     def calibrate(
-        self, x: jax.Array, *, mask: jax.Array | None = None, token_ids: jax.Array | None = None
+        self,
+        x: jax.Array,
+        *,
+        mask: jax.Array | None = None,
+        token_ids: jax.Array | None = None,
+        router_input: jax.Array | None = None,
     ) -> None:
         """Fixes the activations' scales in advance, at values that cover a batch.
 
@@ -261,9 +289,9 @@ class MoE(nnx.Module):
 
         Args:
           x: Tokens `[..., H]` like those that the layer will serve.
-          mask, token_ids: As in `__call__`.
+          mask, token_ids, router_input: As in `__call__`.
         """
-        batch = moe.Batch(x, mask, token_ids=token_ids)
+        batch = moe.Batch(x, mask, token_ids=token_ids, router_input=router_input)
         weights = calibration.calibrate(
             self.config, self._options(batch), self._parameters(), batch
         )
@@ -365,6 +393,7 @@ class MoE(nnx.Module):
         weights = [change_recipe(read_weights(part), old, new) for part in self._parts()]
         self._check_blocks(weights[0], new)
         if quantize:
+            layer_axes.check_matrices_last(self)
             weights = [quantize_weights(arrays, new) for arrays in weights]
         return None if recipe is None else new, weights
 

@@ -15,7 +15,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from jmoe.config import num_choices
+from jmoe.nn.layer_axes import stack_shape
 from jmoe.nn.parts import Experts, ParamFactory, read_weights, value_of, write_weights
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import Format
@@ -84,12 +84,7 @@ def check_can_add(layer: MoE, rank: int, alpha: float | None, rngs: Any, dtype: 
         raise ValueError(
             "this layer has an adapter already; train that, or call merge_lora() first"
         )
-    config, shape = layer.config, layer.router.weight.shape
-    if shape[-2:] != (num_choices(config), config.hidden_size):
-        raise ValueError(
-            f"the router has shape {list(shape)}, so the layers are not stacked on leading axes; "
-            "add the adapter to each layer, under the nnx.vmap that stacks them"
-        )
+    stack_shape(layer)
 
 
 @jax.transfer_guard("allow")

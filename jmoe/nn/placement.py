@@ -18,6 +18,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jmoe.nn.layer_axes import stack_shape
 from jmoe.nn.parts import SlotTable
 from jmoe.nn.state import (
     Entries,
@@ -135,7 +136,7 @@ def _by_expert(layer: MoE, entries: Entries, flat: dict[Path, nnx.Variable]) -> 
     slot_experts, count = layer.slot_experts.get_value(), layer.config.num_experts
     if not isinstance(slot_experts, jax.core.Tracer):
         _check_none_missing(layer, "restore them with set_placement(..., source=) first")
-    rows = expert_entries(entries, (*_stack_shape(layer), slot_experts.shape[-1]))
+    rows = expert_entries(entries, (*stack_shape(layer), slot_experts.shape[-1]))
     parallel = _require_ranks(layer)
     assign(rows, migration.to_expert_order(parallel, named_values(rows), slot_experts, count))
     for path, entry in entries.items():
@@ -148,7 +149,7 @@ def _by_slot(layer: MoE, entries: Entries, flat: dict[Path, nnx.Variable]) -> No
         raise ValueError("this state is by slot already; save jmoe.by_expert(model, state)")
     if (parallel := layer.parallel) is None:
         return
-    rows = expert_entries(entries, (*_stack_shape(layer), layer.config.num_experts))
+    rows = expert_entries(entries, (*stack_shape(layer), layer.config.num_experts))
     assign(rows, migration.to_slot_order(parallel, named_values(rows), _read_slot_experts(layer)))
     others = {path: entry for path, entry in entries.items() if path not in rows}
     put = functools.partial(migration.put, sharding=NamedSharding(parallel.mesh, PartitionSpec()))
@@ -161,7 +162,7 @@ def current(layer: MoE) -> Placement | tuple[Placement, ...] | None:
     if layer.parallel is None or slot_axis(layer.parallel) is None:
         return None
     placements = _placements(layer, _read_slot_experts(layer))
-    return placements if _stack_shape(layer) else placements[0]
+    return placements if stack_shape(layer) else placements[0]
 
 
 @jax.transfer_guard("allow")
@@ -231,16 +232,11 @@ def _require_ranks(layer: MoE) -> ExpertParallel:
     return layer.parallel
 
 
-def _stack_shape(layer: MoE) -> tuple[int, ...]:
-    """Returns the leading axes of a stack of layers, or `()` for a single layer."""
-    return layer.router.weight.shape[:-2]
-
-
 def _read_slot_experts(layer: MoE) -> np.ndarray:
     """Returns the layer's `slot_experts`, `[..., num_slots]`, as a NumPy array."""
+    stack, count = stack_shape(layer), layer.config.num_experts
     if layer.slot_experts is None:
-        count = layer.config.num_experts
-        return np.broadcast_to(np.arange(count, dtype=np.int32), (*_stack_shape(layer), count))
+        return np.broadcast_to(np.arange(count, dtype=np.int32), (*stack, count))
     if isinstance(slot_experts := layer.slot_experts.get_value(), jax.core.Tracer):
         raise TypeError("a placement is read and changed on the host; do that outside jit")
     if isinstance(slot_experts, jax.ShapeDtypeStruct):
@@ -297,7 +293,7 @@ def _as_slot_experts(layer: MoE, placement: Placement | Sequence[Placement]) -> 
 
 def _source_arrays(layer: MoE, source: nnx.State, own: Entries) -> migration.NamedArrays:
     """Returns the array in `source` for each of the layer's `own` entries, or raises."""
-    flat, stack, arrays = flatten(source), _stack_shape(layer), []
+    flat, stack, arrays = flatten(source), stack_shape(layer), []
     if ("slot_experts",) in flat:
         raise ValueError("source is a state by slot; keep jmoe.by_expert(layer, state) instead")
     for path, entry in own.items():

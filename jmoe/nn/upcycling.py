@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jmoe.activations import is_gated
 from jmoe.config import MoEConfig
 from jmoe.nn.layer import MoE
+from jmoe.nn.layer_axes import stack_shape
 from jmoe.nn.parts import Codes, value_of
 from jmoe.routing import TopK
 from jmoe.utils.checks import check_floats
@@ -62,7 +63,7 @@ def upcycle(
     _check_layer(layer)
     given = zip(MATRICES + BIASES, (gate, up, down, gate_bias, up_bias, down_bias), strict=True)
     dense = {name: array for name, array in given if array is not None}
-    config, stack = layer.config, layer.router.weight.shape[:-2]
+    config, stack = layer.config, stack_shape(layer)
     pieces = cut(config, dense, stack)
     count, axis = pieces["up"].shape[len(stack)], len(stack)
     experts = np.broadcast_to(np.arange(config.num_experts), (*stack, config.num_experts))

@@ -2,6 +2,8 @@
 
 - `moe.py`: the whole layer: the router, the experts and the zero experts.
 - `top_k.py`: routing by `TopK` in one kernel, on a backend that has one.
+- `stacked.py`: one layer of a stack, without a copy of its experts.
+- `higher_order.py`: the experts in operations that JAX differentiates to any order.
 - `fused_moe.py`: the public function that runs the experts alone.
 - `plan.py`: a call's static choices: the dispatch schedule and the candidate backends.
 - `sharded.py`: `shard_map`, expert ids to slots, and the shared expert.

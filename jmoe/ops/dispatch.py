@@ -38,6 +38,7 @@ from jmoe.quant.operands import MaybeQuantized, dequantize
 from jmoe.quant.rounding import encode_rows
 from jmoe.routing.protocol import Routing
 from jmoe.routing.steps import in_range
+from jmoe.utils import remat
 from jmoe.utils.debugging import bits_as_floats, floats_as_bits
 from jmoe.utils.tracing import first_order, standard_promotion
 from jmoe.weights import LORA_SCALES, ExpertWeights, WeightCodes
@@ -117,7 +118,7 @@ def _forward(
         overlap_with: jax.Array | None = None,
     ) -> tuple[jax.Array, list[Residuals | None], jax.Array | None]:
         def compute(_: int, message: Any) -> tuple[MaybeQuantized, Residuals | None]:
-            x, routing = _received(dispatcher, message)
+            x, routing = remat.named(_received(dispatcher, message), remat.DISPATCHED)
             y, residuals = backend.forward(spec, x, routing, weights, slot_experts)
             if spec.max_rows is not None:  # A user's dispatcher may break its promise.
                 y = jnp.where(jnp.sum(routing.expert_ids >= 0) > spec.max_rows, jnp.nan, y)
@@ -132,6 +133,7 @@ def _forward(
         sent = quantizer.tokens(x, spec.recipe.activations, is_routed, weights.input_scale)
     batches = _micro_batches(dispatcher, (sent, routing))
     rounds = [next_round(dispatcher, part.expert_ids) for _, part in batches]
+    rounds = remat.named(rounds, remat.DISPATCHED)  # Finding a route may take a collective.
     messages = [_message(round, *batch) for round, batch in zip(rounds, batches, strict=True)]
     y, residuals, overlap_with = run_round(dispatcher, spec, messages, overlap_with)
 
@@ -189,6 +191,9 @@ def _forward_rule(plan: Plan, *arguments: Any) -> tuple[tuple[jax.Array, jax.Arr
     trainable = (name for name in plan.float_fields if is_perturbed(getattr(arguments[2], name)))
     backend, spec = plan.select(training=True)
     guarded_x, routing = first_order((x, routing))
+    # Rows that a policy keeps fit only the experts that they were sorted for, so it keeps the ids.
+    ids = remat.named(routing.expert_ids, remat.ROUTING, remat.DISPATCHED, remat.PREACTIVATIONS)
+    routing = dataclasses.replace(routing, expert_ids=ids)
     for_forward, for_backward = backend.weights_for_passes(spec, weights, codes)
     y, overlap_with, dispatched, residuals = _forward(
         plan, backend, spec, guarded_x, routing, for_forward, slot_experts, overlap_with
@@ -196,6 +201,7 @@ def _forward_rule(plan: Plan, *arguments: Any) -> tuple[tuple[jax.Array, jax.Arr
     kept = [part for part in residuals if part is not None]
     if plan.checks_nans:  # A row that has no expert may hold NaN.
         kept = [part._replace(rest=floats_as_bits(part.rest)) for part in kept]
+    kept = [part._replace(rest=remat.named(part.rest, remat.PREACTIVATIONS)) for part in kept]
     masters = weights if plan.schedule.overflow and for_backward is not weights else None
     saved = _Saved(for_backward, masters, slot_experts, dispatched, kept, pack_fields(trainable))
     # Saved as the argument itself, x is kept once for the experts and the router together.

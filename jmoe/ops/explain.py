@@ -36,8 +36,10 @@ def explain(
         ("dtype", options.dtype.name),
         ("recipe", str(options.recipe)),
         ("weights", f"codes in {stored_format}" if stored_format else "floats"),
-        *_backend_lines(plan),
     ]
+    if options.higher_order:
+        return _table([*lines, ("backend", "none: higher_order=True runs on JAX's own operations")])
+    lines += _backend_lines(plan)
     if shared_weights is not None:
         shared = plan_shared(options, shared_routing, shared_weights, plan.schedule.chunk_tokens)
         lines += [
@@ -45,7 +47,10 @@ def explain(
             for topic, text in _backend_lines(shared)
             if (topic, text) not in lines
         ]
-    lines += _schedule_lines(options, plan)
+    return _table([*lines, *_schedule_lines(options, plan)])
+
+
+def _table(lines: list[Line]) -> str:
     return "\n".join(f"{topic:<11} {text}" for topic, text in lines)
 
 

@@ -7,12 +7,13 @@ import jax
 from jax.typing import DTypeLike
 
 from jmoe.activations import Activation
+from jmoe.ops import higher_order as differentiable
 from jmoe.ops.plan import Options, check_parallel, check_sharding
 from jmoe.ops.sharded import apply_experts
 from jmoe.parallel.expert_parallel import ExpertParallel
 from jmoe.quant.recipes import RecipeLike, as_recipe
 from jmoe.routing.protocol import Routing, check_routing
-from jmoe.utils import meshes
+from jmoe.utils import meshes, remat
 from jmoe.utils.checks import check_expert_ids, check_floats
 from jmoe.utils.debugging import as_one_operation
 from jmoe.utils.tracing import standard_promotion
@@ -29,6 +30,7 @@ def fused_moe(
     backend: str = "auto",
     parallel: ExpertParallel | None = None,
     dtype: DTypeLike | None = None,
+    higher_order: bool = False,
 ) -> jax.Array:
     """Runs each token through the experts that `routing` names, and sums their weighted outputs.
 
@@ -49,6 +51,8 @@ def fused_moe(
       parallel: How to spread the call over a mesh. Inside your own `shard_map`, pass one device's
         tokens and experts, with ids that count the experts of all ranks.
       dtype: The dtype of the computation and the result. `None` promotes `x` and float matrices.
+      higher_order: Whether to take a slower path, without a backend or a recipe, which supports
+        `jax.jvp` and derivatives of any order.
 
     Returns:
       The output `[..., H]`.
@@ -72,8 +76,10 @@ def fused_moe(
     check_parallel(parallel)
     dtype = compute_dtype(dtype, x, *matrices(weights).values())
     mesh = meshes.target_mesh(parallel, (x, routing, weights))
-    options = Options(activation, recipe, backend, parallel, dtype, mesh)
+    options = Options(activation, recipe, backend, parallel, dtype, mesh, higher_order=higher_order)
     check_sharding(options, weights)
+    if higher_order:
+        differentiable.check(options, weights)
     check_expert_ids("routing.expert_ids", routing.expert_ids, options.num_slots(weights.up))
     return _fused_moe(options, x, routing, weights)
 
@@ -93,7 +99,8 @@ def _fused_moe(
     def run(x: jax.Array, routing: Routing, weights: ExpertWeights) -> jax.Array:
         num_tokens = math.prod(x.shape[:-1])
         tokens, routing = jax.tree.map(lambda a: a.reshape(num_tokens, a.shape[-1]), (x, routing))
-        y = apply_experts(options, tokens, routing, weights)
-        return y.astype(options.dtype).reshape(x.shape)
+        apply = differentiable.apply_experts if options.higher_order else apply_experts
+        y = apply(options, tokens, routing, weights)
+        return remat.named(y.astype(options.dtype).reshape(x.shape), remat.OUTPUT)
 
     return meshes.with_auto_axes(run, options.mesh, meshes.spec_of(x))(x, routing, weights)

@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jmoe.config import MoEConfig, num_choices
-from jmoe.ops import top_k
+from jmoe.ops import higher_order, stacked, top_k
 from jmoe.ops.fused_moe import check_tokens
 from jmoe.ops.plan import Options
 from jmoe.ops.sharded import apply_experts
@@ -22,11 +22,11 @@ from jmoe.routing import protocol
 from jmoe.routing.capacity import over_capacity
 from jmoe.routing.fixed import Hash
 from jmoe.routing.protocol import Routing
-from jmoe.routing.stats import MoEStats, summarize
+from jmoe.routing.stats import MoEStats, RouterStats, summarize, without_details
 from jmoe.routing.steps import bounded, in_range
 from jmoe.routing.top_k import TopK
-from jmoe.utils import meshes
-from jmoe.utils.checks import check_array, check_expert_ids, check_integers
+from jmoe.utils import meshes, remat
+from jmoe.utils.checks import check_array, check_expert_ids, check_floats, check_integers
 from jmoe.utils.debugging import as_one_operation
 from jmoe.utils.tracing import standard_promotion
 from jmoe.weights import ExpertWeights, WeightCodes
@@ -64,6 +64,9 @@ class Batch(NamedTuple):
     expert_ids: jax.Array | None = None
     token_ids: jax.Array | None = None
     key: jax.Array | None = None
+    segment_ids: jax.Array | None = None
+    router_input: jax.Array | None = None
+    layer_index: jax.Array | None = None
 
 
 class Routed(NamedTuple):
@@ -73,7 +76,7 @@ class Routed(NamedTuple):
     routing: Routing  # [T, k], after the drops that a capacity asks for.
     usable: jax.Array  # [T, 1], whether a token is unmasked and finite.
     broken: jax.Array  # [T, 1], whether a token is unmasked and not finite. It gives NaN.
-    stats: MoEStats
+    stats: RouterStats
 
 
 def check_batch(config: MoEConfig, batch: Batch) -> None:
@@ -93,27 +96,49 @@ def check_batch(config: MoEConfig, batch: Batch) -> None:
         check_integers("token_ids", batch.token_ids, tokens)
         if isinstance(config.routing, Hash):
             config.routing._check_token_ids(batch.token_ids, batch.mask)
+    if batch.segment_ids is not None:
+        check_integers("segment_ids", batch.segment_ids, tokens)
+    if batch.router_input is not None:
+        check_floats("router_input", batch.router_input, batch.x.shape)
 
 
-@as_one_operation(0, 1, 2, holds_nan=False)
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@as_one_operation(0, 1, 2, 5, holds_nan=False)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 5))
 @standard_promotion()
 def run_layer(
-    config: MoEConfig, options: Options, training: bool, parameters: Parameters, batch: Batch
+    config: MoEConfig,
+    options: Options,
+    training: bool,
+    parameters: Parameters,
+    batch: Batch,
+    router_stats: bool = False,
 ) -> tuple[jax.Array, MoEStats]:
-    """Returns the output `[..., H]` and the routing's statistics, for a checked batch."""
+    """Returns the output `[..., H]` and the routing's statistics, for a checked batch.
+
+    If the batch has a `layer_index`, the `parameters` are those of a stack.
+    """
 
     def run(parameters: Parameters, batch: Batch) -> tuple[jax.Array, MoEStats]:
+        own, index = parameters, batch.layer_index
+        if index is not None:
+            index = jnp.clip(index.astype(jnp.int32), 0, len(parameters.router) - 1)
+            own = stacked.take_layer(parameters, index)
         with jax.named_scope("route"):
-            x, routing, usable, broken, stats = route(config, training, parameters, batch, options)
-        y = _apply_all_experts(config, options, x, routing, parameters, usable)
-        return _rows_or(~broken, y, jnp.nan).astype(options.dtype).reshape(batch.x.shape), stats
+            routed = route(config, training, own, batch, options)
+        y = _apply_all_experts(config, options, routed, own, parameters, index)
+        broken = routed.broken if index is None else routed.broken | (index != batch.layer_index)
+        y = _rows_or(~broken, y, jnp.nan).astype(options.dtype).reshape(batch.x.shape)
+        stats = routed.stats if router_stats else without_details(routed.stats)
+        return remat.named(y, remat.OUTPUT), stats
 
-    spec = meshes.spec_of(batch.x)
+    spec, kind = meshes.spec_of(batch.x), RouterStats if router_stats else MoEStats
+    by_token = PartitionSpec(*spec[:-1])
     # A pytree of specs, in the shape of the statistics.
-    specs: dict[str, Any] = {field.name: PartitionSpec() for field in dataclasses.fields(MoEStats)}
-    specs["expert_ids"] = PartitionSpec(*spec[:-1])
-    return meshes.with_auto_axes(run, options.mesh, (spec, MoEStats(**specs)))(parameters, batch)
+    specs: dict[str, Any] = {
+        field.name: by_token if field.name in ("expert_ids", "logits") else PartitionSpec()
+        for field in dataclasses.fields(kind)
+    }
+    return meshes.with_auto_axes(run, options.mesh, (spec, kind(**specs)))(parameters, batch)
 
 
 def route(
@@ -132,15 +157,15 @@ def route(
     x = batch.x.reshape(-1, config.hidden_size)
     real = jnp.ones((len(x), 1), bool) if batch.mask is None else batch.mask.reshape(-1, 1) != 0
     usable = real & jnp.isfinite(x).all(axis=1, keepdims=True)
-    x = _rows_or(usable, x, 0)
+    if batch.router_input is None:
+        x = seen = _rows_or(usable, x, 0)
+    else:
+        seen = batch.router_input.reshape(x.shape)
+        usable &= jnp.isfinite(seen).all(axis=1, keepdims=True)
+        x, seen = _rows_or(usable, x, 0), _rows_or(usable, seen, 0)
 
     jitter_key, method_key = (None, None) if batch.key is None else jax.random.split(batch.key)
-    seen = x
-    if jitter_key is not None and (jitter := config.input_jitter):
-        seen = x * jax.random.uniform(jitter_key, x.shape, jnp.float32, 1 - jitter, 1 + jitter)
-    logits = _project(seen, parameters.router)
-    if parameters.router_bias is not None:
-        logits += parameters.router_bias.astype(jnp.float32)
+    logits = _logits(config, parameters, seen, jitter_key)
     logits, routing, usable = _choose(
         config, options, training, parameters, batch._replace(key=method_key), logits, usable
     )
@@ -154,12 +179,25 @@ def route(
         routing,
         usable.reshape(token_shape),
         dropped.sum(dtype=jnp.int32),
+        batch.segment_ids,
     )
     routing = dataclasses.replace(routing, expert_ids=jnp.where(dropped, -1, ids))
     if parameters.slot_experts is not None:
         lost = count_lost(routing.expert_ids, parameters.slot_experts, config.num_experts)
         stats = dataclasses.replace(stats, lost=lost)
     return Routed(x, routing, usable, real & ~usable, stats)
+
+
+def _logits(
+    config: MoEConfig, parameters: Parameters, x: jax.Array, jitter_key: jax.Array | None
+) -> jax.Array:
+    if jitter_key is not None and (jitter := config.input_jitter):
+        x = x * jax.random.uniform(jitter_key, x.shape, jnp.float32, 1 - jitter, 1 + jitter)
+    logits = _project(x, parameters.router)
+    if parameters.router_bias is not None:
+        logits += parameters.router_bias.astype(jnp.float32)
+    # From kept logits any method makes the same choice again, even one that names nothing itself.
+    return remat.named(logits, remat.ROUTING)
 
 
 def _choose(
@@ -176,6 +214,7 @@ def _choose(
     kernel = (
         options
         and recorded is None
+        and not options.higher_order
         and top_k.find_kernel(method, options, parameters.experts, logits)
     )
     if kernel and isinstance(method, TopK):
@@ -235,25 +274,36 @@ def _project(x: jax.Array, w: jax.Array) -> jax.Array:
 def _apply_all_experts(
     config: MoEConfig,
     options: Options,
-    x: jax.Array,
-    routing: Routing,
+    routed: Routed,
     parameters: Parameters,
-    usable: jax.Array,
+    stack: Parameters,
+    index: jax.Array | None,
 ) -> jax.Array:
-    """Returns the float32 sum `[T, H]` of the routed, the shared and the zero experts."""
+    """Returns the float32 sum `[T, H]` of the routed, the shared and the zero experts.
+
+    With an `index`, the `parameters` are a slice of `stack`.
+    """
+    x, routing, usable, *_ = routed
     shared_routing = None if parameters.shared is None else route_to_shared(parameters, x, usable)
-    real_ids = in_range(routing.expert_ids, config.num_experts)
-    y = apply_experts(
-        options,
-        x,
-        dataclasses.replace(routing, expert_ids=real_ids),
-        parameters.experts,
-        shared_routing,
-        parameters.shared,
-        parameters.slot_experts,
-        parameters.codes,
-    )
+    ids = in_range(routing.expert_ids, config.num_experts)
+    weights, shared, slot_experts = parameters.experts, parameters.shared, parameters.slot_experts
+    if index is not None and stacked.can_read_in_place(options, weights, shared):
+        weights, ids, slot_experts = stacked.joined_experts(
+            options, stack.experts, index, ids, slot_experts
+        )
+        options = dataclasses.replace(options, num_layers=len(stack.router))
+        if shared_routing and stack.shared:
+            shared = stacked.joined_weights(stack.shared, index)
+            shared_routing = Routing(jnp.where(usable, index, -1), shared_routing.weights)
+    real = dataclasses.replace(routing, expert_ids=ids)
+    if options.higher_order:
+        y = higher_order.apply_experts(options, x, real, weights)
+        if shared_routing and shared:
+            y += higher_order.apply_experts(options, x, shared_routing, shared)
+    else:
+        others = shared_routing, shared, slot_experts, parameters.codes
+        y = apply_experts(options, x, real, weights, *others)
     if config.num_zero_experts:
-        weights = jnp.where(routing.expert_ids >= config.num_experts, routing.weights, 0)
-        y += weights.sum(axis=1, keepdims=True, dtype=jnp.float32) * x
+        to_zero = jnp.where(routing.expert_ids >= config.num_experts, routing.weights, 0)
+        y += to_zero.sum(axis=1, keepdims=True, dtype=jnp.float32) * x
     return y

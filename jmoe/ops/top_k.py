@@ -18,7 +18,7 @@ from jmoe.pallas_kernels import glue
 from jmoe.parallel.expert_parallel import token_axes
 from jmoe.routing.protocol import Routing, RoutingMethod
 from jmoe.routing.top_k import TopK
-from jmoe.utils import meshes
+from jmoe.utils import meshes, remat
 from jmoe.weights import ExpertWeights
 
 
@@ -59,7 +59,7 @@ def choose(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns ids and weights `[T, k]`, without a gradient. A token with NaN gets -1 and 0."""
     rule, scores = method._for_kernel(*lax.stop_gradient((logits, bias)))
-    return meshes.varying_alike((kernel(rule, scores), scores))[0]
+    return remat.named(meshes.varying_alike((kernel(rule, scores), scores))[0], remat.ROUTING)
 
 
 def with_gradient(method: TopK, logits: jax.Array, ids: jax.Array, weights: jax.Array) -> Routing:

@@ -10,6 +10,7 @@ recipe's formats.
 - `experts.py`: `fused_moe`, `grouped_matmul` and the activations.
 - `linear.py`: one expert's GEMM under a recipe, forward and backward.
 - `rounding.py`: `fake_quantize`, the formats in NumPy.
+- `stats.py`: the balance losses, also of packed sequences.
 - `tolerances.py`: how far the fast path may be from the reference.
 """
 

@@ -24,6 +24,8 @@ def moe(
     mask: jax.Array | None = None,
     expert_ids: jax.Array | None = None,
     token_ids: jax.Array | None = None,
+    router_input: jax.Array | None = None,
+    layer_index: int | jax.Array | None = None,
 ) -> jax.Array:
     """Computes a layer's output in evaluation mode, plainly and in float32.
 
@@ -33,7 +35,7 @@ def moe(
     Args:
       layer: Supplies the config, recipe, dtype and parameters, which must be on one device.
       x: The tokens, `[..., H]`.
-      mask, expert_ids, token_ids: As in a call of the layer.
+      mask, expert_ids, token_ids, router_input, layer_index: As in a call of the layer.
 
     Returns:
       The output, float32 `[..., H]`, without the statistics.
@@ -47,6 +49,8 @@ def moe(
       True
     """
     config, parameters = layer.config, layer._parameters()
+    if layer_index is not None:
+        parameters = jax.tree.map(lambda w: jnp.asarray(w)[layer_index], parameters)
     if parameters.slot_experts is not None:
         parameters = parameters._replace(experts=_each_once(config, parameters))
     dtype = compute_dtype(layer.dtype, x, *matrices(parameters.experts).values())
@@ -54,7 +58,10 @@ def moe(
         fused_moe, activation=config.activation, recipe=layer.recipe, dtype=dtype
     )
     real = jnp.ones(x.shape[:-1], bool) if mask is None else jnp.asarray(mask, bool)
-    tokens, routing, shared = _route(config, parameters, x, real, expert_ids, token_ids)
+    router_input = x if router_input is None else router_input
+    tokens, routing, shared = _route(
+        config, parameters, x, router_input, real, expert_ids, token_ids
+    )
 
     y = experts(tokens, routing, parameters.experts)
     is_identity = routing.expert_ids >= config.num_experts
@@ -83,6 +90,7 @@ def _route(
     config: MoEConfig,
     parameters: Parameters,
     x: jax.Array,
+    router_input: jax.Array,
     real: jax.Array,
     expert_ids: jax.Array | None,
     token_ids: jax.Array | None,
@@ -90,7 +98,8 @@ def _route(
     """Returns the tokens as float32 `[T, H]`, their routing, and the shared expert's routing."""
     real = real.reshape(-1, 1)
     tokens = jnp.where(real, x.reshape(-1, config.hidden_size), 0).astype(jnp.float32)
-    logits = matmul(tokens, parameters.router.T)
+    seen = jnp.where(real, router_input.reshape(tokens.shape), 0).astype(jnp.float32)
+    logits = matmul(seen, parameters.router.T)
     if parameters.router_bias is not None:
         logits += parameters.router_bias
     routing = protocol.call(

@@ -34,7 +34,7 @@ def watch_logits(log_scores: jax.Array) -> jax.Array:
 
 def watch_router(method: RoutingMethod, router: jax.Array, y: jax.Array) -> jax.Array:
     """Returns a layer's output `y`, and warns if `router [E, H]` is differentiated in vain."""
-    num_experts = len(router)
+    num_experts = router.shape[-2]
 
     def check() -> None:
         if _has_constant_weights(method, num_experts):

@@ -14,6 +14,7 @@ from jax import lax
 from jmoe.routing.gradient_check import watch_logits
 from jmoe.routing.protocol import Routing
 from jmoe.routing.ranking import top_k
+from jmoe.utils import remat
 from jmoe.utils.checks import check_array, check_expert_ids, check_floats, check_integers
 from jmoe.utils.display import brief_repr
 from jmoe.utils.equality import ComparedByState
@@ -143,6 +144,7 @@ def weigh(
     """
     if normalize and expert_ids.shape[1] == 1:
         log_scores = watch_logits(log_scores)
+    expert_ids = remat.named(expert_ids, remat.ROUTING)
     is_assigned, chosen = expert_ids >= 0, at_ids(log_scores, expert_ids)
     weights = softmax_over(chosen, is_assigned) if normalize else jnp.exp(chosen)
     return Routing(

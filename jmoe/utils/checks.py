@@ -99,8 +99,9 @@ def check_integers(name: str, value: Shaped, shape: ShapePattern | None = None) 
 
 
 def known_values(value: object) -> np.ndarray | None:
-    """Returns an array's values in NumPy, or `None` if it is traced or partly on other hosts."""
-    if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
+    """Returns an array's values in NumPy, or `None` if it is abstract or partly elsewhere."""
+    is_abstract = isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct)
+    if is_abstract or not getattr(value, "is_fully_addressable", True):
         return None
     with jax.transfer_guard_device_to_host("allow"):
         return np.asarray(value)

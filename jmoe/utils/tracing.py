@@ -48,6 +48,6 @@ def without_gradient(
 # their inputs through it. They move floats as integers, so a second derivative would be zero.
 first_order = without_gradient(
     lambda x: x,
-    "jmoe's experts have first-order gradients only; for a second derivative, use jmoe.reference "
-    "without a recipe",
+    "jmoe's kernels have first-order gradients only; for a second derivative, call "
+    "nnx.view(model, higher_order=True), or pass higher_order=True to fused_moe",
 )
