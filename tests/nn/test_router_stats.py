@@ -115,3 +115,10 @@ def test_bad_arguments_are_refused():
         layer(X, segment_ids=MASK)
     with pytest.raises(ValueError, match=r"probability_sums has shape \[3\]; expected \[4\]"):
         jmoe.balance_loss(np.ones(4, int), np.ones(3, np.float32))
+
+
+@pytest.mark.exhaustive
+def test_calibration_routes_by_the_routers_input():
+    layer = make_layer(recipe="fp8_tensor")
+    with pytest.warns(UserWarning, match="6 of"):  # Equal inputs all choose the same two experts.
+        layer.calibrate(X, router_input=np.ones_like(X))

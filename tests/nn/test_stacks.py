@@ -172,3 +172,17 @@ def test_a_stack_on_axis_1_is_quantized_as_its_layers_are():
     for each in stack, layer:
         each.quantize("fp8_tensor")
     assert_close(jax.tree.map(lambda w: w[:, 2], stack), layer, 0)
+
+
+@pytest.mark.exhaustive
+def test_a_layer_of_a_stack_inside_the_callers_shard_map():
+    parallel = on_mesh((4,))
+    stack = stacked([make_layer(seed=seed, parallel=parallel) for seed in range(2)])
+    by_token, specs = PartitionSpec("expert"), jax.tree.map(lambda w: w.sharding.spec, stack)
+    run = jax.shard_map(
+        lambda stack, x: stack(x, layer_index=1)[0],
+        mesh=parallel.mesh,
+        in_specs=(specs, by_token),
+        out_specs=by_token,
+    )
+    assert_close(jax.jit(run)(stack, X), reference(make_layer(seed=1), X))
