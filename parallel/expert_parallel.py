@@ -3,13 +3,15 @@
 import dataclasses
 import math
 import numbers
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
 
 from jmoe.parallel.dispatch.all_to_all import AllToAll, Ragged
 from jmoe.parallel.dispatch.dense import AllGather, LowLatency
-from jmoe.parallel.protocol import Dispatcher
+from jmoe.parallel.protocol import Axes, Dispatcher
 
 DISPATCHERS: dict[str, type[Dispatcher]] = {
     "all_to_all": AllToAll,
@@ -23,7 +25,7 @@ _WITHOUT_DISPATCH = ("replicated", "split_active")
 
 @dataclasses.dataclass(frozen=True)
 class ExpertParallel:
-    """Shards experts over one mesh axis, and tokens over that axis and the data axes.
+    """Shards experts over some mesh axes, and tokens over those axes and the data axes.
 
     A rank is a position along `expert_axis`. Until a `Placement` says otherwise, rank r holds the
     r-th consecutive share of the experts. The router and a shared expert are replicated.
@@ -33,10 +35,12 @@ class ExpertParallel:
 
     Attributes:
       mesh: The devices to run on.
-      expert_axis: The axis that the experts are sharded over.
+      expert_axis: The axis that the experts are sharded over. Several axes act as one, with the
+        first as the major. With `None`, every device holds all experts.
       data_axes: Further axes that the tokens are sharded over, and the experts replicated over.
-      tensor_axis: An axis that each expert's intermediate size is sharded over.
-      fsdp: Whether the matrices' hidden size is sharded over `data_axes` between calls.
+      tensor_axis: An axis, or several, that each expert's intermediate size is sharded over.
+      fsdp: The data axes that the matrices' hidden size is sharded over between calls. `True` means
+        all of them.
       dispatch: How tokens reach their experts: `"all_to_all"`, `"ragged"`, `"low_latency"`,
         `"all_gather"`, a subclass of `Dispatcher`, or `"auto"` to let jmoe choose. Two more choices
         are for tokens that are replicated over `expert_axis`. Under `"replicated"`, each rank
@@ -52,6 +56,8 @@ class ExpertParallel:
         `None` lets jmoe choose.
       max_tokens: The most tokens that a device sends at once. A larger batch runs in chunks, which
         the backward pass recomputes.
+      logical_axes: A trainer's names for the experts, the hidden size and the intermediate size,
+        in that order. They take the place of the mesh axes in the variables' sharding metadata.
 
     Raises:
       TypeError: If `mesh` is not a `jax.sharding.Mesh`.
@@ -68,29 +74,28 @@ class ExpertParallel:
     """
 
     mesh: Mesh
-    expert_axis: str = "expert"
+    expert_axis: Axes | None = "expert"
     _: dataclasses.KW_ONLY
     data_axes: tuple[str, ...] = ()
-    tensor_axis: str | None = None
-    fsdp: bool = False
+    tensor_axis: Axes | None = None
+    fsdp: bool | Axes = False
     dispatch: str | type[Dispatcher] = "auto"
     num_slots: int | None = None
     headroom: float = 1.25
     fp8_combine: bool = False
     overlap: bool | None = None
     max_tokens: int | None = None
+    logical_axes: tuple[str | None, str | None, str | None] | None = None
 
     def __post_init__(self) -> None:
-        data_axes = (self.data_axes,) if isinstance(self.data_axes, str) else self.data_axes
-        object.__setattr__(self, "data_axes", tuple(data_axes))
+        _normalize(self)
         _check_axes(self)
         _check_values(self)
         if self.fsdp and not self.data_axes:
             raise ValueError("fsdp=True shards weights over data_axes, so name at least one")
-        if self.num_slots is not None and self.dispatch == "split_active":
-            raise ValueError(
-                "under dispatch='split_active' every rank holds every expert; leave num_slots out"
-            )
+        if self.num_slots is not None and slot_axis(self) is None:
+            choice = "dispatch='split_active'" if self.expert_axis else "expert_axis=None"
+            raise ValueError(f"under {choice} every rank holds every expert; leave num_slots out")
         if (self.num_slots or 0) % (ranks := num_ranks(self)):
             raise ValueError(
                 f"num_slots={self.num_slots} does not divide over the {ranks} ranks of mesh axis "
@@ -106,6 +111,36 @@ class ExpertParallel:
         return f"ExpertParallel({', '.join([f'mesh={dict(self.mesh.shape)}', *chosen])})"
 
 
+def _normalize(parallel: ExpertParallel) -> None:
+    """Gives each layout one spelling, which can be hashed."""
+
+    def names(field: str) -> tuple[Any, ...]:
+        value = getattr(parallel, field)
+        if isinstance(value, str | None):
+            return axis_names(value)
+        if not isinstance(value, Iterable):
+            flags = "True or False, or " if field == "fsdp" else ""
+            raise ValueError(f"{field}={value!r} must be {flags}an axis name or a tuple of names")
+        return tuple(value)
+
+    changes: dict[str, Any] = {"data_axes": names("data_axes")}
+    for field in ("expert_axis", "tensor_axis"):
+        axes = names(field)
+        changes[field] = axes[0] if len(axes) == 1 else axes or None
+    if not isinstance(parallel.fsdp, bool):
+        changes["fsdp"] = names("fsdp") or False
+    if (logical := parallel.logical_axes) is not None:
+        is_triple = isinstance(logical, tuple | list) and len(logical) == 3
+        if not (is_triple and all(isinstance(name, str | None) for name in logical)):
+            raise ValueError(
+                f"logical_axes={logical!r} must name the experts, the hidden size and the "
+                "intermediate size, as in ('exp', 'embed_moe', 'mlp_moe')"
+            )
+        changes["logical_axes"] = tuple(logical)
+    for field, value in changes.items():
+        object.__setattr__(parallel, field, value)
+
+
 def _check_axes(parallel: ExpertParallel) -> None:
     if not isinstance(mesh := parallel.mesh, Mesh):
         raise TypeError(
@@ -117,6 +152,12 @@ def _check_axes(parallel: ExpertParallel) -> None:
             raise ValueError(f"the mesh has no axis {axis!r}; choose from {mesh.axis_names}")
         if axes.count(axis) > 1:
             raise ValueError(f"axis {axis!r} is named twice; give each axis one role")
+    for axis in (axes := fsdp_axes(parallel)):
+        if axis not in parallel.data_axes or axes.count(axis) > 1:
+            raise ValueError(
+                f"fsdp={parallel.fsdp!r} must be True or False, or name some of "
+                f"data_axes={parallel.data_axes}, once each"
+            )
 
 
 def _check_values(parallel: ExpertParallel) -> None:
@@ -131,7 +172,7 @@ def _check_values(parallel: ExpertParallel) -> None:
         is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
         if value is not None and not (is_integer and value >= 1):
             raise ValueError(f"{name}={value!r} must be an integer of at least 1, or None")
-    for name in ("fsdp", "fp8_combine", "overlap"):
+    for name in ("fp8_combine", "overlap"):
         value = getattr(parallel, name)
         if not isinstance(value, bool) and (name, value) != ("overlap", None):
             raise ValueError(f"{name}={value!r} must be True or False")
@@ -143,17 +184,33 @@ def _round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
+def axis_names(axes: Axes | None) -> tuple[str, ...]:
+    """Returns no axis, one or several as a tuple."""
+    return (axes,) if isinstance(axes, str) else axes or ()
+
+
 def all_axes(parallel: ExpertParallel) -> tuple[str, ...]:
     """Returns every mesh axis that `parallel` names: data, then expert, then tensor."""
-    tensor = () if parallel.tensor_axis is None else (parallel.tensor_axis,)
-    return (*parallel.data_axes, parallel.expert_axis, *tensor)
+    return parallel.data_axes + axis_names(parallel.expert_axis) + axis_names(parallel.tensor_axis)
+
+
+def fsdp_axes(parallel: ExpertParallel) -> tuple[str, ...]:
+    """Returns the axes that the matrices' hidden size is sharded over between calls."""
+    if isinstance(parallel.fsdp, bool):
+        return parallel.data_axes if parallel.fsdp else ()
+    return axis_names(parallel.fsdp)
+
+
+def has_all_tokens(parallel: ExpertParallel) -> bool:
+    """Returns whether there is an expert axis along which the tokens are replicated."""
+    return parallel.expert_axis is not None and parallel.dispatch in _WITHOUT_DISPATCH
 
 
 def token_axes(parallel: ExpertParallel) -> tuple[str, ...]:
     """Returns the axes that the tokens are sharded over, from major to minor."""
-    if parallel.dispatch in _WITHOUT_DISPATCH:
+    if has_all_tokens(parallel):
         return parallel.data_axes
-    return (*parallel.data_axes, parallel.expert_axis)
+    return parallel.data_axes + axis_names(parallel.expert_axis)
 
 
 def summed_axes(parallel: ExpertParallel) -> tuple[str, ...]:
@@ -161,14 +218,14 @@ def summed_axes(parallel: ExpertParallel) -> tuple[str, ...]:
     return tuple(axis for axis in all_axes(parallel) if axis not in token_axes(parallel))
 
 
-def slot_axis(parallel: ExpertParallel) -> str | None:
-    """Returns the axis that the experts are sharded over, or `None` if every rank holds all."""
+def slot_axis(parallel: ExpertParallel) -> Axes | None:
+    """Returns the axes that the experts are sharded over, or `None` if every rank holds all."""
     return None if parallel.dispatch == "split_active" else parallel.expert_axis
 
 
-def size_of(parallel: ExpertParallel, *axes: str | None) -> int:
+def size_of(parallel: ExpertParallel, *axes: Axes | None) -> int:
     """Returns the product of the sizes of the mesh `axes`, skipping any that is `None`."""
-    return math.prod(parallel.mesh.shape[axis] for axis in axes if axis is not None)
+    return math.prod(parallel.mesh.shape[name] for each in axes for name in axis_names(each))
 
 
 def num_ranks(parallel: ExpertParallel) -> int:

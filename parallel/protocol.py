@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+# One mesh axis, or several that act as one, with the first as the major.
+Axes = str | tuple[str, ...]
 # Turns rows `[n, W]` of a payload into a pytree of float32 arrays `[n, ...]`.
 Decode = Callable[[jax.Array], Any]
 
@@ -18,7 +20,8 @@ class Traffic:
     The layer builds one for each call, and a dispatcher reads it as `self.traffic`.
 
     Attributes:
-      axis: The `shard_map` axis that the ranks lie along.
+      axis: The `shard_map` axis that the ranks lie along, or a tuple of several. JAX's collectives
+        take either.
       num_ranks: R, the size of that axis.
       num_tokens: T, the number of tokens that each rank sends at once.
       k: The largest number of experts that a token has.
@@ -34,7 +37,7 @@ class Traffic:
       512
     """
 
-    axis: str
+    axis: Axes
     num_ranks: int
     num_tokens: int
     k: int

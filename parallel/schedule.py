@@ -10,7 +10,7 @@ import math
 from typing import NamedTuple
 
 from jmoe.parallel.dispatch.all_to_all import chance_of_a_copy
-from jmoe.parallel.expert_parallel import DISPATCHERS, ExpertParallel, num_ranks, token_axes
+from jmoe.parallel.expert_parallel import DISPATCHERS, ExpertParallel, has_all_tokens, num_ranks
 from jmoe.parallel.protocol import Dispatcher, Traffic
 
 # The largest batch for `low_latency`, on one rank and on all together. DeepEP's low-latency buffers
@@ -144,17 +144,17 @@ def make_schedule(
     num_chunks = -(-num_tokens // ((parallel and parallel.max_tokens) or num_tokens))
     tokens = -(-num_tokens // num_chunks)
     ranks = num_ranks(parallel) if parallel else 1
-    has_all_tokens = parallel is not None and parallel.expert_axis not in token_axes(parallel)
+    is_replicated = parallel is not None and has_all_tokens(parallel)
     overlap = decide_overlap(
         parallel.overlap if parallel else None,
-        dispatches=ranks > 1 and not has_all_tokens,
+        dispatches=ranks > 1 and not is_replicated,
         platform=platform,
         has_shared=has_shared,
         num_tokens=tokens,
         needs_all_rows=needs_all_rows,
     )
-    if parallel is None or ranks == 1 or has_all_tokens:
-        name = str(parallel.dispatch) if parallel and has_all_tokens else "local"
+    if parallel is None or parallel.expert_axis is None or ranks == 1 or is_replicated:
+        name = str(parallel.dispatch) if parallel and is_replicated else "local"
         return DispatchSchedule(num_chunks, tokens, name, None, overlap)
 
     num_micro_batches = 2 if overlap.micro_batches.on else 1

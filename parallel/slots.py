@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jmoe.parallel.protocol import Axes
+
 Tree = TypeVar("Tree")
 
 
@@ -50,7 +52,7 @@ def count_lost(ids: jax.Array, slot_experts: jax.Array, num_experts: int) -> jax
     return jnp.sum(load, where=_count(slot_experts, num_experts) == 0, dtype=jnp.int32)
 
 
-def own_share_of_active(ids: jax.Array, num_experts: int, axis: str) -> jax.Array:
+def own_share_of_active(ids: jax.Array, num_experts: int, axis: Axes) -> jax.Array:
     """Returns `ids [T, k]` with -1 for the experts that other ranks compute under `split_active`.
 
     The active experts, those that have a token, are divided into one consecutive share for each
@@ -61,12 +63,12 @@ def own_share_of_active(ids: jax.Array, num_experts: int, axis: str) -> jax.Arra
     return jnp.where(expert_ranks[ids] == lax.axis_index(axis), ids, -1)
 
 
-def own_part(by_slot: jax.Array, axis: str) -> jax.Array:
+def own_part(by_slot: jax.Array, axis: Axes) -> jax.Array:
     """Returns this rank's entries `[slots_per_rank]` of an array `[num_slots]`."""
     return by_slot.reshape(lax.axis_size(axis), -1)[lax.axis_index(axis)]
 
 
-def sum_replicas(arrays: Tree, slot_experts: jax.Array, axis: str) -> Tree:
+def sum_replicas(arrays: Tree, slot_experts: jax.Array, axis: Axes) -> Tree:
     """Returns `arrays` with each replica's row replaced by the sum over its expert's replicas.
 
     `arrays` is a pytree of this rank's float arrays `[slots_per_rank, ...]`. The sum is taken in
@@ -78,7 +80,7 @@ def sum_replicas(arrays: Tree, slot_experts: jax.Array, axis: str) -> Tree:
     return _all_reduce_groups(arrays, groups, arrays, groups, axis)
 
 
-def rearrange(arrays: Tree, old: jax.Array, new: jax.Array, axis: str) -> Tree:
+def rearrange(arrays: Tree, old: jax.Array, new: jax.Array, axis: Axes) -> Tree:
     """Moves experts from one placement to another, bit for bit.
 
     A rank copies the experts that it already holds, and only the others are sent to it.
@@ -111,7 +113,7 @@ def rearrange(arrays: Tree, old: jax.Array, new: jax.Array, axis: str) -> Tree:
 
 
 def _all_reduce_groups(
-    arrays: Tree, sources: jax.Array, into: Tree, targets: jax.Array, axis: str
+    arrays: Tree, sources: jax.Array, into: Tree, targets: jax.Array, axis: Axes
 ) -> Tree:
     """Sums each group's source slots over all ranks, and writes the sum to its target slots.
 

@@ -14,7 +14,7 @@ from jmoe.backends.base import AmaxAxes, Backend, ExpertsSpec, Feature
 from jmoe.backends.registry import Candidates, create_candidates, select
 from jmoe.parallel import expert_parallel
 from jmoe.parallel.expert_parallel import ExpertParallel, size_of
-from jmoe.parallel.protocol import Dispatcher
+from jmoe.parallel.protocol import Axes, Dispatcher
 from jmoe.parallel.schedule import DispatchSchedule, make_schedule
 from jmoe.quant.formats import FP8_TILE, Format, is_per_tensor
 from jmoe.quant.operands import MaybeQuantized, format_of
@@ -54,7 +54,7 @@ class Options:
     higher_order: bool = False
     num_layers: int = 1
 
-    def num_shards(self, *axes: str | None) -> int:
+    def num_shards(self, *axes: Axes | None) -> int:
         """Returns the number of shards along the mesh `axes`.
 
         Inside the caller's own `shard_map` it is 1, because the arguments are already sharded.

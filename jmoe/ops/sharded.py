@@ -21,6 +21,9 @@ from jmoe.parallel import slots
 from jmoe.parallel.expert_parallel import (
     ExpertParallel,
     all_axes,
+    axis_names,
+    fsdp_axes,
+    has_all_tokens,
     size_of,
     summed_axes,
     token_axes,
@@ -121,7 +124,7 @@ def _on_mesh(
         whole: dict[str, Any] = {
             name: lax.all_gather(
                 getattr(weights, name),
-                parallel.data_axes,
+                fsdp_axes(parallel),
                 axis=1 if name == "down" else 2,
                 tiled=True,
             )
@@ -166,7 +169,7 @@ def _on_device(
     if parallel is not None:
         routing = _to_slots(parallel, routing, weights.up.shape[0], slot_experts)
         if slot_experts is not None:
-            own_experts = slots.own_part(slot_experts, parallel.expert_axis)
+            own_experts = slots.own_part(slot_experts, axis_names(parallel.expert_axis))
         weights = _own_weights(parallel, weights, own_experts)
         if shared_routing is not None and summed_axes(parallel):
             shared_routing = _own_share_of_tokens(parallel, shared_routing, slot_experts)
@@ -203,6 +206,8 @@ def _to_slots(
     If the ranks all hold the same tokens, each keeps only the assignments that it computes.
     """
     ids, axis = routing.expert_ids, parallel.expert_axis
+    if axis is None:
+        return routing
     if slot_experts is not None:
         ids = slots.place(ids, slot_experts, _device_index(token_axes(parallel)))
     if parallel.dispatch == "split_active":
@@ -233,8 +238,8 @@ def _own_share_of_tokens(
     """Deals the tokens out among the live devices that hold them, and empties the others' ids."""
     axes, ids = summed_axes(parallel), routing.expert_ids
     is_live = jnp.ones(size := size_of(parallel, *axes), bool)
-    if slot_experts is not None and axes[0] == parallel.expert_axis:
-        by_rank = slot_experts.reshape(size_of(parallel, axes[0]), -1)[:, 0] >= 0
+    if slot_experts is not None and has_all_tokens(parallel):
+        by_rank = slot_experts.reshape(size_of(parallel, parallel.expert_axis), -1)[:, 0] >= 0
         is_live = jnp.repeat(by_rank, size // len(by_rank))
     turn = jnp.where(is_live, jnp.cumsum(is_live) - 1, -1)[_device_index(axes)]
     is_own = jnp.arange(len(ids)) % is_live.sum() == turn

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from jmoe.parallel.expert_parallel import ExpertParallel, num_ranks
+from jmoe.parallel.expert_parallel import ExpertParallel, axis_names, num_ranks, slot_axis
 from jmoe.parallel.slots import rearrange
 from jmoe.sharding.specs import spec_for
 from jmoe.utils import meshes
@@ -67,7 +67,10 @@ def to_slot_order(
 
     def place(name: str, x: HostOrDeviceArray) -> jax.Array:
         shape = (*slot_experts.shape, *x.shape[axis + 1 :])
+        sharding = sharding_of(parallel, name, shape, axis)
         if isinstance(x, jax.Array) and not x.is_fully_addressable:
+            if slot_axis(parallel) is None:
+                return put(x, sharding)
             in_order = _in_order(slot_experts, x.shape[axis])
             return move_slots(parallel, [(name, x)], in_order, slot_experts)[0]
         host = np.asarray(x)
@@ -79,7 +82,6 @@ def to_slot_order(
             all_experts = host[(slice(None),) * (axis + 1) + index[axis + 1 :]]
             return np.take_along_axis(all_experts, rows, axis)
 
-        sharding = NamedSharding(parallel.mesh, _spec(parallel, name, shape, axis))
         return jax.make_array_from_callback(shape, sharding, read)
 
     return [place(name, x) for name, x in named]
@@ -119,6 +121,13 @@ def _in_order(slot_experts: HostOrDeviceArray, count: int) -> np.ndarray:
     return np.broadcast_to(np.arange(count, dtype=np.int32), (*slot_experts.shape[:-1], count))
 
 
+def sharding_of(
+    parallel: ExpertParallel, name: str, shape: tuple[int, ...], axis: int
+) -> NamedSharding:
+    """Returns how the field `name` lies on the mesh, with its slots or experts at `axis`."""
+    return NamedSharding(parallel.mesh, _spec(parallel, name, shape, axis))
+
+
 def _spec(parallel: ExpertParallel, name: str, shape: tuple[int, ...], axis: int) -> PartitionSpec:
     """Returns the spec of the field `name`, for a `shape` whose slots or experts are at `axis`."""
     spec = [*[None] * axis, *spec_for(parallel, name)]
@@ -152,7 +161,7 @@ def _move_slots(
 
     def run(arrays: list[jax.Array], old: jax.Array, new: jax.Array) -> list[jax.Array]:
         new = meshes.with_devices(new, parallel.mesh)
-        on_rank: _Move = functools.partial(rearrange, axis=parallel.expert_axis)
+        on_rank: _Move = functools.partial(rearrange, axis=axis_names(parallel.expert_axis))
         for _ in range(axis):
             on_rank = functools.partial(_for_each_layer, on_rank)
         by_rank, everywhere = specs(arrays, num_ranks(parallel)), PartitionSpec()

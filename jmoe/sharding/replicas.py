@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jmoe.parallel.expert_parallel import ExpertParallel
+from jmoe.parallel.expert_parallel import ExpertParallel, axis_names
 from jmoe.parallel.slots import sum_replicas
 from jmoe.quant.array import QuantizedArray
 from jmoe.sharding.specs import weight_specs
@@ -48,7 +48,7 @@ def _tie(
     """Does what `tie_replicas` does, for some fields of `weights`."""
 
     def summed(gradients: _Fields, slot_experts: jax.Array) -> _Fields:
-        return sum_replicas(gradients, slot_experts, parallel.expert_axis)
+        return sum_replicas(gradients, slot_experts, axis_names(parallel.expert_axis))
 
     if not mesh.manual_axes:
         all_specs = weight_specs(parallel, weights)

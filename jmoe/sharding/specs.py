@@ -6,7 +6,8 @@ import math
 import jax
 from jax.sharding import PartitionSpec
 
-from jmoe.parallel.expert_parallel import ExpertParallel, size_of, slot_axis
+from jmoe.parallel.expert_parallel import ExpertParallel, axis_names, fsdp_axes, size_of, slot_axis
+from jmoe.parallel.protocol import Axes
 from jmoe.quant.formats import Format, has_global_scale
 from jmoe.quant.operands import Operand, Transposed, format_of
 from jmoe.quant.recipes import Recipe
@@ -15,17 +16,22 @@ from jmoe.weights import ExpertWeights, WeightCodes, matrices
 
 
 def spec_for(parallel: ExpertParallel, name: str) -> PartitionSpec:
-    """Returns the `PartitionSpec` of the field `name` of `ExpertWeights`, as an array of floats.
+    """Returns the `PartitionSpec` of the field `name` of `ExpertWeights`, as an array of floats."""
+
+    def kept(axes: Axes | None) -> tuple[str, ...] | None:
+        return tuple(axis for axis in axis_names(axes) if is_tracked(parallel.mesh, axis)) or None
+
+    roles = slot_axis(parallel), fsdp_axes(parallel), parallel.tensor_axis
+    return spec_from_roles(name, *map(kept, roles))
+
+
+def spec_from_roles(
+    name: str, experts: Axes | None, hidden: Axes | None, intermediate: Axes | None
+) -> PartitionSpec:
+    """Returns the spec of the field `name`, given what shards the experts and their two sizes.
 
     The first axis is the slots. `gate` and `up` are `[slots, I, H]`, and `down` is `[slots, H, I]`.
-    The tensor axis shards the intermediate size I, and under FSDP the data axes shard H.
     """
-
-    def kept(*axes: str | None) -> tuple[str, ...] | None:
-        return tuple(axis for axis in axes if axis and is_tracked(parallel.mesh, axis)) or None
-
-    experts, intermediate = kept(slot_axis(parallel)), kept(parallel.tensor_axis)
-    hidden = kept(*parallel.data_axes) if parallel.fsdp else None
     others = {
         "gate": (intermediate, hidden),
         "up": (intermediate, hidden),
@@ -68,8 +74,8 @@ def codes_specs(parallel: ExpertParallel, codes: WeightCodes) -> WeightCodes:
 def check_sizes(parallel: ExpertParallel, intermediate_size: int, hidden_size: int) -> None:
     """Raises ValueError unless both sizes divide over the mesh axes that shard them."""
     for name, size, axes in (
-        ("intermediate_size", intermediate_size, (parallel.tensor_axis,)),
-        ("hidden_size", hidden_size, parallel.data_axes if parallel.fsdp else ()),
+        ("intermediate_size", intermediate_size, axis_names(parallel.tensor_axis)),
+        ("hidden_size", hidden_size, fsdp_axes(parallel)),
     ):
         if size % (count := size_of(parallel, *axes)):
             raise ValueError(

@@ -15,7 +15,7 @@ from jax import lax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jmoe.parallel.expert_parallel import ExpertParallel, all_axes
+from jmoe.parallel.expert_parallel import ExpertParallel, all_axes, axis_names
 from jmoe.utils.debugging import must_stay_compiled
 
 Tree = TypeVar("Tree")
@@ -101,20 +101,15 @@ def with_auto_axes(
 
 def _explicit(spec: PartitionSpec, mesh: AbstractMesh) -> PartitionSpec:
     """Returns the part of `spec` that an array's type holds, which is its Explicit axes."""
-    kept = (tuple(name for name in _names(axes) if name in mesh.explicit_axes) for axes in spec)
+    kept = (tuple(name for name in axis_names(axes) if name in mesh.explicit_axes) for axes in spec)
     return spec.update(partitions=[names or None for names in kept])
-
-
-def _names(axes: str | tuple[str, ...] | None) -> tuple[str, ...]:
-    """Returns the mesh axes in one entry of a `PartitionSpec`."""
-    return (axes,) if isinstance(axes, str) else axes or ()
 
 
 def constrained(x: jax.Array, sharding: NamedSharding) -> jax.Array:
     """Returns the traced `x` in `sharding`, whatever the types of its mesh's axes."""
     mesh, spec = sharding.mesh, sharding.spec
     assert isinstance(mesh, Mesh)
-    named = {name for axes in spec for name in _names(axes)}
+    named = {name for axes in spec for name in axis_names(axes)}
     if mesh.explicit_axes and named <= set(mesh.explicit_axes):
         return jax.sharding.reshard(x, sharding)
     automatic = NamedSharding(auto_mesh(mesh), spec)
@@ -130,7 +125,7 @@ def fitted(spec: PartitionSpec, shape: tuple[int, ...], mesh: Mesh | AbstractMes
     """
 
     def divides(axes: str | tuple[str, ...] | None, size: int) -> bool:
-        return size % math.prod(mesh.shape[name] for name in _names(axes)) == 0
+        return size % math.prod(mesh.shape[name] for name in axis_names(axes)) == 0
 
     return PartitionSpec(*(a if divides(a, n) else None for a, n in zip(spec, shape, strict=False)))
 

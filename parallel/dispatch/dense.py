@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmoe.parallel.protocol import Decode, Dispatcher
+from jmoe.parallel.protocol import Axes, Decode, Dispatcher
 
 
-def all_to_all_rows(buffers: jax.Array, axis: str) -> jax.Array:
+def all_to_all_rows(buffers: jax.Array, axis: Axes) -> jax.Array:
     """Sends the r-th equal share of the rows to rank r, and returns the shares that arrive."""
     return lax.all_to_all(buffers, axis, split_axis=0, concat_axis=0, tiled=True)
 

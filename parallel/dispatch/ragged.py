@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jmoe.parallel.protocol import Axes
 
-def ragged_all_to_all(*arrays: jax.Array, axis_name: str) -> jax.Array:
+
+def ragged_all_to_all(*arrays: jax.Array, axis_name: Axes) -> jax.Array:
     """Calls `lax.ragged_all_to_all`, or `emulate` on a CPU. `arrays` are those of `emulate`."""
     return lax.platform_dependent(
         *arrays,
@@ -24,7 +26,7 @@ def emulate(
     output_offsets: jax.Array,
     recv_sizes: jax.Array,
     *,
-    axis_name: str,
+    axis_name: Axes,
 ) -> jax.Array:
     """Emulates `lax.ragged_all_to_all` with one slice for each of the R ranks, by an all-gather.
 
