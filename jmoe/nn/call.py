@@ -18,6 +18,7 @@ from jmoe.routing import LoadBalanced, SparseMixer, Static
 from jmoe.routing.gradient_check import watch_router
 from jmoe.routing.protocol import RoutingMethod
 from jmoe.routing.stats import MoEStats
+from jmoe.sharding import data_parallel
 from jmoe.utils import meshes
 from jmoe.utils.checks import check_integers, known_values
 from jmoe.weights import check_weights, compute_dtype, matrices
@@ -63,7 +64,8 @@ def checked_options(layer: MoE, batch: moe.Batch) -> Options:
             check_weights(weights, config.hidden_size, config.activation, recipe, slot_experts)
     dtype = compute_dtype(layer.dtype, batch.x, *matrices(parameters.experts).values())
     mesh = meshes.target_mesh(layer.parallel, mesh_arguments)
-    options = Options(config.activation, recipe, layer.backend, layer.parallel, dtype, mesh)
+    parallel = layer.parallel or data_parallel.infer(mesh, batch.x, mesh_arguments[1])
+    options = Options(config.activation, recipe, layer.backend, parallel, dtype, mesh)
     check_sharding(options, parameters.experts)
     expected = config.num_experts if layer.slot_experts is None else layer.slot_experts.shape[-1]
     if (found := options.num_slots(parameters.experts.up)) != expected:

@@ -13,6 +13,7 @@ from jmoe.ops.sharded import apply_experts
 from jmoe.parallel.expert_parallel import ExpertParallel
 from jmoe.quant.recipes import RecipeLike, as_recipe
 from jmoe.routing.protocol import Routing, check_routing
+from jmoe.sharding import data_parallel
 from jmoe.utils import meshes, remat
 from jmoe.utils.checks import check_expert_ids, check_floats
 from jmoe.utils.debugging import as_one_operation
@@ -76,6 +77,7 @@ def fused_moe(
     check_parallel(parallel)
     dtype = compute_dtype(dtype, x, *matrices(weights).values())
     mesh = meshes.target_mesh(parallel, (x, routing, weights))
+    parallel = parallel or data_parallel.infer(mesh, x, weights)
     options = Options(activation, recipe, backend, parallel, dtype, mesh, higher_order=higher_order)
     check_sharding(options, weights)
     if higher_order:

@@ -3,6 +3,7 @@
 `jmoe.parallel` knows nothing of weights or formats. This package applies it to `ExpertWeights`.
 
 - `specs.py`: each array's `PartitionSpec`, and checks that the sizes allow it.
+- `data_parallel.py`: the layout of a call on a mesh that names none.
 - `replicas.py`: summing the gradients of an expert's replicas.
 - `migration.py`: moving experts between slots, and converting between slot order and expert order.
 """

@@ -162,12 +162,12 @@ def auto_mesh(mesh: Mesh) -> Mesh | AbstractMesh:
     return mesh.abstract_mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
 
 
-def with_devices(ids: jax.Array, mesh: Mesh) -> jax.Array:
+def with_devices(ids: jax.Array, mesh: Mesh | AbstractMesh) -> jax.Array:
     """Returns the integers `ids` unchanged, and ties a program under `auto_mesh` to `mesh`.
 
     Otherwise a program whose arguments are all on the host would have no devices to run on.
     """
-    if not mesh.explicit_axes:
+    if not mesh.explicit_axes or isinstance(mesh, AbstractMesh):
         return ids
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         everywhere = NamedSharding(mesh, PartitionSpec())

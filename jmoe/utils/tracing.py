@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn, TypeVar
 
 import jax
+from jax._src import core
 
 Result = TypeVar("Result")
 
@@ -23,6 +24,16 @@ def standard_promotion() -> Iterator[None]:
         jax.transfer_guard("allow"),
     ):
         yield
+
+
+def is_tracing() -> bool:
+    """Returns whether the caller is under a transformation, such as `jit`."""
+    return not core.trace_state_clean()
+
+
+def vmapped_mesh_axes() -> frozenset[object]:
+    """Returns the `spmd_axis_name`s of the `vmap`s around the caller, which no spec may name."""
+    return frozenset(core.get_axis_env().spmd_axis_names)
 
 
 def without_gradient(

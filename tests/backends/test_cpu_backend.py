@@ -289,7 +289,8 @@ class TestWhereTheKernelsCannotGo:
         assert not has_kernels(split.lower(layer, x))
         assert_close(split(layer, x), reference.moe(layer, x))
         with jax.set_mesh(mesh):
-            assert "cannot split a kernel" in layer.explain(8)
+            assert "cannot split a kernel" in layer.explain(7)
+            assert "backend     cpu" in layer.explain(8)  # These tokens divide over the devices.
 
     def test_the_named_backend_never_falls_back(self):
         layer = make_layer(backend="cpu")

@@ -56,7 +56,7 @@ CALLS = ["quantize", "dequantize", "calibrate", "balance", "place", "mark_dead",
 
 @dataclasses.dataclass(frozen=True)
 class Devices:
-    """Where a layer runs. With a mesh and no `parallel`, the compiler splits the call."""
+    """Where a layer runs. With a mesh and no `parallel`, the call is data-parallel."""
 
     mesh: jax.sharding.Mesh | None = None
     parallel: jmoe.parallel.ExpertParallel | None = None
@@ -188,7 +188,21 @@ def draw_devices(rng, backend):
         overlap=rng.choice([None, True]),
         max_tokens=rng.choice([None, None, None, 5]),
     )
-    return Devices(mesh, parallel, sets_mesh=rng.random() < 0.5)
+    sets_mesh = rng.random() < 0.5
+    return Devices(mesh, draw_roles(rng, parallel), sets_mesh)
+
+
+def draw_roles(rng, parallel):
+    """Sometimes gives a layout no expert axis or two, two tensor axes, or FSDP over one axis."""
+    data, tensor = parallel.data_axes, parallel.tensor_axis
+    changes = [{}] * 3 + [{"expert_axis": None, "data_axes": (*data, "expert"), "num_slots": None}]
+    if data:
+        rest = {"data_axes": data[1:], "fsdp": parallel.fsdp and data[1:]}
+        slots = parallel.num_slots and 16
+        changes += [{"fsdp": data[-1:]}]
+        changes += [{"expert_axis": ("expert", data[0]), "num_slots": slots, **rest}]
+        changes += [{"tensor_axis": (tensor, data[0]), **rest}] if tensor else []
+    return dataclasses.replace(parallel, **rng.choice(changes))
 
 
 def draw_batch(case):

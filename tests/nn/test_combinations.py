@@ -22,7 +22,10 @@ from jmoe.testing import relative_error, tolerance
 from jmoe.weights import MATRICES
 
 # The reasons for which a case may be refused. Any other error fails the test.
-REASONS = r"backend '\w+' cannot run this: \w+.*; use backend|would cut a scale block"
+REASONS = (
+    r"backend '\w+' cannot run this: \w+.*; use backend|would cut a scale block"
+    r"|intermediate_size=(10|130) does not divide over the 4 devices"
+)
 FP8_COMBINE_ERROR = 0.04  # What `fp8_combine` may add, since the reference does not round there.
 
 pytestmark = pytest.mark.filterwarnings(
@@ -142,17 +145,17 @@ def compare(mirror, actual, arguments):
         bound = max(bounds[name != "output"], tolerance(value.dtype).gradient)
         bound += FP8_COMBINE_ERROR * bool(parallel and parallel.fp8_combine and name == "output")
         error = relative_error(value, expected[name])
-        if not error <= bound and has_scales_of_its_own(name, twin, parallel):
+        if not error <= bound and has_scales_of_its_own(name, twin, mirror.devices):
             # Rounding on another grid is another draw of the same noise, so it may be as large.
             error = relative_error(value, unrounded()[name])
             bound = 1.5 * relative_error(expected[name], unrounded()[name])
         assert error <= bound, f"{name} is {error:.3g} off, and the bound is {bound:.3g}"
 
 
-def has_scales_of_its_own(name, twin, parallel):
+def has_scales_of_its_own(name, twin, devices):
     """Says whether a result depends on how the batch is split, as docs/parallelism.md lists."""
-    if parallel is None:
+    if devices.mesh is None:
         return False
-    if parallel.max_tokens and str(twin.recipe) == "fp8_tensor":
+    if devices.parallel and devices.parallel.max_tokens and str(twin.recipe) == "fp8_tensor":
         return True
     return as_recipe(twin.recipe).gradients is not None and name.split(".")[-1] in MATRICES
