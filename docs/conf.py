@@ -169,7 +169,7 @@ def edit_signature(
     for name, alias in TYPE_ALIASES:
         arguments = arguments.replace(stringify_annotation(alias, "smart"), name)
     # Sphinx cannot lay out a signature that is not valid Python.
-    return re.sub(r"<function [^=]*?>(?=[,)])", "...", arguments), result
+    return re.sub(r"<(function |flax\.)[^=]*?>(?=[,)])", "...", arguments), result
 
 
 def write_index(app: Sphinx, error: Exception | None) -> None:

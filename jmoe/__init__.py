@@ -32,6 +32,7 @@ from jmoe.config import MoEConfig
 from jmoe.nn.grid import round_to_grid
 from jmoe.nn.kept_codes import keep_codes
 from jmoe.nn.layer import MoE
+from jmoe.nn.linen import LinenMoE
 from jmoe.nn.parts import FrozenWeight, SelectionBias
 from jmoe.nn.placement import by_expert, by_slot
 from jmoe.nn.recipes import apply_lora, apply_recipe
@@ -50,6 +51,7 @@ __all__ = [
     "GLU",
     "ExpertWeights",
     "FrozenWeight",
+    "LinenMoE",
     "MoE",
     "MoEConfig",
     "MoEStats",

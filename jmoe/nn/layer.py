@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from jmoe.backends.registry import check_backend
 from jmoe.config import MoEConfig
-from jmoe.nn import call, layer_axes, lora, selection_bias
+from jmoe.nn import call, layer_axes, lora, metadata, selection_bias
 from jmoe.nn import placement as layer_placement
 from jmoe.nn.display import condense
 from jmoe.nn.parts import (
@@ -129,6 +129,7 @@ class MoE(nnx.Module):
         is_placed = parallel is not None and parallel.num_slots is not None
         self.slot_experts = SlotTable(factory.integers(slots)) if is_placed else nnx.data(None)
         self._check_blocks(read_weights(self.experts), as_recipe(recipe))
+        metadata.annotate(self)
         is_random = config.input_jitter > 0 or takes(config.routing, "key")
         self.rngs = fork_routing_stream(rngs) if is_random else None
 
@@ -227,7 +228,7 @@ class MoE(nnx.Module):
         """Replaces the experts' float matrices by codes and scales, in place, for serving.
 
         The router and the biases stay floats, and gradients still reach them and the input. The
-        codes are new `FrozenWeight` variables, without any metadata that was set on the matrices.
+        codes are new `FrozenWeight` variables, which keep the metadata of their matrices.
 
         Args:
           recipe: The layer's new recipe, which must have a format for weights. `None` keeps the
@@ -403,3 +404,4 @@ class MoE(nnx.Module):
         self.recipe = recipe
         for part, arrays in zip(self._parts(), weights, strict=True):
             write_weights(part, arrays)
+        metadata.annotate(self)

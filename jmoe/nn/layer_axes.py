@@ -19,7 +19,7 @@ _REMEDY = "call this under an nnx.vmap over the layers' axis"
 
 def stack_shape(layer: MoE) -> tuple[int, ...]:
     """Returns the leading axes of a stack, or `()` for one layer. It refuses any other stack."""
-    if not _is_leading(layer):
+    if not is_leading(layer):
         raise ValueError(
             f"the router has shape {list(layer.router.weight.shape)}, so the layers are not "
             "stacked on leading axes; move the layers' axis to the front of every array"
@@ -43,7 +43,7 @@ def expert_axis(layer: MoE, shape: tuple[int, ...]) -> int:
     axes = [axis for axis, size in enumerate(shape) if size == num_choices(layer.config)]
     if len(axes) == 1:
         return axes[0]
-    if not _is_leading(layer):
+    if not is_leading(layer):
         if len(shape) == 2:
             return 0
         raise ValueError(f"more than one axis of {list(shape)} could count experts; {_REMEDY}")
@@ -56,7 +56,8 @@ def expert_axis(layer: MoE, shape: tuple[int, ...]) -> int:
     return len(shape) - 1
 
 
-def _is_leading(layer: MoE) -> bool:
+def is_leading(layer: MoE) -> bool:
+    """Returns whether the axes of layers, if there are any, come first in every array."""
     config, router = layer.config, layer.router.weight.shape
     if len(router) == 2:
         return True

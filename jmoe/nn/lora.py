@@ -15,6 +15,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
+from jmoe.nn import metadata
 from jmoe.nn.layer_axes import stack_shape
 from jmoe.nn.parts import Experts, ParamFactory, read_weights, value_of, write_weights
 from jmoe.quant.array import QuantizedArray
@@ -106,6 +107,7 @@ def add(layer: MoE, rank: int, alpha: float | None, rngs: nnx.Rngs, dtype: DType
                 keys: Any = rngs.params(), slot_experts
                 adapter[name] = sharded._create_on_mesh(_draw_a, keys, shape, dtype)
         write_adapter(part, adapter)
+    metadata.annotate(layer)
     if not layer._use_lora:  # The new factors would get no gradient.
         layer.set_view(use_lora=True)
 
@@ -163,6 +165,7 @@ def merge(layer: MoE) -> None:
     for part, weights in zip(layer._parts(), merged, strict=True):
         write_weights(part, weights)
     remove_adapter(layer)
+    metadata.annotate(layer)
 
 
 def _sum(w: MaybeQuantized, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:

@@ -163,7 +163,8 @@ def _draw_matrices(
         if not hasattr(matrix, "T"):
             raise TypeError(
                 f"kernel_init returned a {type(matrix).__name__}, not an array; "
-                "shard a layer with parallel=, not with nnx.with_partitioning"
+                "shard a layer with parallel=, not with nnx.with_partitioning, and name its axes "
+                "with ExpertParallel(logical_axes=)"
             )
         return matrix.T.astype(dtype)
 
@@ -261,13 +262,25 @@ def read_weights(experts: Experts) -> ExpertWeights:
 def write_weights(experts: Experts, weights: ExpertWeights) -> None:
     """Stores weights in a module, as `Codes`, `FrozenWeight` or `nnx.Param` as each requires.
 
-    A float array that the module holds already keeps its variable, and so its metadata.
+    A float array that the module holds already keeps its variable. New floats or codes take over
+    the metadata of those that they replace.
     """
     for name in (field.name for field in dataclasses.fields(ExpertWeights)):
-        if (value := getattr(weights, name)) is None:
+        value, old = getattr(weights, name), getattr(experts, name, None)
+        if value is None:
             setattr(experts, name, nnx.data(None))
         elif isinstance(value, QuantizedArray):
-            setattr(experts, name, Codes(value))
-        elif value is not value_of(getattr(experts, name, None)):
+            setattr(experts, name, codes := Codes(value))
+            _inherit_metadata(old, codes.values)
+        elif value is not value_of(old):
             variable_type = FrozenWeight if name in STATIC_SCALES else nnx.Param
-            setattr(experts, name, variable_type(value))
+            setattr(experts, name, variable := variable_type(value))
+            _inherit_metadata(old, variable)
+
+
+def _inherit_metadata(old: nnx.Variable | Codes | None, new: nnx.Variable) -> None:
+    """Copies metadata, less that which changes how a variable stores or returns its value."""
+    if old is not None:
+        found = (old.values if isinstance(old, Codes) else old).get_metadata()
+        kept = (key for key in found if key not in ("hijax", "ref") and not key.startswith("on_"))
+        new.set_metadata(**{key: found[key] for key in kept})

@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import jax
 import numpy as np
 from flax import nnx
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jmoe.nn import metadata
 from jmoe.nn.layer_axes import stack_shape
-from jmoe.nn.parts import SlotTable
+from jmoe.nn.parts import SlotTable, value_of
 from jmoe.nn.state import (
     Entries,
     Path,
@@ -31,7 +32,7 @@ from jmoe.nn.state import (
     named_values,
     optimizer_entries,
 )
-from jmoe.parallel.expert_parallel import ExpertParallel, num_ranks, slot_axis
+from jmoe.parallel.expert_parallel import ExpertParallel, initial_slots, num_ranks, slot_axis
 from jmoe.parallel.placement import Placement
 from jmoe.sharding import migration
 from jmoe.utils.checks import check_count
@@ -50,6 +51,9 @@ def by_expert(model: nnx.Module, state: Tree) -> Tree:
     Save this state instead, because `by_slot` restores it onto any mesh and placement. It also
     works under `jit`, for example so that a norm of the gradients counts each expert once.
 
+    Of a model from `nnx.eval_shape`, it gives shapes with shardings on the layer's devices, which
+    Orbax takes as the target of a restore.
+
     Args:
       model: A layer, or any module that holds layers.
       state: An `nnx.State` of that model's variables, of its gradients or of its `nnx.Optimizer`,
@@ -57,7 +61,8 @@ def by_expert(model: nnx.Module, state: Tree) -> Tree:
 
     Returns:
       A new state of the same structure, without the layers' `slot_experts`. Each array of the
-      routed experts is `[num_experts, ...]` in place of `[num_slots, ...]`.
+      routed experts is `[num_experts, ...]` in place of `[num_slots, ...]`, and has no sharding
+      metadata.
 
     Raises:
       TypeError: If `state` holds no `nnx.State`.
@@ -81,7 +86,8 @@ def by_expert(model: nnx.Module, state: Tree) -> Tree:
 def by_slot(model: nnx.Module, state: Tree) -> Tree:
     """Converts a state from `by_expert` to the mesh and placement that each layer has now.
 
-    If the state holds NumPy arrays, each device reads only its own experts.
+    If the state holds NumPy arrays, each device reads only its own experts. A layer from
+    `nnx.eval_shape` gets the placement of a new layer.
 
     Args:
       model: A layer, or any module that holds layers.
@@ -131,17 +137,41 @@ def _for_each_state(
 
 
 def _by_expert(layer: MoE, entries: Entries, flat: dict[Path, nnx.Variable]) -> None:
-    if layer.slot_experts is None:
+    if (parallel := layer.parallel) is None:
         return
-    slot_experts, count = layer.slot_experts.get_value(), layer.config.num_experts
-    if not isinstance(slot_experts, jax.core.Tracer):
-        _check_none_missing(layer, "restore them with set_placement(..., source=) first")
-    rows = expert_entries(entries, (*stack_shape(layer), slot_experts.shape[-1]))
-    parallel = _require_ranks(layer)
-    assign(rows, migration.to_expert_order(parallel, named_values(rows), slot_experts, count))
-    for path, entry in entries.items():
-        if entry.layer_path == ("slot_experts",):
+    values = [v.get_value() for v in flat.values() if isinstance(v, nnx.Variable)]
+    if any(isinstance(value, jax.ShapeDtypeStruct) for value in values):
+        _describe_by_expert(layer, parallel, entries, flat)
+    elif layer.slot_experts is not None:
+        slot_experts, count = layer.slot_experts.get_value(), layer.config.num_experts
+        if not isinstance(slot_experts, jax.core.Tracer):
+            _check_none_missing(layer, "restore them with set_placement(..., source=) first")
+        rows = expert_entries(entries, (*stack_shape(layer), slot_experts.shape[-1]))
+        assign(rows, migration.to_expert_order(parallel, named_values(rows), slot_experts, count))
+    for path, (variable, layer_path) in entries.items():
+        if layer_path == ("slot_experts",):
             del flat[path]
+        elif layer_path[0] == "experts" and isinstance(variable, nnx.Variable):
+            metadata.remove(variable)
+
+
+def _describe_by_expert(
+    layer: MoE, parallel: ExpertParallel, entries: Entries, flat: dict[Path, nnx.Variable]
+) -> None:
+    """Gives an abstract state the shapes of one by expert, and shardings that name devices."""
+    stack, mesh, count = stack_shape(layer), parallel.mesh, layer.config.num_experts
+    rows = expert_entries(entries, (*stack, parallel.num_slots or count))
+    for entry, (name, x) in zip(rows.values(), named_values(rows), strict=True):
+        shape = (*stack, count, *x.shape[len(stack) + 1 :])
+        sharding = migration.sharding_of(parallel, name, shape, len(stack))
+        entry.variable.set_value(jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding))
+    for variable in flat.values():
+        if not isinstance(x := variable.get_value(), jax.ShapeDtypeStruct):
+            continue
+        own = x.sharding or NamedSharding(mesh.abstract_mesh, PartitionSpec())
+        is_abstract = isinstance(own, NamedSharding) and not isinstance(own.mesh, Mesh)
+        if is_abstract and own.mesh.shape_tuple in ((), mesh.shape_tuple):
+            variable.set_value(x.update(sharding=NamedSharding(mesh, own.spec)))
 
 
 def _by_slot(layer: MoE, entries: Entries, flat: dict[Path, nnx.Variable]) -> None:
@@ -150,10 +180,18 @@ def _by_slot(layer: MoE, entries: Entries, flat: dict[Path, nnx.Variable]) -> No
     if (parallel := layer.parallel) is None:
         return
     rows = expert_entries(entries, (*stack_shape(layer), layer.config.num_experts))
-    assign(rows, migration.to_slot_order(parallel, named_values(rows), _read_slot_experts(layer)))
+    is_abstract = isinstance(value_of(layer.slot_experts), jax.ShapeDtypeStruct)
+    slot_experts = _initial_slot_experts(layer) if is_abstract else _read_slot_experts(layer)
+    assign(rows, migration.to_slot_order(parallel, named_values(rows), slot_experts))
     others = {path: entry for path, entry in entries.items() if path not in rows}
     put = functools.partial(migration.put, sharding=NamedSharding(parallel.mesh, PartitionSpec()))
     assign(others, [jax.tree.map(put, value) for _, value in named_values(others)])
+    own = flatten(nnx.state(layer))
+    for path, (variable, layer_path) in entries.items():
+        if layer_path[0] == "experts":
+            metadata.copy(own[layer_path], variable)
+        if is_abstract and layer_path == ("router", "weight") and isinstance(variable, nnx.Param):
+            flat[(*path[:-2], "slot_experts")] = SlotTable(put(slot_experts))
 
 
 @jax.transfer_guard("allow")
@@ -232,6 +270,12 @@ def _require_ranks(layer: MoE) -> ExpertParallel:
     return layer.parallel
 
 
+def _initial_slot_experts(layer: MoE) -> np.ndarray:
+    """Returns the `slot_experts` that a layer with `num_slots=` is made with."""
+    slots = initial_slots(_require_ranks(layer), layer.config.num_experts)
+    return np.broadcast_to(slots, (*stack_shape(layer), len(slots)))
+
+
 def _read_slot_experts(layer: MoE) -> np.ndarray:
     """Returns the layer's `slot_experts`, `[..., num_slots]`, as a NumPy array."""
     stack, count = stack_shape(layer), layer.config.num_experts
@@ -242,7 +286,7 @@ def _read_slot_experts(layer: MoE) -> np.ndarray:
     if isinstance(slot_experts, jax.ShapeDtypeStruct):
         raise TypeError(
             "this layer is abstract, so it has no placement; "
-            "build a layer that has num_slots= outside nnx.eval_shape"
+            "update it with a state from jmoe.by_slot, or build it outside nnx.eval_shape"
         )
     return np.asarray(slot_experts)
 

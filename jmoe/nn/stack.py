@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jmoe.nn import metadata
 from jmoe.nn.layer import MoE
 
 
@@ -38,12 +39,16 @@ def stack_layers(make_layer: Callable[[int], MoE], indices: Sequence[int]) -> Mo
         rows = jax.tree.leaves(layer)
         arrays = [_with_row(array, position, row) for array, row in zip(arrays, rows, strict=True)]
         del layer, rows
-    return jax.tree.unflatten(structure, arrays)
+    stack = jax.tree.unflatten(structure, arrays)
+    metadata.annotate(stack)
+    return stack
 
 
 def take_layer(stack: MoE, position: int) -> MoE:
     """Returns one layer of a stack."""
-    return jax.tree.map(lambda array: array[position], stack)
+    layer = jax.tree.map(lambda array: array[position], stack)
+    metadata.annotate(layer, leading=())
+    return layer
 
 
 def _described(layer: MoE) -> dict[str, Any]:

@@ -102,9 +102,7 @@ def test_a_layer_prints_whatever_its_leaves_are():
 
 def test_an_abstract_layer_says_why_it_has_no_placement():
     layer = abstract_layer(parallel=on_mesh((4,), num_slots=12))
-    with pytest.raises(TypeError, match=r"outside nnx\.eval_shape"):
-        jmoe.by_expert(layer, nnx.state(layer))
-    with pytest.raises(TypeError, match="this layer is abstract"):
+    with pytest.raises(TypeError, match=r"this layer is abstract.*outside nnx\.eval_shape"):
         str(layer.placement)
 
 

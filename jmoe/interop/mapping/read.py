@@ -15,6 +15,7 @@ from jmoe.interop.families.passed_over import warn_of_passed_over_keys
 from jmoe.interop.mapping.find import StoredLayer
 from jmoe.interop.mapping.scale_values import check_static_scales
 from jmoe.interop.mapping.slices import LazyArray
+from jmoe.nn import metadata
 from jmoe.nn.layer import MoE
 from jmoe.nn.parts import fork_routing_stream, write_weights
 from jmoe.parallel.expert_parallel import ExpertParallel, initial_slots, size_of
@@ -83,7 +84,8 @@ def abstract_layer(
     dtype: DTypeLike | None = None,
 ) -> MoE:
     """Returns a layer whose arrays are only shapes, so that no weights are drawn or allocated."""
-    return nnx.eval_shape(
+    # Unlike `nnx.eval_shape`, this does not look the logical axis names up in the mesh.
+    return jax.eval_shape(
         lambda: MoE(
             config, recipe=recipe, backend=backend, parallel=parallel, dtype=dtype, rngs=nnx.Rngs(0)
         )
@@ -100,6 +102,7 @@ def fill_layer(layer: MoE, arrays: Arrays, rngs: nnx.Rngs) -> None:
     for part in PARTS:
         if (module := getattr(layer, part)) is not None:
             write_weights(module, _weights_of(arrays, part))
+    metadata.annotate(layer)
     if layer.rngs is not None:
         layer.rngs = fork_routing_stream(rngs)
 
