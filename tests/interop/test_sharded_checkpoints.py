@@ -39,6 +39,14 @@ def test_a_loaded_layer_lies_where_a_new_one_would(layout, tmp_path):
         np.testing.assert_array_equal(getattr(layer.experts, matrix)[...], stacked(matrix)[slots])
 
 
+def test_loaded_codes_carry_logical_names_that_the_mesh_does_not_know(tmp_path):
+    parallel = on_mesh((2,), logical_axes=("exp", "embed", "mlp"))
+    with jax.set_mesh(parallel.mesh):
+        layer = load_moe(write(tmp_path, CODES, **BLOCK_FP8), 1, parallel=parallel)
+    down = layer.experts.down
+    assert down.values.out_sharding == down.scales.out_sharding == ("exp", "embed", "mlp")
+
+
 @pytest.mark.parametrize(
     "axis_type", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.exhaustive)]
 )
