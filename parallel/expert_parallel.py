@@ -56,8 +56,9 @@ class ExpertParallel:
         `None` lets jmoe choose.
       max_tokens: The most tokens that a device sends at once. A larger batch runs in chunks, which
         the backward pass recomputes.
+      annotate: Whether the routed experts' variables carry Flax's sharding metadata.
       logical_axes: A trainer's names for the experts, the hidden size and the intermediate size,
-        in that order. They take the place of the mesh axes in the variables' sharding metadata.
+        in that order. They take the place of the mesh axes in that metadata, and turn it on.
 
     Raises:
       TypeError: If `mesh` is not a `jax.sharding.Mesh`.
@@ -85,6 +86,7 @@ class ExpertParallel:
     fp8_combine: bool = False
     overlap: bool | None = None
     max_tokens: int | None = None
+    annotate: bool = False
     logical_axes: tuple[str | None, str | None, str | None] | None = None
 
     def __post_init__(self) -> None:
@@ -172,7 +174,7 @@ def _check_values(parallel: ExpertParallel) -> None:
         is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
         if value is not None and not (is_integer and value >= 1):
             raise ValueError(f"{name}={value!r} must be an integer of at least 1, or None")
-    for name in ("fp8_combine", "overlap"):
+    for name in ("fp8_combine", "overlap", "annotate"):
         value = getattr(parallel, name)
         if not isinstance(value, bool) and (name, value) != ("overlap", None):
             raise ValueError(f"{name}={value!r} must be True or False")

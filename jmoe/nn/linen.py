@@ -1,5 +1,6 @@
 """The layer as a Flax Linen module, whose variables are those of an `MoE`."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -13,6 +14,7 @@ from jmoe.config import MoEConfig
 from jmoe.nn.layer import _DEFAULT_KERNEL_INIT, MoE
 from jmoe.nn.metadata import Partitioned
 from jmoe.nn.parts import SelectionBias, SlotTable
+from jmoe.ops.plan import check_parallel
 from jmoe.parallel.expert_parallel import ExpertParallel
 from jmoe.quant.recipes import RecipeLike
 from jmoe.routing.stats import MoEStats
@@ -84,8 +86,11 @@ class LinenMoE(linen.Module):
     @linen.nowrap
     def _layer(self) -> MoE:
         """Returns an `MoE` that holds this module's variables, which `init` creates first."""
-        names = "recipe", "backend", "parallel", "dtype", "param_dtype", "kernel_init"
-        make = functools.partial(MoE, self.config, **{name: getattr(self, name) for name in names})
+        names = "recipe", "backend", "dtype", "param_dtype", "kernel_init"
+        keywords = {name: getattr(self, name) for name in names}
+        check_parallel(self.parallel)
+        parallel = self.parallel and dataclasses.replace(self.parallel, annotate=True)
+        make = functools.partial(MoE, self.config, parallel=parallel, **keywords)
         if self.is_initializing() and not self.has_variable("params", "experts"):
             layer = make(rngs=nnx.Rngs(self.make_rng("params")))
             for collection in _COLLECTIONS:

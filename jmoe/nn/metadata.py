@@ -55,13 +55,15 @@ class Partitioned(meta.Partitioned):
 
 
 def annotate(layer: MoE, leading: Names | None = None) -> None:
-    """Gives the routed experts' variables their metadata. Names that were set by hand stay.
+    """Gives the routed experts' variables the metadata that `parallel` asks for.
+
+    Names that were set by hand stay.
 
     Args:
       layer: A layer, or a stack of layers.
       leading: The names of the stack's axes. `None` keeps those that the stack has.
     """
-    if (parallel := layer.parallel) is None:
+    if (parallel := layer.parallel) is None or not (parallel.annotate or parallel.logical_axes):
         return
     if not is_leading(layer):
         _let_scales_follow_codes(layer, parallel)
@@ -97,14 +99,18 @@ def _set_names(variable: nnx.Variable, names: Names) -> None:
 
 def remove(variable: nnx.Variable) -> None:
     """Leaves a variable with the metadata that it would have on one device."""
-    if variable.has_metadata("out_sharding"):
+    if _is_annotated(variable):
         _replace(variable, {"eager_sharding": nnx.using_eager_sharding()})
 
 
 def copy(source: nnx.Variable, target: nnx.Variable) -> None:
-    """Gives `target` the sharding metadata of `source`, if that has any."""
-    if source.has_metadata("out_sharding"):
+    """Gives `target` the sharding metadata of `source`, if `annotate` gave that any."""
+    if _is_annotated(source):
         _replace(target, {key: v for key, v in source.get_metadata().items() if key in _KEYS})
+
+
+def _is_annotated(variable: nnx.Variable) -> bool:
+    return isinstance(variable.get_metadata("eager_sharding", None), WhereShardingIsLost)
 
 
 def _replace(variable: nnx.Variable, sharding: dict[str, Any]) -> None:

@@ -205,10 +205,16 @@ class KernelConfig:
         columns = self.num_accumulators * self.tile_n
         return (
             columns * self.consumer_m <= WGMMA_M * (BLOCK if is_crowded else MAX_TILE_N)
-            and (not self.widens or columns <= (GRANULE if self.sums_tiles else BLOCK))
+            and (not self.widens or columns <= self._widened_columns)
             and self.tile_n >= self.chunk_n
             and not any(x.is_ragged and x.shape[-1] > self.tile_k for x in self._stage())
         )
+
+    @property
+    def _widened_columns(self) -> int:
+        """The most columns to widen at once. Sums and short blocks of scales need registers."""
+        is_crowded = self.sums_tiles or self.weight.block[1] == 16
+        return GRANULE * (self.num_accumulators if is_crowded else 2)
 
     @property
     def _has_epilogue_tiles(self) -> bool:

@@ -74,7 +74,7 @@ def test_build_takes_the_headers_of_the_oldest_supported_jax():
 
 
 def test_wheel_holds_every_python_file_and_nothing_else(wheel):
-    expected = {"jmoe/py.typed"} | {
+    expected = {"jmoe/py.typed", "jmoe/pallas_kernels/tuned.json"} | {
         f"{installed}/{(Path(folder) / name).relative_to(ROOT / source)}"
         for source, installed in FOLDERS.items()
         for folder, _, names in os.walk(ROOT / source)

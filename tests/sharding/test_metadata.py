@@ -19,8 +19,8 @@ from jmoe.nn.stack import stack_layers, take_layer
 
 pytestmark = pytest.mark.newest
 
-PARALLEL = on_mesh((2, 2, 1), fsdp=True)
-LOGICAL = dataclasses.replace(PARALLEL, logical_axes=("exp", "embed", "mlp"))
+PARALLEL = on_mesh((2, 2, 1), fsdp=True, annotate=True)
+LOGICAL = dataclasses.replace(PARALLEL, annotate=False, logical_axes=("exp", "embed", "mlp"))
 
 
 def build(parallel=PARALLEL, recipe=None):
@@ -52,6 +52,11 @@ def test_the_metadata_is_true_through_a_layer_s_life():
     assert specs(take_layer(stack, 1)) == specs(layer)
     layer.dequantize()
     assert_metadata_is_true(layer)
+
+
+def test_unasked_a_sharded_state_has_the_structure_of_one_device_s():
+    plain = dataclasses.replace(PARALLEL, annotate=False)
+    chex.assert_trees_all_equal_structs(nnx.state(build(plain)), nnx.state(build(None)))
 
 
 def test_a_state_by_expert_is_one_device_s_and_by_slot_restores_its_metadata():
@@ -130,7 +135,8 @@ def test_linen_s_bridge_reads_the_metadata():
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_orbax_restores_into_an_abstract_layer(axis_type, tmp_path):
-    source, parallel = numpy_layer(), on_mesh((2, 2, 1), axis_type, fsdp=True, num_slots=10)
+    source = numpy_layer()
+    parallel = on_mesh((2, 2, 1), axis_type, fsdp=True, num_slots=10, annotate=True)
     source.quantize("fp8_channel")
     layer = nnx.eval_shape(lambda: build(parallel, "fp8_channel"))
     with ocp.StandardCheckpointer() as checkpointer:
