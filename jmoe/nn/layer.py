@@ -258,7 +258,7 @@ class MoE(nnx.Module):
         """Gives each routed and shared expert a low-rank adapter (LoRA), in place.
 
         A matrix W, float or quantized, then acts as `W + alpha / rank * B @ A`. B starts at zero.
-        The factors are `nnx.LoRAParam`s, so train with that filter to leave the rest frozen.
+        The factors are `nnx.LoRAParam` variables. Train with that filter to freeze the rest.
 
         Args:
           rank: The rank of each expert's factors. Gate and up share their A, as in PEFT.

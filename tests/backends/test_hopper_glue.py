@@ -45,7 +45,12 @@ def test_top_k_chooses_the_experts_that_xla_does(kernels, method, shape, has_bia
     ids, weights = jax.jit(lambda *a: kernels.top_k(*method._for_kernel(*a)))(logits, bias)
     expected, is_nan = jax.jit(method)(logits, bias), np.isnan(logits).any(axis=1, keepdims=True)
     np.testing.assert_array_equal(ids, np.where(is_nan, -1, expected.expert_ids))
-    np.testing.assert_allclose(weights, np.where(is_nan, 0, expected.weights), 1e-5, 1e-7)
+    exact = np.where(is_nan, 0, expected.weights)
+    if method.score == "softmax" and method.normalize:
+        # Beside a logit of 1e38 that was not chosen, the softmax of XLA rounds the others to one.
+        chosen = np.take_along_axis(logits.clip(-1e38, 1e38).astype("f8"), np.asarray(ids), 1)[6]
+        exact[6] = np.exp(chosen - chosen.max()) / np.exp(chosen - chosen.max()).sum()
+    np.testing.assert_allclose(weights, exact, 1e-5, 1e-7)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ from jmoe.pallas_kernels.api import PyTree
 from jmoe.pallas_kernels.base import BLOCK, Matrix, Requantize, Result, TileSchedule
 from jmoe.quant import blocks
 from jmoe.quant.array import QuantizedArray, scale_factors
-from jmoe.quant.formats import Format, is_per_tensor, transposed
+from jmoe.quant.elements import ELEMENTS
+from jmoe.quant.formats import Format, has_global_scale, is_per_tensor, transposed
 from jmoe.quant.operands import LazyQuantized, MaybeQuantized, Operand, dequantize, materialize
 from jmoe.quant.rounding import encode
 from jmoe.quant.scales import SCALE_KINDS
@@ -141,10 +142,12 @@ def quantize_along_m(rows: Array, format: Format, schedule: TileSchedule[Array])
 
 
 def materialize_in_bands(operand: Operand) -> MaybeQuantized:
-    """Returns what `materialize` does, but quantizes weights with square blocks in bands."""
+    """Returns what `materialize` does, but quantizes FP8 weights with square blocks in bands."""
     if not isinstance(operand, LazyQuantized) or operand.format.block != (BLOCK, BLOCK):
         return materialize(operand)
     master, format = operand.master, operand.format
+    if ELEMENTS[format.element].per_byte > 1 or has_global_scale(format):
+        return materialize(operand)
     num_experts, n, k = master.shape
     bands, amax = _bands(jnp.pad(master, [(0, 0), (0, -n % BLOCK), (0, 0)]))
     amax = jnp.pad(amax, [(0, 0), (0, -k % BLOCK)]).reshape(len(bands), -1, BLOCK)
