@@ -49,6 +49,7 @@ def failure(name: str, backend: Backend, spec: ExpertsSpec) -> str | None:
     holds for any number of tokens, and one in serving for training too. A call that is compiled for
     a device which is not here passes.
     """
+    spec = dataclasses.replace(spec, num_experts=spec.num_experts // spec.num_layers, num_layers=1)
     trial, subject = _trial_spec(backend, spec), f"backend {name!r}"
     kind = dataclasses.replace(trial, num_tokens=0, rows_per_expert=0)
     for failed in kind, dataclasses.replace(kind, training=False):

@@ -20,6 +20,7 @@ from numpy_backend import NumpyBackend
 from jmoe import cli
 from jmoe.backends import registry, self_check
 from jmoe.backends.grouped.mlp import GroupedMlp
+from jmoe.backends.hopper import backend as hopper
 from jmoe.backends.pallas import tpu
 from jmoe.backends.xla.gemm import XlaGemm
 from jmoe.pallas_kernels.api import Kernels
@@ -175,6 +176,23 @@ def test_a_layers_adapter_is_tried_too(monkeypatch):
     layer.add_lora(4, rngs=nnx.Rngs(0))
     with pytest.warns(RuntimeWarning, match="differs from xla"):
         assert "backend     xla" in layer.explain(8)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("backend", PALLAS_BACKENDS[1:])
+@pytest.mark.parametrize("recipe", [None, rare("fp8_block"), rare("w4a8")])
+def test_sound_hopper_kernels_serve_a_layer_of_a_stack(backend, recipe, monkeypatch):
+    def create(context):
+        return hopper.create(context._replace(interpreter=Interpreter(detect_races=False)))
+
+    monkeypatch.setattr(registry, "BACKENDS", {"hopper": create, "xla": registry.BACKENDS["xla"]})
+    layer = make_layer(dtype=jnp.bfloat16, recipe=recipe)
+    stack = jax.tree.map(lambda w: jnp.stack([w] * 6), layer)
+    jax.eval_shape(lambda stack: stack(normal(3, 48), layer_index=1), stack)
+    assert {subject for subject, _ in self_check._findings} == {
+        "backend 'hopper'",
+        "its kernel for routing",
+    }
 
 
 def test_a_trial_that_does_not_end_is_given_up(monkeypatch):
