@@ -15,10 +15,11 @@ from helpers import rare
 from jax.sharding import Mesh
 
 import jmoe
-from benchmarks.common.aot import compile_layer, gpus, lower_for, temporary_mib
+from benchmarks.common.aot import compile_layer, gpus, lower_for, lower_layer, temporary_mib
 from benchmarks.common.shapes import SHAPES
 from benchmarks.gpu import hlo, traffic
 from benchmarks.gpu.case import Case
+from benchmarks.gpu.kernel_times import gemms_of
 from benchmarks.parallel import deepseek_v3
 from jmoe.backends import registry
 from jmoe.pallas_kernels.tuning import EVERY_KERNEL, Choices
@@ -107,6 +108,18 @@ def test_launches_and_traffic(check_kernels, name, gather):
     assert traffic.megabytes_outside_gemms(launches) <= (
         MB_WITH_GATHER[name] if gather else most_mb
     )
+
+
+def test_the_tuner_finds_the_names_by_which_kernels_read_their_choices():
+    def lower(*tuning):
+        with registry.tuning(tuning):
+            return lower_layer(Mesh(gpus()[:1], ("expert",)), SHAPES["granite"], 1024, train=False)
+
+    plain = lower()
+    _, gate_up = gemms_of(plain)
+    assert re.fullmatch(r"jmoe_floats_gemm_m128_n2x512_k1x1024_\w+_store", gate_up)
+    gathering = lower((gate_up, Choices(gather=True)))
+    assert gathering.as_text().count("stablehlo.gather") < plain.as_text().count("stablehlo.gather")
 
 
 @pytest.mark.parametrize(
