@@ -18,6 +18,8 @@ def test_real_layer(backend, recipe, bound):
     layer = jmoe.interop.load_moe(
         str(saved["model"]), int(saved["layer"]), backend=backend, recipe=recipe, dtype=jnp.bfloat16
     )
+    if recipe and backend == "hopper":  # Its kernel would take the interpreter many minutes.
+        layer.quantize()
     with jmoe.testing.interpret_kernels():
         y, _ = layer(x)
     print(f"median token {median_token_error(y, expected):.2%}")
