@@ -21,7 +21,7 @@ The folder holds::
 from jmoe.interop.create import write_checkpoint
 from jmoe.interop.export.quantize import quantize_checkpoint, quantize_stream
 from jmoe.interop.families.builtin import BUILTIN_FAMILIES
-from jmoe.interop.family import FAMILIES, Family, Naming, register_family
+from jmoe.interop.family import Family, Naming, add_builtin_families, register_family
 from jmoe.interop.load import load_moe, moe_layers
 from jmoe.interop.lora.save import save_adapter
 from jmoe.interop.pytorch.model import from_torch, patch_model, to_torch
@@ -49,5 +49,5 @@ __all__ = [
     "write_checkpoint",
 ]
 
-FAMILIES.update(BUILTIN_FAMILIES)
+add_builtin_families(BUILTIN_FAMILIES)
 register_old_names()  # For the pickles of earlier releases.

@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Callable, Mapping, Sequence
 
 from jmoe.config import MoEConfig
+from jmoe.interop.families.model_types import FIRST_RELEASE, PUBLISHED_NAMES, REFUSED
 from jmoe.interop.files.hf_config import HFConfig
 from jmoe.utils.checks import check_choice
 from jmoe.weights import BIASES, MATRICES
@@ -118,6 +119,13 @@ class Family:
 
 # By `model_type`. Importing `jmoe.interop` adds the built-in families.
 FAMILIES: dict[str, Family] = {}
+_REPLACEABLE: dict[str, Family] = {}
+
+
+def add_builtin_families(families: Mapping[str, Family]) -> None:
+    """Registers jmoe's own families. Those that the first release lacked give way to a user's."""
+    FAMILIES.update(families)
+    _REPLACEABLE.update({name: families[name] for name in families.keys() - FIRST_RELEASE})
 
 
 def register_family(model_type: str, family: Family | str, *, overwrite: bool = False) -> None:
@@ -126,12 +134,13 @@ def register_family(model_type: str, family: Family | str, *, overwrite: bool = 
     Args:
       model_type: The `model_type` in the model's config.json.
       family: A `Family`, or the `model_type` of a known family that has the same MoE layers.
-      overwrite: Whether to replace a family that is already registered under `model_type`.
+      overwrite: Whether to replace a family that is already registered under `model_type`. One
+        that was built in after jmoe 0.1 is replaced without it.
 
     Example:
       >>> jmoe.interop.register_family("my_tuned_qwen", "qwen3_moe")
     """
-    if model_type in FAMILIES and not overwrite:
+    if FAMILIES.get(model_type) is not _REPLACEABLE.get(model_type) and not overwrite:
         raise ValueError(f"model_type {model_type!r} is known; pass overwrite=True to replace it")
     if not isinstance(family, Family):
         check_choice("family", family, FAMILIES)
@@ -141,10 +150,17 @@ def register_family(model_type: str, family: Family | str, *, overwrite: bool = 
 
 def model_type_of(hf_config: HFConfig) -> str:
     """Returns the registered `model_type` of a model or, failing that, of its text model."""
-    for name in map(str, hf_config.model_types):
-        for candidate in (name, name.removesuffix("_text")):
-            if candidate in FAMILIES:
-                return candidate
+    given = map(str, hf_config.model_types)
+    names = [each for name in given for each in (name, name.removesuffix("_text"))]
+    for name in (*names, *map(PUBLISHED_NAMES.get, names)):
+        if name in FAMILIES:
+            return name
+    for name in names:
+        if name in REFUSED:
+            raise ValueError(
+                f"jmoe.MoE cannot compute the layers of model_type {name!r}, because "
+                f"{REFUSED[name]}; read its weights with jmoe.interop.load_tensors"
+            )
     shown = reprlib.repr(hf_config["model_type"])
     raise ValueError(
         f"unknown model_type {shown} in config.json; describe it with "

@@ -20,8 +20,9 @@ def _all_in(module: str, *names: str) -> dict[str, str]:
 MOVED: dict[str, dict[str, str]] = {
     "jmoe.backends.selection": {"RefusedError": "builtins:ValueError"},  # Its public type.
     "jmoe.functional": _all_in("jmoe", "fused_moe", "grouped_matmul"),
-    "jmoe.interop.configs": _all_in("jmoe.interop.families.configs", "Rescaled"),
+    "jmoe.interop.configs": _all_in("jmoe.interop.families.functions", "Rescaled"),
     "jmoe.interop.export": _all_in("jmoe.interop", "quantize_checkpoint", "quantize_stream"),
+    "jmoe.interop.families.configs": _all_in("jmoe.interop.families.functions", "Rescaled"),
     "jmoe.interop.in_memory": _all_in("jmoe.interop", "from_torch", "patch_model", "to_torch"),
     "jmoe.interop.layout": {"Slot": "jmoe.interop.mapping.slices:TensorSlice"},
     "jmoe.interop.patch": _all_in("jmoe.interop.pytorch.patch", "_Program", "_forward")

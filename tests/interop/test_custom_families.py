@@ -10,7 +10,8 @@ from small_checkpoint import CONFIG, PREFIX, SHAPES, TENSORS, E, H, read, stacke
 import jmoe
 from jmoe import interop
 from jmoe.interop import Family, Naming, register_family
-from jmoe.interop.family import FAMILIES
+from jmoe.interop.family import FAMILIES, family_of, model_type_of
+from jmoe.interop.files.hf_config import HFConfig
 
 
 @pytest.fixture(autouse=True)
@@ -141,3 +142,19 @@ def test_multi_token_prediction_layers(model_type, prefix, tmp_path):
     decoder = {name: w for name, w in tensors.items() if not name.startswith(prefix)}
     bare = write(tmp_path / "bare", decoder, config, num_nextn_predict_layers=1)
     assert interop.moe_layers(bare) == [1]
+
+
+def test_a_refused_family_gives_its_reason_until_it_is_registered(tmp_path):
+    source = write(tmp_path, model_type="doge")
+    with pytest.raises(ValueError, match="'doge', because its experts are single neurons"):
+        interop.moe_layers(source)
+    assert interop.load_tensors(source).keys() == TENSORS.keys()
+    register_family("doge", "qwen2_moe")
+    assert interop.moe_layers(source) == [1, 2]
+
+
+def test_a_published_name_stands_for_its_family_until_it_is_registered():
+    config = HFConfig({"model_type": "kimi_k25", "text_config": {"model_type": "kimi_k2"}})
+    assert model_type_of(config) == "deepseek_v3"
+    register_family("kimi_k2", ACME)
+    assert family_of(config) is ACME

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 from flax import nnx
 from helpers import ROOT, assert_close, normal
-from tiny_models import WIDTH, E, H, make_model
+from tiny_models import make_model
+from tiny_settings import WIDTH, E, H
 from torch_helpers import jax_results, to_torch, torch, torch_results, transformers
 
 import jmoe

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import assert_close, normal
-from tiny_models import SETTINGS, H, make_model, moe_modules, reload, state_of
+from helpers import assert_close, normal, rare
+from tiny_models import QUICK, SETTINGS, make_model, moe_modules, reload, state_of
+from tiny_settings import H
 from torch_helpers import to_torch, torch, transformers
 
 from jmoe import interop
@@ -19,7 +20,7 @@ from jmoe.interop.files.hf_config import HFConfig
 from jmoe.testing import relative_error
 
 X, COTANGENT, TOKEN_IDS = normal(2, 9, H), normal(2, 9, H, seed=7), np.arange(18).reshape(2, 9)
-LAYERS = [(family, 1) for family in SETTINGS] + [("deepseek_v4", 0)]
+LAYERS = [rare(family, 1, unless=family in QUICK) for family in SETTINGS] + [("deepseek_v4", 0)]
 
 
 @nnx.jit

@@ -10,7 +10,8 @@ import pytest
 from flax import nnx
 from helpers import assert_close, on_mesh, rare
 from small_checkpoint import read
-from tiny_models import VOCABULARY, H, each_family, make_model, reload
+from tiny_models import each_family, make_model, reload
+from tiny_settings import VOCABULARY, H
 from torch_helpers import torch, transformers
 
 from jmoe import interop

@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from tiny_models import VOCABULARY, each_family, make_model, moe_modules
+from tiny_models import each_family, make_model, moe_modules
+from tiny_settings import VOCABULARY
 from torch_helpers import transformers
 
 from jmoe import cli

@@ -5,7 +5,8 @@ import copy
 import numpy as np
 import pytest
 from helpers import assert_close
-from tiny_models import VOCABULARY, each_family, make_model, moe_modules
+from tiny_models import each_family, make_model, moe_modules
+from tiny_settings import VOCABULARY
 from torch_helpers import torch
 
 from jmoe import interop

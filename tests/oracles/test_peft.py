@@ -8,7 +8,8 @@ import pytest
 from flax import nnx
 from helpers import assert_close, normal, on_mesh, rare
 from lora_layers import with_adapter
-from tiny_models import SETTINGS, VOCABULARY, H, make_model, moe_modules, reload, state_of
+from tiny_models import SETTINGS, make_model, moe_modules, reload, state_of
+from tiny_settings import VOCABULARY, H
 from torch_helpers import torch
 
 from jmoe import interop

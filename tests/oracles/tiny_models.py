@@ -1,77 +1,20 @@
-"""A tiny random transformers model of each family. Equal sizes let them share compilations."""
+"""A tiny random transformers model of each family."""
 
 import jax
 import numpy as np
 import pytest
+import tiny_settings
 from flax import nnx
 from helpers import rare
+from tiny_settings import COMMON, E
 from torch_helpers import torch, transformers
 
 transformers.logging.disable_progress_bar()
 
-H, WIDTH, E, VOCABULARY = 32, 24, 8, 50
-_COMMON = {"hidden_size": H, "num_hidden_layers": 2, "vocab_size": VOCABULARY}
-_COMMON |= {"num_attention_heads": 2, "num_key_value_heads": 2}
-_COMMON |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-_K, _LOCAL = {"num_experts_per_tok": 2}, {"num_local_experts": E, "intermediate_size": WIDTH}
-_MIXTRAL = _K | _LOCAL
-_PLAIN = _K | {"num_experts": E, "intermediate_size": WIDTH}
-_FINE = _K | {"num_experts": E, "moe_intermediate_size": WIDTH, "intermediate_size": 16}
-_QWEN = _FINE | {"shared_expert_intermediate_size": 2 * WIDTH}
-_FULL = {"layer_types": ["full_attention"] * 2}
-_DEEPSEEK = _K | {"n_routed_experts": E, "moe_intermediate_size": WIDTH}
-_GROUPS = {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
-_V3 = _DEEPSEEK | _GROUPS | {"n_shared_experts": 2, "intermediate_size": 16}
-_FIRST = {"first_k_dense_replace": 1}
-_LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "v_head_dim": 8}
-_LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
-_INDEXED = _LATENT | {"index_n_heads": 2, "index_head_dim": 16}
-
-# By `model_type`, the settings of its config beyond `_COMMON`.
-SETTINGS = {
-    "mixtral": _MIXTRAL | {"router_jitter_noise": 0.1},
-    "minimax": _MIXTRAL | _FULL,
-    "minimax_m2": _MIXTRAL | {"head_dim": 16},
-    "olmoe": _PLAIN,
-    "flex_olmo": _PLAIN | {"norm_topk_prob": True},
-    "qwen2_moe": _QWEN | {"decoder_sparse_step": 2},
-    "qwen3_moe": _FINE | {"mlp_only_layers": [0]},
-    "qwen3_next": _QWEN | _FULL | {"head_dim": 16},
-    "qwen3_5_moe_text": _QWEN | _FULL | {"head_dim": 32},
-    "deepseek_v2": _V3 | _FIRST | _LATENT | {"topk_method": "group_limited_greedy"},
-    "deepseek_v3": _V3 | _FIRST | _LATENT,
-    "deepseek_v32": _V3 | _FIRST | _INDEXED,
-    "deepseek_v4": _DEEPSEEK
-    | {"mlp_layer_types": ["hash_moe", "moe"], "swiglu_limit": 1.5, "head_dim": 16}
-    | {"q_lora_rank": 8, "o_lora_rank": 8, "o_groups": 2, "num_key_value_heads": 1}
-    | {"index_n_heads": 2, "index_head_dim": 16},
-    "glm4_moe": _V3,
-    "glm4_moe_lite": _V3 | _LATENT,
-    "glm_moe_dsa": _V3 | _FIRST | _INDEXED,
-    "dots1": _V3 | {"norm_topk_prob": True},
-    "gpt_oss": _MIXTRAL | {"swiglu_limit": 1.5, "head_dim": 16},
-    "llama4_text": _MIXTRAL | {"interleave_moe_layer_step": 2, "intermediate_size_mlp": 16},
-    "phimoe": _MIXTRAL | {"router_jitter_noise": 0.3},
-    "granitemoe": _MIXTRAL,
-    "granitemoeshared": _MIXTRAL | {"shared_intermediate_size": 16},
-    "granitemoehybrid": _MIXTRAL | _FULL | {"shared_intermediate_size": 16, "mamba_n_heads": 4},
-    "ernie4_5_moe": {"moe_num_experts": E, "moe_k": 2}
-    | {"moe_intermediate_size": WIDTH, "intermediate_size": 16},
-    "hunyuan_v1_moe": {"num_experts": E, "moe_topk": [3, 2]}
-    | {"intermediate_size": WIDTH, "head_dim": 16},
-    "afmoe": _FINE | {"route_scale": 2.5, "head_dim": 16},
-    "dbrx": {
-        "d_model": H,
-        "ffn_config": {"ffn_hidden_size": WIDTH, "moe_num_experts": E, "moe_top_k": 2}
-        | {"moe_normalize_expert_weights": 2.0},
-        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8},
-    },
-    "jamba": _PLAIN | {"attn_layer_period": 1, "attn_layer_offset": 0},
-    "nemotron_h": _DEEPSEEK
-    | _GROUPS
-    | {"layers_block_type": ["full_attention", "moe"], "moe_shared_expert_intermediate_size": 40},
-    "lfm2_moe": _FINE | _FULL | {"num_dense_layers": 1, "routed_scaling_factor": 2.5},
-}
+# Each of these modules has `SETTINGS` for some families, and the `QUICK` ones among them.
+_TABLES = [tiny_settings]
+SETTINGS = {family: settings for table in _TABLES for family, settings in table.SETTINGS.items()}
+QUICK = {family for table in _TABLES for family in table.QUICK}
 
 
 def each_family(*quick):
@@ -86,7 +29,7 @@ def make_model(family, **settings):
     wrong formula would pass.
     """
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **_COMMON | SETTINGS[family] | settings)
+    config = transformers.AutoConfig.for_model(family, **COMMON | SETTINGS[family] | settings)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     for name, tensor in model.state_dict().items():
         if name.endswith("tid2eid"):

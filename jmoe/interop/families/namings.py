@@ -10,109 +10,111 @@ from jmoe.weights import MATRICES
 
 Names = dict[str, str]  # From a path in the layer's state to a tensor's name, as in `Naming`.
 
-_PROJ, _NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
-_EXPERT_MATRICES = ("experts.gate", "experts.up", "experts.down")
+PROJ, NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+EXPERT_MATRICES = ("experts.gate", "experts.up", "experts.down")
 
 
-def _mlp(part: str, module: str, linears: tuple[str, str, str] = _PROJ) -> Names:
+def mlp(part: str, module: str, linears: tuple[str, str, str] = PROJ) -> Names:
     """Names the matrices of `part`, "experts" or "shared", as three linear layers of `module`."""
     pairs = zip(MATRICES, linears, strict=True)
     return {f"{part}.{matrix}": f"{module}.{linear}.weight" for matrix, linear in pairs}
 
 
-def _fused(gate_up: str, down: str, suffix: str = "") -> Names:
+def fused(gate_up: str, down: str, suffix: str = "") -> Names:
     """Names two tensors that hold all routed experts. A `suffix` of "_bias" names their biases."""
     pairs = zip(MATRICES, (gate_up, gate_up, down), strict=True)
     return {f"experts.{matrix}{suffix}": name + suffix for matrix, name in pairs}
 
 
-def _router(weight: str, selection_bias: str | None = None) -> Names:
+def router(weight: str, selection_bias: str | None = None) -> Names:
     bias = {"router.selection_bias": selection_bias} if selection_bias else {}
     return {"router.weight": weight} | bias
 
 
-_PROJ_EXPERTS = _mlp("experts", "experts.{expert}")
-_NUMBERED_EXPERTS = _mlp("experts", "experts.{expert}", _NUMBERED)
-_FUSED_EXPERTS = _fused("experts.gate_up_proj", "experts.down_proj")
-_SHARED_EXPERTS = _mlp("shared", "shared_experts")
+PROJ_EXPERTS = mlp("experts", "experts.{expert}")
+NUMBERED_EXPERTS = mlp("experts", "experts.{expert}", NUMBERED)
+FUSED_EXPERTS = fused("experts.gate_up_proj", "experts.down_proj")
+SHARED_EXPERTS = mlp("shared", "shared_experts")
 
 
-def _per_expert_or_fused(
-    others: Names, module: str = "mlp", experts: Names = _PROJ_EXPERTS
+def per_expert_or_fused(
+    others: Names, module: str = "mlp", experts: Names = PROJ_EXPERTS
 ) -> list[Naming]:
     """Returns the usual two namings. `others` names everything but the routed experts."""
-    return [Naming(module, others | experts), Naming(module, others | _FUSED_EXPERTS)]
+    return [Naming(module, others | experts), Naming(module, others | FUSED_EXPERTS)]
 
 
 def _like_mixtral(published_router: Names, router_in_memory: Names) -> list[Naming]:
     """Returns Mixtral's two namings, which also differ in the name of the module."""
     return [
-        Naming("block_sparse_moe", published_router | _NUMBERED_EXPERTS),
-        Naming("mlp", router_in_memory | _FUSED_EXPERTS),
+        Naming("block_sparse_moe", published_router | NUMBERED_EXPERTS),
+        Naming("mlp", router_in_memory | FUSED_EXPERTS),
     ]
 
 
 # Most families call their router "gate", which is unrelated to an expert's gate matrix.
-_GATE, _ROUTER = _router("gate.weight"), _router("router.weight")
-_CORRECTION = "e_score_correction_bias"
+GATE, ROUTER = router("gate.weight"), router("router.weight")
+CORRECTION = "e_score_correction_bias"
 
-MIXTRAL = _like_mixtral(_GATE, _GATE)
-PHIMOE = _like_mixtral(_GATE, _ROUTER)
-MINIMAX_M2 = _like_mixtral(_router("gate.weight", _CORRECTION), _router("gate.weight", _CORRECTION))
-OLMOE = QWEN3 = _per_expert_or_fused(_GATE)
-QWEN2 = _per_expert_or_fused(
-    _GATE | _mlp("shared", "shared_expert") | {"shared_gate": "shared_expert_gate.weight"}
+MIXTRAL = _like_mixtral(GATE, GATE)
+PHIMOE = _like_mixtral(GATE, ROUTER)
+MINIMAX_M2 = _like_mixtral(router("gate.weight", CORRECTION), router("gate.weight", CORRECTION))
+OLMOE = QWEN3 = per_expert_or_fused(GATE)
+QWEN2 = per_expert_or_fused(
+    GATE | mlp("shared", "shared_expert") | {"shared_gate": "shared_expert_gate.weight"}
 )
-HUNYUAN = _per_expert_or_fused(_router("gate.wg.weight") | _mlp("shared", "shared_mlp"))
-AFMOE = _per_expert_or_fused(_router("router.gate.weight", "expert_bias") | _SHARED_EXPERTS)
-JAMBA = _per_expert_or_fused(_ROUTER, "feed_forward")
-LFM2 = _per_expert_or_fused(
-    _router("gate.weight", "expert_bias"), "feed_forward", _NUMBERED_EXPERTS
-)
+HUNYUAN = per_expert_or_fused(router("gate.wg.weight") | mlp("shared", "shared_mlp"))
+AFMOE = per_expert_or_fused(router("router.gate.weight", "expert_bias") | SHARED_EXPERTS)
+JAMBA = per_expert_or_fused(ROUTER, "feed_forward")
+LFM2 = per_expert_or_fused(router("gate.weight", "expert_bias"), "feed_forward", NUMBERED_EXPERTS)
 
-_DEEPSEEK = _router("gate.weight", f"gate.{_CORRECTION}") | _SHARED_EXPERTS
-DEEPSEEK = _per_expert_or_fused(_DEEPSEEK)
+DEEPSEEK_ROUTER_AND_SHARED = router("gate.weight", f"gate.{CORRECTION}") | SHARED_EXPERTS
+DEEPSEEK = per_expert_or_fused(DEEPSEEK_ROUTER_AND_SHARED)
 
 _HASH_TABLE = {"router.table": "gate.tid2eid"}
-_V4_PUBLISHED = _router("gate.weight", "gate.bias") | _mlp("shared", "shared_experts", _NUMBERED)
+_V4_PUBLISHED = router("gate.weight", "gate.bias") | mlp("shared", "shared_experts", NUMBERED)
 DEEPSEEK_V4 = [
-    Naming("ffn", _V4_PUBLISHED | _HASH_TABLE | _NUMBERED_EXPERTS),
-    Naming("mlp", _DEEPSEEK | _HASH_TABLE | _FUSED_EXPERTS),
+    Naming("ffn", _V4_PUBLISHED | _HASH_TABLE | NUMBERED_EXPERTS),
+    Naming("mlp", DEEPSEEK_ROUTER_AND_SHARED | _HASH_TABLE | FUSED_EXPERTS),
 ]
 
-_ERNIE_BIAS = f"moe_statics.{_CORRECTION}"
+_ERNIE_BIAS = f"moe_statics.{CORRECTION}"
 ERNIE = [
-    Naming("mlp", _router("gate.weight", _ERNIE_BIAS) | _SHARED_EXPERTS | _PROJ_EXPERTS),
-    Naming("mlp", _router("gate.weight", f"gate.{_ERNIE_BIAS}") | _SHARED_EXPERTS | _FUSED_EXPERTS),
+    Naming("mlp", router("gate.weight", _ERNIE_BIAS) | SHARED_EXPERTS | PROJ_EXPERTS),
+    Naming("mlp", router("gate.weight", f"gate.{_ERNIE_BIAS}") | SHARED_EXPERTS | FUSED_EXPERTS),
 ]
 
-_UNGATED = {p: name for p, name in (_DEEPSEEK | _PROJ_EXPERTS).items() if not p.endswith(".gate")}
+_UNGATED = {
+    p: name
+    for p, name in (DEEPSEEK_ROUTER_AND_SHARED | PROJ_EXPERTS).items()
+    if not p.endswith(".gate")
+}
 _UNGATED_STACKED = {"experts.up": "experts.up_proj", "experts.down": "experts.down_proj"}
 NEMOTRON_H = [Naming("mixer", _UNGATED), Naming("mixer", _UNGATED | _UNGATED_STACKED)]
 
 # The families below publish all experts of a layer in one tensor.
 
-_FUSED_BIASES = _fused("experts.gate_up_proj", "experts.down_proj", "_bias")
+_FUSED_BIASES = fused("experts.gate_up_proj", "experts.down_proj", "_bias")
 GPT_OSS = [
     Naming(
         "mlp",
-        _ROUTER | {"router.bias": "router.bias"} | _FUSED_EXPERTS | _FUSED_BIASES,
-        transposed=_EXPERT_MATRICES,
+        ROUTER | {"router.bias": "router.bias"} | FUSED_EXPERTS | _FUSED_BIASES,
+        transposed=EXPERT_MATRICES,
         interleaved=True,
     )
 ]
 
-_LLAMA4 = _ROUTER | _mlp("shared", "shared_expert")
+_LLAMA4 = ROUTER | mlp("shared", "shared_expert")
 LLAMA4 = [
-    Naming("feed_forward", _LLAMA4 | _FUSED_EXPERTS, transposed=_EXPERT_MATRICES),
-    Naming("feed_forward", _LLAMA4 | _PROJ_EXPERTS),
+    Naming("feed_forward", _LLAMA4 | FUSED_EXPERTS, transposed=EXPERT_MATRICES),
+    Naming("feed_forward", _LLAMA4 | PROJ_EXPERTS),
 ]
 
-_NESTED_ROUTER = _router("router.layer.weight")
-_GRANITE_EXPERTS = _fused("input_linear.weight", "output_linear.weight")
+_NESTED_ROUTER = router("router.layer.weight")
+_GRANITE_EXPERTS = fused("input_linear.weight", "output_linear.weight")
 GRANITE = [
     Naming("block_sparse_moe", _NESTED_ROUTER | _GRANITE_EXPERTS),
-    Naming("block_sparse_moe", _ROUTER | _FUSED_EXPERTS),
+    Naming("block_sparse_moe", ROUTER | FUSED_EXPERTS),
 ]
 
 _DBRX_EXPERTS = {

@@ -8,7 +8,7 @@ import warnings
 from typing import Any
 
 from jmoe.config import MoEConfig
-from jmoe.interop.families.configs import Rescaled
+from jmoe.interop.families.functions import Rescaled
 from jmoe.interop.files.hf_config import HFConfig
 from jmoe.routing import TopK
 

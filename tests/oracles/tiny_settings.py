@@ -1,0 +1,70 @@
+"""The config of a tiny model of each family. Equal sizes let them share compilations."""
+
+H, WIDTH, E, VOCABULARY = 32, 24, 8, 50
+COMMON = {"hidden_size": H, "num_hidden_layers": 2, "vocab_size": VOCABULARY}
+COMMON |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+COMMON |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+K, LOCAL = {"num_experts_per_tok": 2}, {"num_local_experts": E, "intermediate_size": WIDTH}
+MIXTRAL = K | LOCAL
+PLAIN = K | {"num_experts": E, "intermediate_size": WIDTH}
+FINE = K | {"num_experts": E, "moe_intermediate_size": WIDTH, "intermediate_size": 16}
+QWEN = FINE | {"shared_expert_intermediate_size": 2 * WIDTH}
+FULL = {"layer_types": ["full_attention"] * 2}
+DEEPSEEK = K | {"n_routed_experts": E, "moe_intermediate_size": WIDTH}
+GROUPS = {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+V3 = DEEPSEEK | GROUPS | {"n_shared_experts": 2, "intermediate_size": 16}
+FIRST = {"first_k_dense_replace": 1}
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "v_head_dim": 8}
+LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+INDEXED = LATENT | {"index_n_heads": 2, "index_head_dim": 16}
+
+# By `model_type`, the settings of its config beyond `COMMON`.
+SETTINGS = {
+    "mixtral": MIXTRAL | {"router_jitter_noise": 0.1},
+    "minimax": MIXTRAL | FULL,
+    "minimax_m2": MIXTRAL | {"head_dim": 16},
+    "olmoe": PLAIN,
+    "flex_olmo": PLAIN | {"norm_topk_prob": True},
+    "qwen2_moe": QWEN | {"decoder_sparse_step": 2},
+    "qwen3_moe": FINE | {"mlp_only_layers": [0]},
+    "qwen3_next": QWEN | FULL | {"head_dim": 16},
+    "qwen3_5_moe_text": QWEN | FULL | {"head_dim": 32},
+    "deepseek_v2": V3 | FIRST | LATENT | {"topk_method": "group_limited_greedy"},
+    "deepseek_v3": V3 | FIRST | LATENT,
+    "deepseek_v32": V3 | FIRST | INDEXED,
+    "deepseek_v4": DEEPSEEK
+    | {"mlp_layer_types": ["hash_moe", "moe"], "swiglu_limit": 1.5, "head_dim": 16}
+    | {"q_lora_rank": 8, "o_lora_rank": 8, "o_groups": 2, "num_key_value_heads": 1}
+    | {"index_n_heads": 2, "index_head_dim": 16},
+    "glm4_moe": V3,
+    "glm4_moe_lite": V3 | LATENT,
+    "glm_moe_dsa": V3 | FIRST | INDEXED,
+    "dots1": V3 | {"norm_topk_prob": True},
+    "gpt_oss": MIXTRAL | {"swiglu_limit": 1.5, "head_dim": 16},
+    "llama4_text": MIXTRAL | {"interleave_moe_layer_step": 2, "intermediate_size_mlp": 16},
+    "phimoe": MIXTRAL | {"router_jitter_noise": 0.3},
+    "granitemoe": MIXTRAL,
+    "granitemoeshared": MIXTRAL | {"shared_intermediate_size": 16},
+    "granitemoehybrid": MIXTRAL | FULL | {"shared_intermediate_size": 16, "mamba_n_heads": 4},
+    "ernie4_5_moe": {"moe_num_experts": E, "moe_k": 2}
+    | {"moe_intermediate_size": WIDTH, "intermediate_size": 16},
+    "hunyuan_v1_moe": {"num_experts": E, "moe_topk": [3, 2]}
+    | {"intermediate_size": WIDTH, "head_dim": 16},
+    "afmoe": FINE | {"route_scale": 2.5, "head_dim": 16},
+    "dbrx": {
+        "d_model": H,
+        "ffn_config": {"ffn_hidden_size": WIDTH, "moe_num_experts": E, "moe_top_k": 2}
+        | {"moe_normalize_expert_weights": 2.0},
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8},
+    },
+    "jamba": PLAIN | {"attn_layer_period": 1, "attn_layer_offset": 0},
+    "nemotron_h": DEEPSEEK
+    | GROUPS
+    | {"layers_block_type": ["full_attention", "moe"], "moe_shared_expert_intermediate_size": 40},
+    "lfm2_moe": FINE | FULL | {"num_dense_layers": 1, "routed_scaling_factor": 2.5},
+}
+
+# One family for each distinct kind of block. The others run with --exhaustive.
+QUICK = {"mixtral", "minimax_m2", "qwen2_moe", "qwen3_moe", "deepseek_v2", "deepseek_v3"}
+QUICK |= {"deepseek_v4", "gpt_oss", "llama4_text", "phimoe", "granitemoe", "ernie4_5_moe"}
+QUICK |= {"hunyuan_v1_moe", "afmoe", "dbrx", "jamba", "nemotron_h", "lfm2_moe"}
