@@ -9,7 +9,8 @@ api.py        the entry points: describing a GEMM, and running it on one archite
 codes.py      arithmetic on FP8 and FP4 codes and their scales, shared by the architectures
 interpret.py  running a kernel on the CPU, in one of Pallas's interpreters
 tuning.py     the choices that are measured on a GPU, which `tuned.json` holds
-hopper/       the kernels for NVIDIA Hopper GPUs
+gpu/          what the kernels for all NVIDIA GPUs share
+hopper/       the GEMM kernels for Hopper GPUs
 tpu/          the kernels for TPUs
 
 To add an architecture, add a folder whose `architecture.py` defines `ARCHITECTURE`, a

@@ -4,6 +4,7 @@ Nothing compiled here can run. It shows that a compiler accepts a program, and h
 program needs.
 """
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from jax.stages import Compiled, Lowered
 from jax.typing import DTypeLike
 
 import jmoe
+from benchmarks.common.absent_gpus import targeting
 from benchmarks.common.sorted_layer import sorted_layer
 from jmoe.parallel import ExpertParallel
 from jmoe.quant import Recipe
@@ -39,42 +41,6 @@ _TPU_KINDS = {
     "v6e": ("TPU v6 lite", 1),
     "tpu7x": ("TPU7x", 1),
 }
-# XLA's description of an H100, as a GpuTargetConfigProto in text form.
-_H100 = """
-platform_name: "CUDA"
-device_description_str: "NVIDIA H100 80GB HBM3"
-dnn_version_info { major: 9 minor: 29 }
-gpu_device_info {
-  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
-  driver_version: "13.0.0"
-  runtime_version: "13.0.0"
-  dnn_version: "9.29.0"
-  core_count: 132
-  fpus_per_core: 128
-  clock_rate_ghz: 1.98
-  device_memory_size: 84942979072
-  memory_bandwidth: 3352320000000
-  l2_cache_size: 52428800
-  threads_per_warp: 32
-  threads_per_block_limit: 1024
-  threads_per_core_limit: 2048
-  registers_per_block_limit: 65536
-  registers_per_core_limit: 65536
-  shared_memory_per_block: 49152
-  shared_memory_per_block_optin: 232448
-  shared_memory_per_core: 233472
-  block_dim_limit_x: 2147483647
-  block_dim_limit_y: 65535
-  block_dim_limit_z: 65535
-}
-"""
-
-
-@functools.cache
-def gpus() -> list[jax.Device]:
-    """Returns eight H100s that programs can be compiled for. This needs jax's CUDA plugin."""
-    found = topologies.get_topology_desc(platform="cuda", target_config=_H100, topology="1x1x8")
-    return found.devices
 
 
 @functools.cache
@@ -107,7 +73,11 @@ def lower_for(mesh: Mesh | AbstractMesh, function: Callable[..., Any], *argument
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
     platforms = None if isinstance(mesh, Mesh) else (mesh.abstract_device.platform,)
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    is_gpu = isinstance(mesh, Mesh) and mesh.devices.flat[0].platform == "gpu"
+    with (
+        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+        targeting(mesh.devices.flat[0]) if is_gpu else contextlib.nullcontext(),
+    ):
         traced = jax.jit(function).trace(*jax.tree.map(place, arguments))
         return traced.lower(lowering_platforms=platforms)
 

@@ -5,7 +5,8 @@ The figures come from the compiler, so no GPU is needed. Run it with `make bench
 
 import jax
 
-from benchmarks.common.aot import compile_layer, compile_peer, gpus, temporary_mib
+from benchmarks.common.absent_gpus import gpus
+from benchmarks.common.aot import compile_layer, compile_peer, temporary_mib
 from benchmarks.common.shapes import SHAPES
 
 CONFIG, TOKENS = SHAPES["qwen3"], 8192

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.stages import Compiled
 
-from benchmarks.common.aot import compile_for, gpus
+from benchmarks.common.absent_gpus import gpus
+from benchmarks.common.aot import compile_for
 from benchmarks.gpu import hlo, steps
 from benchmarks.gpu.case import CASES_HELP, Case, parse_cases
 from jmoe.backends import registry

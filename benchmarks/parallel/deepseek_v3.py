@@ -13,7 +13,8 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Compiled
 
-from benchmarks.common.aot import abstract_layer, gpus, tpus
+from benchmarks.common.absent_gpus import gpus
+from benchmarks.common.aot import abstract_layer, tpus
 from benchmarks.common.shapes import SHAPES
 from jmoe.parallel import ExpertParallel
 from jmoe.parallel.expert_parallel import token_axes

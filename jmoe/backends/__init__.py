@@ -5,7 +5,8 @@
 - `self_check.py`: the trial on a real device that `backend="auto"` runs before it trusts a kernel.
 - `grouped/`: `GroupedMlp`, which makes a `Backend` out of grouped GEMMs.
 - `xla/`: grouped GEMMs as loops in plain XLA, for any device.
-- `pallas/`: grouped GEMMs as Pallas kernels, for Hopper GPUs and TPUs.
+- `pallas/`: grouped GEMMs as Pallas kernels, and the backend for TPUs.
+- `gpu/`: the backends for NVIDIA GPUs, on `pallas/`.
 - `cpu/`: grouped GEMMs as C++ kernels, for CPUs.
 """
 

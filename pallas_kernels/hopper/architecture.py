@@ -3,7 +3,8 @@
 from jmoe.pallas_kernels import interpret
 from jmoe.pallas_kernels.base import Architecture
 from jmoe.pallas_kernels.glue import Glue
-from jmoe.pallas_kernels.hopper import dense_tiles, gemm, quantize, top_k, wgrad
+from jmoe.pallas_kernels.gpu import dense_tiles, quantize, top_k
+from jmoe.pallas_kernels.hopper import gemm, wgrad
 
 ARCHITECTURE = Architecture(
     gemm=gemm.run,

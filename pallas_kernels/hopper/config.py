@@ -27,10 +27,9 @@ from jmoe.pallas_kernels.base import (
     SumTiles,
     Target,
 )
-from jmoe.pallas_kernels.hopper.operands import Mode
-from jmoe.pallas_kernels.hopper.ring import RingType
-from jmoe.pallas_kernels.hopper.staging import staging_buffers
-from jmoe.pallas_kernels.hopper.tiles import (
+from jmoe.pallas_kernels.gpu.operands import Mode
+from jmoe.pallas_kernels.gpu.staging import staging_buffers
+from jmoe.pallas_kernels.gpu.tiles import (
     GRANULE,
     MAX_TILE_N,
     WGMMA_M,
@@ -42,6 +41,7 @@ from jmoe.pallas_kernels.hopper.tiles import (
     num_stages,
     type_for_tma,
 )
+from jmoe.pallas_kernels.hopper.ring import RingType
 from jmoe.pallas_kernels.tuning import Choices, choices_for
 
 _MAX_SPLITS = 8  # XLA reads each split's partial sums back.

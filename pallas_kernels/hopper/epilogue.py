@@ -19,12 +19,12 @@ from jmoe.pallas_kernels.base import (
     Requantize,
     SumRows,
 )
+from jmoe.pallas_kernels.gpu.fragments import broadcast_vector, load_vector, part_of
+from jmoe.pallas_kernels.gpu.launch import Shared, span, warpgroup
+from jmoe.pallas_kernels.gpu.lowerable import call_rewritten
+from jmoe.pallas_kernels.gpu.staging import Stores
+from jmoe.pallas_kernels.gpu.tiles import GRANULE, WGMMA_M
 from jmoe.pallas_kernels.hopper.config import KernelConfig, Scratch
-from jmoe.pallas_kernels.hopper.launch import Shared, span, warpgroup
-from jmoe.pallas_kernels.hopper.lowerable import call_rewritten
-from jmoe.pallas_kernels.hopper.mainloops import broadcast_vector, load_vector, part_of
-from jmoe.pallas_kernels.hopper.staging import Stores
-from jmoe.pallas_kernels.hopper.tiles import GRANULE, WGMMA_M
 
 
 class Place(NamedTuple):

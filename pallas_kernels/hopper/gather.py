@@ -15,8 +15,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, nvvm
 
 from jmoe.pallas_kernels.base import Ref
-from jmoe.pallas_kernels.hopper.launch import transforms
-from jmoe.pallas_kernels.hopper.tiles import PIECE_BYTES, SLAB_BYTES
+from jmoe.pallas_kernels.gpu.launch import transforms
+from jmoe.pallas_kernels.gpu.tiles import PIECE_BYTES, SLAB_BYTES
 
 _PIECES = SLAB_BYTES // PIECE_BYTES  # In one row of a slab. The swizzle repeats after as many rows.
 _LAYOUT = plgpu.Layout.WGMMA
@@ -39,7 +39,7 @@ class Rows(NamedTuple):
 
     Attributes:
       source: `[T, K]` in global memory, with rows that are multiples of 16 bytes.
-      tokens: The token of each row, as `mainloops.load_vector` gives it.
+      tokens: The token of each row, as `fragments.load_vector` gives it.
       first_column: A multiple of 16 bytes.
       destination: Whole slabs in shared memory.
     """

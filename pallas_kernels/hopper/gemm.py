@@ -39,15 +39,17 @@ from jmoe.pallas_kernels.base import (
     Term,
     gather_rows,
 )
-from jmoe.pallas_kernels.hopper import gather, mainloops, scales, widen
+from jmoe.pallas_kernels.gpu import fragments, widen
+from jmoe.pallas_kernels.gpu.fragments import load_vector
+from jmoe.pallas_kernels.gpu.launch import Shared, span, warpgroup
+from jmoe.pallas_kernels.gpu.operands import mode_of, prepare
+from jmoe.pallas_kernels.gpu.tiles import WGMMA_M
+from jmoe.pallas_kernels.hopper import gather, mainloops, scales
 from jmoe.pallas_kernels.hopper.config import KernelConfig, configure
 from jmoe.pallas_kernels.hopper.epilogue import Epilogue, Place
-from jmoe.pallas_kernels.hopper.launch import Shared, span, warpgroup
-from jmoe.pallas_kernels.hopper.mainloops import Steps, load_vector
-from jmoe.pallas_kernels.hopper.operands import mode_of, prepare
+from jmoe.pallas_kernels.hopper.mainloops import Steps
 from jmoe.pallas_kernels.hopper.pipeline import run_pipeline
 from jmoe.pallas_kernels.hopper.ring import Copy, Loads, Ring
-from jmoe.pallas_kernels.hopper.tiles import WGMMA_M
 
 
 def run(gemm: Gemm, operands: Operands[Array], target: Target) -> list[Result]:
@@ -261,7 +263,7 @@ class _SummingProgram(_Program):
             return [total + chunk for total, (_, (chunk,)) in zip(totals, chunks, strict=True)]
 
         offsets = range(0, config.tile_n, config.chunk_n)
-        zeros = [mainloops.zeros((WGMMA_M, config.chunk_n))] * len(offsets)
+        zeros = [fragments.zeros((WGMMA_M, config.chunk_n))] * len(offsets)
         totals = lax.fori_loop(0, self._num_row_tiles(m_index), add, zeros)
         row, column = m_index * config.copied_m, n_index * config.tile_n
         self.epilogue.store(

@@ -20,6 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas_kernels.base import Arrays, Ref
 from jmoe.pallas_kernels.codes import read_scale, scale_as_float
+from jmoe.pallas_kernels.gpu.fragments import broadcast_vector, zeros
 from jmoe.pallas_kernels.hopper.ring import Ring
 
 
@@ -45,29 +46,6 @@ class Scales:
     rows: Array
     columns: Arrays
     layout: object = dataclasses.field(default=plgpu.Layout.WGMMA, metadata={"static": True})
-
-
-def vector_layout(axis: int) -> object:
-    """Returns the layout of a vector along the rows (axis 0) or the columns of a wgmma."""
-    return plgpu.Layout.WGMMA.reduce(1 - axis)
-
-
-def load_vector(ref: Ref, axis: int) -> Array:
-    """Loads a vector from global memory, in the `vector_layout` of this axis.
-
-    Vectors bypass the ring, because reading them from a stage would cost a fence at every step.
-    """
-    return plgpu.load(ref, layout=vector_layout(axis), optimized=False)
-
-
-def broadcast_vector(vector: Array, shape: tuple[int, ...], axis: int) -> Array:
-    """Broadcasts a vector that lies along `axis` to a tile of this shape."""
-    return lax.broadcast_in_dim(vector, shape, (axis,))
-
-
-def zeros(shape: tuple[int, int]) -> Array:
-    """Returns a float32 tile of zeros, laid out like an accumulator."""
-    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA)
 
 
 def accumulate_16bit(
@@ -166,9 +144,3 @@ def _outer(scales: Scales, piece: int, shape: tuple[int, int]) -> Array:
     return plgpu.layout_cast(
         by_row * plgpu.layout_cast(by_column, plgpu.Layout.WGMMA), plgpu.Layout.WGMMA
     )
-
-
-def part_of(pieces: Arrays, start: tuple[int, int], shape: tuple[int, int]) -> Array:
-    """Returns the part of a mainloop's result from a row and a column. It must lie in one piece."""
-    row, (piece, column) = start[0], divmod(start[1], pieces[0].shape[1])
-    return lax.slice(pieces[piece], (row, column), (row + shape[0], column + shape[1]))

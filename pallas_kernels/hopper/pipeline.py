@@ -14,9 +14,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas_kernels.base import Target
-from jmoe.pallas_kernels.hopper.launch import PAIR_AXIS, PyTree, grid_index, launch, warpgroup
+from jmoe.pallas_kernels.gpu import schedule
+from jmoe.pallas_kernels.gpu.launch import PAIR_AXIS, PyTree, launch, warpgroup
 from jmoe.pallas_kernels.hopper.ring import Ring, RingType
-from jmoe.pallas_kernels.hopper.tiles import num_sms
 
 # The registers of a producer's thread and of a consumer's. The threads of three warpgroups start
 # with 168 each, and 24 + 2 * 240 = 3 * 168. If the assembler gave them fewer, the consumers would
@@ -51,7 +51,7 @@ def run_pipeline(
     target: Target,
 ) -> PyTree:
     """Runs a `Program`, which `make_program` makes of what `launch` passes to a kernel's body."""
-    num_blocks = target.trial.num_blocks if target.trial else num_sms(target)
+    num_blocks = schedule.num_blocks(target)
     in_pairs = ring_type.choices.multicast
     grid_size = num_blocks // 2 if in_pairs else num_blocks
 
@@ -102,24 +102,19 @@ def _for_each_tile(
 ) -> Array:
     """Calls `visit` on each tile of this thread block, and returns the number of steps taken.
 
-    The tiles are numbered in strips of `raster_m` row tiles, and column by column within a strip.
-    Thread block b takes the tiles b, b + grid_size, and so on. A pair of thread blocks takes two
-    neighbouring tiles of one row at a time, so both have the same expert and the same steps.
+    A pair of thread blocks takes two neighbouring tiles of one row at a time, so both have the same
+    expert and the same steps.
     """
-    choices, (m_tiles, n_tiles), first = ring.type.choices, program.num_tiles(), grid_index()
+    choices, (m_tiles, n_tiles) = ring.type.choices, program.num_tiles()
     n_tiles //= 2 if choices.multicast else 1
 
-    def body(wave: Array, step: Array) -> Array:
-        tile = first + wave * grid_size
-        strip_start = lax.div(tile, choices.raster_m * n_tiles) * choices.raster_m
-        strip_m = jnp.minimum(m_tiles - strip_start, choices.raster_m)  # The last may be shorter.
-        within = tile - strip_start * n_tiles
-        m_index, n_index = strip_start + lax.rem(within, strip_m), lax.div(within, strip_m)
+    def body(wave: Array, m_index: Array, n_index: Array, step: Array) -> Array:
         if choices.multicast:
             n_index = 2 * n_index + lax.axis_index(PAIR_AXIS)
         in_turn = dataclasses.replace(ring, turn=wave & 1) if choices.ping_pong else ring
         visit(in_turn, step, m_index, n_index)
         return step + program.num_steps(m_index)
 
-    num_waves = lax.div(m_tiles * n_tiles - first + grid_size - 1, grid_size)
-    return lax.fori_loop(0, num_waves, body, jnp.int32(0))
+    return schedule.for_each_tile(
+        body, jnp.int32(0), (m_tiles, n_tiles), grid_size=grid_size, raster_m=choices.raster_m
+    )

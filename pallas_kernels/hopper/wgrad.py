@@ -28,13 +28,10 @@ from jmoe.pallas_kernels.base import (
     WgradOperands,
     gather_rows,
 )
-from jmoe.pallas_kernels.hopper import gather, mainloops
-from jmoe.pallas_kernels.hopper.launch import Shared, span, warpgroup
-from jmoe.pallas_kernels.hopper.mainloops import Scales, Steps, load_vector
-from jmoe.pallas_kernels.hopper.pipeline import run_pipeline
-from jmoe.pallas_kernels.hopper.ring import Copy, Loads, Ring, RingType
-from jmoe.pallas_kernels.hopper.staging import Stores, staging_buffers
-from jmoe.pallas_kernels.hopper.tiles import (
+from jmoe.pallas_kernels.gpu.fragments import load_vector
+from jmoe.pallas_kernels.gpu.launch import Shared, span, warpgroup
+from jmoe.pallas_kernels.gpu.staging import Stores, staging_buffers
+from jmoe.pallas_kernels.gpu.tiles import (
     GRANULE,
     MAX_TILE_N,
     WGMMA_M,
@@ -47,6 +44,10 @@ from jmoe.pallas_kernels.hopper.tiles import (
     pad_for_tma,
     type_for_tma,
 )
+from jmoe.pallas_kernels.hopper import gather, mainloops
+from jmoe.pallas_kernels.hopper.mainloops import Scales, Steps
+from jmoe.pallas_kernels.hopper.pipeline import run_pipeline
+from jmoe.pallas_kernels.hopper.ring import Copy, Loads, Ring, RingType
 from jmoe.pallas_kernels.tuning import Choices, choices_for
 
 _CONSUMERS = 2

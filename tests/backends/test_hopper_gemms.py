@@ -44,7 +44,7 @@ def test_ungated_experts_whose_tiles_are_too_narrow_to_quantize(weights):
 
 def test_an_output_of_one_slab_is_stored_through_its_untiled_name():
     """Mosaic would not clip a tiled store past its edge, which the interpreter cannot show."""
-    from jmoe.pallas_kernels.hopper.staging import staging_buffers
+    from jmoe.pallas_kernels.gpu.staging import staging_buffers
 
     for columns, is_ragged in (64, True), (72, True), (128, False):
         output = jax.ShapeDtypeStruct((128, columns), "bfloat16")

@@ -166,5 +166,5 @@ def test_kept_codes_are_transposed_once(monkeypatch):
     )
     with jmoe.keep_codes(layer):
         monkeypatch.delattr(Kernels, "quantize_weights")
-        monkeypatch.delattr("jmoe.backends.hopper.operands.transpose")
+        monkeypatch.delattr("jmoe.backends.gpu.operands.transpose")
         assert_close(nnx.jit(gradient)(layer, x), expected, 3e-2)

@@ -16,7 +16,7 @@ from jax.sharding import AbstractDevice
 
 import jmoe
 from jmoe import reference
-from jmoe.pallas_kernels.hopper.lowerable import call_rewritten
+from jmoe.pallas_kernels.gpu.lowerable import call_rewritten
 from jmoe.pallas_kernels.tpu import gather
 from jmoe.utils import meshes
 

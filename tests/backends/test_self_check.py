@@ -19,8 +19,8 @@ from numpy_backend import NumpyBackend
 
 from jmoe import cli
 from jmoe.backends import registry, self_check
+from jmoe.backends.gpu import hopper
 from jmoe.backends.grouped.mlp import GroupedMlp
-from jmoe.backends.hopper import backend as hopper
 from jmoe.backends.pallas import tpu
 from jmoe.backends.xla.gemm import XlaGemm
 from jmoe.pallas_kernels.api import Kernels

@@ -15,7 +15,8 @@ from helpers import rare
 from jax.sharding import Mesh
 
 import jmoe
-from benchmarks.common.aot import compile_layer, gpus, lower_for, lower_layer, temporary_mib
+from benchmarks.common.absent_gpus import gpus
+from benchmarks.common.aot import compile_layer, lower_for, lower_layer, temporary_mib
 from benchmarks.common.shapes import SHAPES
 from benchmarks.gpu import hlo, traffic
 from benchmarks.gpu.case import Case

@@ -10,7 +10,8 @@ from flax import nnx
 from jax.sharding import Mesh
 
 import jmoe
-from benchmarks.common.aot import described_tpus, gpus, lower_for, tpus
+from benchmarks.common.absent_gpus import gpus
+from benchmarks.common.aot import described_tpus, lower_for, tpus
 from benchmarks.common.shapes import SHAPES
 
 # Forward, the experts have 2 GEMMs and the adapter 5. Backward they have 2, and it has 10.

@@ -1,4 +1,4 @@
-"""The operands of each Hopper GEMM, in the type that `formats.py` chooses for it."""
+"""The operands of each GEMM on a GPU, in the type that `formats.py` chooses for it."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from jmoe.backends.gpu import formats
 from jmoe.backends.grouped.base import Epilogue, WgradOperand
 from jmoe.backends.grouped.permute import Permutation, take_or_zero
-from jmoe.backends.hopper import formats
 from jmoe.backends.pallas import operands as shared
 from jmoe.pallas_kernels.api import Kernels, PyTree
 from jmoe.pallas_kernels.base import BLOCK, Arrays, Matrix, Term, TileSchedule

@@ -1,4 +1,4 @@
-"""The sizes that the Hopper kernels share: the budget of shared memory, and the choice of tile."""
+"""The sizes that the GPU kernels share: the budget of shared memory, and the choice of tile."""
 
 import dataclasses
 import math

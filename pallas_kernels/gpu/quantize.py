@@ -21,15 +21,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jmoe.pallas_kernels import codes
 from jmoe.pallas_kernels.base import BLOCK, Arrays, Matrix, Ref, Target
 from jmoe.pallas_kernels.glue import Orientations, Quantize, Rows
-from jmoe.pallas_kernels.hopper.launch import PyTree, Shared, Span, grid_index, launch, span
-from jmoe.pallas_kernels.hopper.mainloops import (
-    broadcast_vector,
-    load_vector,
-    part_of,
-    vector_layout,
-)
-from jmoe.pallas_kernels.hopper.staging import Stores, staging_buffers
-from jmoe.pallas_kernels.hopper.tiles import (
+from jmoe.pallas_kernels.gpu.fragments import broadcast_vector, load_vector, part_of, vector_layout
+from jmoe.pallas_kernels.gpu.launch import PyTree, Shared, Span, grid_index, launch, span
+from jmoe.pallas_kernels.gpu.staging import Stores, staging_buffers
+from jmoe.pallas_kernels.gpu.tiles import (
     GRANULE,
     SLAB_BYTES,
     WGMMA_M,

@@ -20,9 +20,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas_kernels.base import Arrays, Ref
-from jmoe.pallas_kernels.hopper.launch import Shared, warpgroup
-from jmoe.pallas_kernels.hopper.mainloops import part_of
-from jmoe.pallas_kernels.hopper.tiles import SLAB_BYTES, WGMMA_M, Buffer, buffer_for
+from jmoe.pallas_kernels.gpu.fragments import part_of
+from jmoe.pallas_kernels.gpu.launch import Shared, warpgroup
+from jmoe.pallas_kernels.gpu.tiles import SLAB_BYTES, WGMMA_M, Buffer, buffer_for
 
 
 def staging_buffers(

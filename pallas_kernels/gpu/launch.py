@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas_kernels.base import Ref, Target
-from jmoe.pallas_kernels.hopper.tiles import Buffer
+from jmoe.pallas_kernels.gpu.tiles import Buffer
 
 PAIR_AXIS = "pair"  # The two thread blocks of a cluster.
 _GRID_AXIS, _WARPGROUP_AXIS = "block", "warpgroup"

@@ -11,9 +11,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas_kernels.base import Ref, Target, TileSchedule
 from jmoe.pallas_kernels.glue import DenseRows
-from jmoe.pallas_kernels.hopper.launch import grid_index, launch, span
-from jmoe.pallas_kernels.hopper.mainloops import load_vector
-from jmoe.pallas_kernels.hopper.tiles import WGMMA_M
+from jmoe.pallas_kernels.gpu.fragments import load_vector
+from jmoe.pallas_kernels.gpu.launch import grid_index, launch, span
+from jmoe.pallas_kernels.gpu.tiles import WGMMA_M
 
 
 def run(

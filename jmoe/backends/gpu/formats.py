@@ -1,4 +1,4 @@
-"""Which formats the Hopper kernels multiply, and in which type.
+"""Which formats the GPU kernels multiply, and in which type.
 
 The tensor cores multiply FP8 by FP8 if the scales change at most every 128 along K. Other codes are
 widened to 16 bits with their scales folded in. With quantized activations that must round nothing,

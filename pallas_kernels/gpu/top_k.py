@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas_kernels.base import Ref, Target
 from jmoe.pallas_kernels.glue import Scores, TopK
-from jmoe.pallas_kernels.hopper.launch import grid_index, launch, span
+from jmoe.pallas_kernels.gpu.launch import grid_index, launch, span
 
 _LANES, _WARPS = 32, 4
 # Up to this many tokens, each has a thread block to itself, which spares XLA a launch to pad them.

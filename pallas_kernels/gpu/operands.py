@@ -1,4 +1,4 @@
-"""Putting the operands of a GEMM into the form that the Hopper kernel reads. XLA runs all of this.
+"""Putting the operands of a GEMM into the form that a GPU kernel reads. XLA runs all of this.
 
 The kernel has three modes, by what the tensor cores multiply:
 
@@ -18,7 +18,7 @@ from jax import Array
 
 from jmoe.pallas_kernels.base import BLOCK, Arrays, Gemm, Matrix, Operands, Term, TileSchedule
 from jmoe.pallas_kernels.codes import read_scale, split_pairs
-from jmoe.pallas_kernels.hopper.tiles import GRANULE, pad, pad_for_tma
+from jmoe.pallas_kernels.gpu.tiles import GRANULE, pad, pad_for_tma
 
 Mode = Literal["floats", "fp8", "dequantize"]
 

@@ -1,19 +1,18 @@
-"""`HopperGemm`: what the `hopper` backend needs, its tile sizes, and the kernel for each step."""
+"""`GpuGemm`: what every GPU backend needs, and the kernel for each step."""
 
 import dataclasses
-import re
 from collections.abc import Sequence
+from typing import ClassVar, Self
 
 import jax
 import numpy as np
 
-from jmoe.backends.base import Backend, BackendContext, ExpertsSpec, TopKKernel
+from jmoe.backends.base import ExpertsSpec, TopKKernel
+from jmoe.backends.gpu import decoding, formats, operands
 from jmoe.backends.grouped.base import Epilogue, WgradOperand
-from jmoe.backends.grouped.mlp import GroupedMlp
 from jmoe.backends.grouped.permute import Permutation, SortedRouting, count_rows, take
 from jmoe.backends.grouped.quantizer import dgrad_formats
-from jmoe.backends.hopper import decoding, formats, operands
-from jmoe.backends.pallas.gemm import PallasGemm, make_kernels, schedule_of
+from jmoe.backends.pallas.gemm import PallasGemm, schedule_of
 from jmoe.backends.pallas.operands import is_fp8_dgrad, is_fp8_wgrad
 from jmoe.pallas_kernels.base import (
     BLOCK,
@@ -24,7 +23,8 @@ from jmoe.pallas_kernels.base import (
     WgradOperands,
     power_of_two,
 )
-from jmoe.pallas_kernels.hopper import MINIMUM_JAX
+from jmoe.pallas_kernels.gpu import MINIMUM_JAX
+from jmoe.pallas_kernels.gpu.chips import chip_of
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import Format
 from jmoe.quant.operands import LazyQuantized, MaybeQuantized, Operand, Transposed
@@ -35,16 +35,18 @@ _TRIAL_BLOCKS = 2  # So few that each thread block takes several tiles of a smal
 
 
 @dataclasses.dataclass(frozen=True)
-class HopperGemm(PallasGemm):
-    """The grouped GEMMs on NVIDIA Hopper GPUs (sm_90a), such as the H100 and the H200."""
+class GpuGemm(PallasGemm):
+    """The grouped GEMMs on NVIDIA GPUs. A subclass names its chips, and chooses its tiles."""
 
     can_sort = False
     dtypes = ("bfloat16", "float16")
-    device_kinds = r"\bG?H(100|200|800|20)\b"
+    capabilities: ClassVar[tuple[int, ...]]  # The compute capabilities that the kernels are for.
+    hardware: ClassVar[str]  # The same in words, for a refusal.
 
     def unsupported_hardware(self, spec: ExpertsSpec) -> str | None:
-        if not (self.kernels.interpreter or re.search(self.device_kinds, spec.device.device_kind)):
-            return f"it needs a Hopper GPU, and the device is {spec.device.device_kind!r}"
+        chip = chip_of(spec.device.device_kind)
+        if not (self.kernels.interpreter or (chip and chip.capability in self.capabilities)):
+            return f"it needs {self.hardware}, and the device is {spec.device.device_kind!r}"
         if jax.version.__version_info__ < MINIMUM_JAX:
             needed = ".".join(map(str, MINIMUM_JAX))
             return f"it needs jax {needed} or later, and this is jax {jax.__version__}"
@@ -70,28 +72,18 @@ class HopperGemm(PallasGemm):
     def rounds_for_wgrad(self, format: Format | None) -> bool:
         return format is None or (format.block[0] is not None and BLOCK % format.block[0] == 0)
 
-    def tile_m(self, spec: ExpertsSpec) -> int:
-        if spec.training and spec.recipe.gradients:  # A scale of a wgrad spans 128 rows.
-            return BLOCK
-        # A tile of 128 rows keeps two consumer warpgroups busy. An expert that usually fits in 64
-        # rows would leave the second with nothing but padding, and widened weights allow only one.
-        weights = spec.weight_formats[0]
-        widens_to_fp8 = spec.recipe.activations and weights and weights.element == "int4"
-        is_short = spec.num_tokens <= 64 or spec.rows_per_expert <= 48 or widens_to_fp8
-        return 64 if is_short else BLOCK
-
     @property
     def top_k(self) -> TopKKernel:
         return self.kernels.top_k
 
-    def for_trial(self, spec: ExpertsSpec) -> "HopperGemm":
+    def for_trial(self, spec: ExpertsSpec) -> Self:
         tile_m, num_rows = self.tile_m(spec), spec.num_tokens * spec.k
         row_tiles = count_rows(num_rows, spec.num_experts, tile_m, spec.max_rows) // tile_m
         if decoding.is_dense(spec):
             row_tiles = min(spec.num_experts, num_rows, spec.max_rows or num_rows)
         trial = Trial(power_of_two(row_tiles), spec.num_experts, _TRIAL_BLOCKS)
         target = dataclasses.replace(self.kernels.target, trial=trial)
-        return HopperGemm(dataclasses.replace(self.kernels, target=target))
+        return dataclasses.replace(self, kernels=dataclasses.replace(self.kernels, target=target))
 
     def sort(self, spec: ExpertsSpec, routing: Routing) -> SortedRouting:
         if decoding.is_dense(spec):
@@ -115,11 +107,6 @@ class HopperGemm(PallasGemm):
     def for_dgrad(self, spec: ExpertsSpec, codes: QuantizedArray) -> QuantizedArray | Transposed:
         is_fp8 = is_fp8_dgrad([spec.recipe.gradients], [codes.format])
         return operands.transpose(codes) if is_fp8 else codes
-
-    def has_narrow_tiles(self, term: Term[jax.Array]) -> bool:
-        """They are narrow where the registers also hold column scales, or weights to widen."""
-        weight = term.weights[0]
-        return term.lhs.scales is None or weight.element is not None or weight.block[0] == 1
 
     def forward_term(
         self,
@@ -181,8 +168,3 @@ class HopperGemm(PallasGemm):
         )
         arrays = WgradOperands(schedule, lhs, rhs, (lhs_tokens, rhs_tokens), transposed=as_fp8)
         return self.kernels.wgrad(arrays, out_dtype)
-
-
-def create(context: BackendContext) -> Backend:
-    """Creates the `hopper` backend."""
-    return GroupedMlp(HopperGemm(make_kernels("hopper", context)))
