@@ -11,6 +11,8 @@ staging.py      storing a tile to global memory through shared memory
 
 Parts of the GEMM kernels:
 
+config.py       a GEMM kernel's name, its steps and what it writes
+gradients.py    a weight gradient kernel's name, its inputs and its tiles
 operands.py     what XLA does to the operands first
 widen.py        widening quantized weights in shared memory
 lowerable.py    rewriting an epilogue into operations that Mosaic GPU can lower

@@ -16,7 +16,16 @@ from typing import Literal
 import jax.numpy as jnp
 from jax import Array
 
-from jmoe.pallas_kernels.base import BLOCK, Arrays, Gemm, Matrix, Operands, Term, TileSchedule
+from jmoe.pallas_kernels.base import (
+    BLOCK,
+    Arrays,
+    Gemm,
+    Matrix,
+    Operands,
+    Term,
+    TileSchedule,
+    gather_rows,
+)
 from jmoe.pallas_kernels.codes import read_scale, split_pairs
 from jmoe.pallas_kernels.gpu.tiles import GRANULE, pad, pad_for_tma
 
@@ -46,6 +55,16 @@ def prepare(gemm: Gemm, operands: Operands[Array]) -> tuple[Gemm, Operands[Array
     experts, first_tiles = operands.schedule
     schedule = TileSchedule(experts.reshape(len(experts), -1), first_tiles)
     return gemm, Operands(schedule, operands.tokens, terms, per_row, per_expert)
+
+
+def gathered(gemm: Gemm, inputs: Operands[Array]) -> Operands[Array]:
+    """Lets XLA gather each row's token. Dense tiles all read the tokens as they lie."""
+    tokens = inputs.tokens if gemm.dense_tokens is None else None
+    terms = [
+        Term(dataclasses.replace(lhs, values=gather_rows(lhs.values, tokens)), weights)
+        for lhs, weights in inputs.terms
+    ]
+    return inputs._replace(terms=terms, tokens=None)
 
 
 def _scales_span_k(operands: Operands[Array]) -> bool:

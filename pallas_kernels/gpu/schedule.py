@@ -11,7 +11,7 @@ from typing import TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jmoe.pallas_kernels.base import Target
+from jmoe.pallas_kernels.base import Ref, Target
 from jmoe.pallas_kernels.gpu.launch import grid_index
 from jmoe.pallas_kernels.gpu.tiles import num_sms
 
@@ -21,6 +21,16 @@ Carry = TypeVar("Carry")
 def num_blocks(target: Target) -> int:
     """Returns the number of persistent thread blocks, which is one for each SM."""
     return target.trial.num_blocks if target.trial else num_sms(target)
+
+
+def num_occupied(first_tiles: Ref) -> Array:
+    """Returns the number of occupied row tiles, which is the last entry of `first_tiles`."""
+    return first_tiles[first_tiles.shape[0] - 1]
+
+
+def row_tiles_of_split(first_tiles: Ref, split: Array, num_splits: int) -> Array:
+    """Returns how many of the row tiles `split`, `split + num_splits`, and so on are occupied."""
+    return lax.div(num_occupied(first_tiles) - split + num_splits - 1, num_splits)
 
 
 def for_each_tile(

@@ -16,8 +16,7 @@ MAX_TILE_N = 256  # An accumulator `[64, 256]` takes 128 registers in each threa
 SLAB_BYTES = 128  # The widest swizzle. A wider matrix lies in shared memory as several such slabs.
 PIECE_BYTES = 16  # What a swizzle moves as a unit. TMA needs rows that are multiples of it.
 
-# A thread block may have 227 KiB. The rest is left to the barriers and the compiler's scratch.
-_SHARED_MEMORY = 224 * 2**10
+_RESERVED = 3 * 2**10  # Of a thread block's shared memory, for barriers and the compiler's scratch.
 _ENOUGH_STAGES = 3
 _MAX_STAGES = 16  # Mosaic allows 32 barriers in a group, and each consumer may need its own.
 _H100_SMS = 132
@@ -82,9 +81,11 @@ def num_sms(target: Target) -> int:
     return target.num_cores or _H100_SMS
 
 
-def num_stages(stage: list[Buffer], others: list[Buffer], choices: Choices) -> int:
-    """Returns how many copies of the buffers in `stage` are to lie beside `others`."""
-    free = _SHARED_MEMORY - sum(buffer.nbytes for buffer in others)
+def num_stages(
+    stage: list[Buffer], others: list[Buffer], choices: Choices, shared_memory: int
+) -> int:
+    """Returns how many copies of `stage` are to lie beside `others`, in a chip's shared memory."""
+    free = shared_memory - _RESERVED - sum(buffer.nbytes for buffer in others)
     return min(
         free // sum(buffer.nbytes for buffer in stage), max(choices.max_stages, 2), _MAX_STAGES
     )

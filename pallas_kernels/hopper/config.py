@@ -6,7 +6,6 @@ columns, and pass through the epilogue in chunks of 64 rows by `chunk_n` columns
 """
 
 import dataclasses
-import math
 from typing import Generic, NamedTuple
 
 import jax
@@ -17,16 +16,11 @@ from jmoe.pallas_kernels.base import (
     BLOCK,
     Gemm,
     Leaf,
-    Matrix,
     Operands,
-    Output,
-    OutputArrays,
     Requantize,
-    Store,
-    SumRows,
-    SumTiles,
     Target,
 )
+from jmoe.pallas_kernels.gpu.config import GemmConfig
 from jmoe.pallas_kernels.gpu.operands import Mode
 from jmoe.pallas_kernels.gpu.staging import staging_buffers
 from jmoe.pallas_kernels.gpu.tiles import (
@@ -37,14 +31,10 @@ from jmoe.pallas_kernels.gpu.tiles import (
     buffer_for,
     choose_tile_n,
     fallbacks,
-    num_sms,
     num_stages,
-    type_for_tma,
 )
-from jmoe.pallas_kernels.hopper.ring import RingType
+from jmoe.pallas_kernels.hopper.ring import SHARED_MEMORY, RingType
 from jmoe.pallas_kernels.tuning import Choices, choices_for
-
-_MAX_SPLITS = 8  # XLA reads each split's partial sums back.
 
 
 class Scratch(NamedTuple, Generic[Leaf]):
@@ -63,38 +53,8 @@ class Scratch(NamedTuple, Generic[Leaf]):
 
 
 @dataclasses.dataclass(frozen=True)
-class KernelConfig:
-    """A GEMM with its choices made, from which every other size of the kernel follows.
-
-    Attributes:
-      gemm: The GEMM, as `operands.prepare` returned it.
-      inputs: The kernel's inputs, of which only the shapes and dtypes are read.
-      mode: What the tensor cores multiply.
-      choices: The choices that fit this GEMM.
-      tile_n: The columns of a tile of each accumulator.
-      num_splits: With `SumTiles`, the thread blocks that share the row tiles of one column tile.
-    """
-
-    gemm: Gemm
-    inputs: Operands[Array]
-    mode: Mode
-    choices: Choices
-    tile_n: int
-    num_splits: int = 1
-
-    @property
-    def weight(self) -> Matrix[Array]:
-        """The first weight, whose shape and format all have."""
-        return self.inputs.terms[0].weights[0]
-
-    @property
-    def widens(self) -> bool:
-        """Whether a consumer converts the weights before it multiplies them."""
-        return self.mode == "dequantize" or self.weight.values.dtype == jnp.uint8
-
-    @property
-    def sums_tiles(self) -> bool:
-        return isinstance(self.gemm.outputs[0], SumTiles)
+class KernelConfig(GemmConfig):
+    """A GEMM with its choices made, from which every other size of the kernel follows."""
 
     @property
     def num_consumers(self) -> int:
@@ -105,12 +65,6 @@ class KernelConfig:
     def consumer_m(self) -> int:
         """The rows of a tile that one consumer multiplies."""
         return self.gemm.tile_m // (1 if self.choices.ping_pong else self.num_consumers)
-
-    @property
-    def copied_m(self) -> int:
-        """The rows of a tile that TMA copies in and out. The others hold garbage."""
-        num_tokens = self.gemm.dense_tokens
-        return self.gemm.tile_m if num_tokens is None else num_tokens + -num_tokens % 8
 
     @property
     def tile_k(self) -> int:
@@ -133,24 +87,7 @@ class KernelConfig:
         """
         if isinstance(self.gemm.outputs[0], Requantize):
             return BLOCK
-        return GRANULE // 2 if self._has_epilogue_tiles else GRANULE
-
-    @property
-    def num_accumulators(self) -> int:
-        return len(self.inputs.terms[0].weights)
-
-    @property
-    def n_tiles(self) -> int:
-        return math.ceil(self.gemm.n / self.tile_n)
-
-    @property
-    def steps_per_term(self) -> int:
-        return math.ceil(self.inputs.terms[0].lhs.values.shape[1] / self.tile_k)
-
-    @property
-    def steps_per_tile(self) -> int:
-        """The steps of all terms, which run one after another as if K were that much longer."""
-        return len(self.inputs.terms) * self.steps_per_term
+        return GRANULE // 2 if self.has_epilogue_tiles else GRANULE
 
     def ring_type(self) -> RingType:
         """Returns the ring. In FP8 each piece of the weights is a part of a stage."""
@@ -158,25 +95,8 @@ class KernelConfig:
         first, *others = [1] * num_pieces if self.mode == "fp8" else [num_pieces]
         copies = first + (not self.choices.gather), *others
         stage = self._stage()
-        count = num_stages(stage, jax.tree.leaves(self.scratch()), self.choices)
+        count = num_stages(stage, jax.tree.leaves(self.scratch()), self.choices, SHARED_MEMORY)
         return RingType(stage, count, copies, self.num_consumers, self.choices)
-
-    def output_types(self, output: Output) -> OutputArrays[ShapeDtypeStruct]:
-        """Returns the types of what the kernel writes for one output.
-
-        Row sums are `[chunks, M]`, with one row for each chunk of the epilogue.
-        """
-        n, m = self.gemm.n, len(self.inputs.schedule.tile_experts) * self.gemm.tile_m
-        float32 = jnp.dtype(jnp.float32)
-        if isinstance(output, Store):
-            return {"matrix": type_for_tma((m, n), output.dtype)}
-        if isinstance(output, SumTiles):
-            return {"matrix": type_for_tma((self.num_splits * self.copied_m, n), float32)}
-        num_chunks = math.ceil(n / self.chunk_n)
-        if isinstance(output, SumRows):
-            return {"vectors": ShapeDtypeStruct((num_chunks, m), float32)}
-        codes = type_for_tma((m, n), jnp.dtype(jnp.float8_e4m3fn))
-        return {"matrix": codes, "vectors": ShapeDtypeStruct((m, num_chunks), float32)}
 
     def scratch(self) -> Scratch[Buffer]:
         """Returns the buffers that a thread block needs beside its stages."""
@@ -200,7 +120,7 @@ class KernelConfig:
         The accumulators may take `[64, 256]`. They get half of that if the registers must also hold
         a scale for each column, a derivative, the sums of earlier tiles, or a taller FP8 piece.
         """
-        is_crowded = self._scales_by_column or self._has_epilogue_tiles or self.sums_tiles
+        is_crowded = self._scales_by_column or self.has_epilogue_tiles or self.sums_tiles
         is_crowded |= self.mode == "fp8" and self.consumer_m > WGMMA_M and self.piece_n > GRANULE
         columns = self.num_accumulators * self.tile_n
         return (
@@ -217,11 +137,6 @@ class KernelConfig:
         return GRANULE * (self.num_accumulators if is_crowded else 2)
 
     @property
-    def _has_epilogue_tiles(self) -> bool:
-        """Whether the epilogue reads matrices `[M, N]`, as an activation's derivative does."""
-        return any(x.ndim == 2 for x in self.inputs.per_row)
-
-    @property
     def _scales_by_column(self) -> bool:
         """Whether each FP8 step loads a scale for every column, and not one for every 128."""
         return self.mode == "fp8" and self.weight.scales is not None and self.weight.block[0] == 1
@@ -234,9 +149,8 @@ class KernelConfig:
             self.weight.values,
         )
         is_gathered = tokens is not None and self.gemm.dense_tokens is None
-        num_rows = len(self.inputs.schedule.tile_experts) * self.gemm.tile_m
         lhs = ShapeDtypeStruct(
-            (num_rows if is_gathered else len(values), values.shape[1]), values.dtype
+            (self.num_rows if is_gathered else len(values), values.shape[1]), values.dtype
         )
         rows = self.gemm.tile_m, self.tile_k
         stored_k = self.tile_k // (2 if weight.dtype == jnp.uint8 else 1)
@@ -252,8 +166,7 @@ def configure(
 ) -> tuple[str, KernelConfig]:
     """Returns the kernel's name, and its config with those of its choices that fit."""
     plain = KernelConfig(gemm, inputs, mode, Choices(), GRANULE)
-    m_tiles = target.nominal_tiles(inputs.schedule)
-    name = _name(plain, m_tiles)
+    name = plain.name(target)
     wanted, is_tall = choices_for(name, target.tuning), plain.num_consumers == 2
     wanted = dataclasses.replace(
         wanted,
@@ -266,27 +179,7 @@ def configure(
             KernelConfig(gemm, inputs, mode, choices, n) for n in (MAX_TILE_N, BLOCK, GRANULE)
         ]
         stages = {x.tile_n: x.ring_type().num_stages for x in configs if x.fits()}
-        rows = min(m_tiles, _MAX_SPLITS) if plain.sums_tiles else m_tiles
-        if tile_n := choose_tile_n(stages, gemm.n, rows, choices, target):
-            splits = (
-                _num_splits(math.ceil(gemm.n / tile_n), rows, target) if plain.sums_tiles else 1
-            )
+        if tile_n := choose_tile_n(stages, gemm.n, plain.parallel_rows(target), choices, target):
+            splits = plain.best_splits(tile_n, target)
             return name, KernelConfig(gemm, inputs, mode, choices, tile_n, splits)
     raise AssertionError(f"no tile fits {name}")
-
-
-def _num_splits(n_tiles: int, most: int, target: Target) -> int:
-    """Returns the fewest splits of the row tiles that leave the SMs idle for the least time."""
-    return min(range(1, most + 1), key=lambda n: math.ceil(n * n_tiles / num_sms(target)) / n)
-
-
-def _name(config: KernelConfig, m_tiles: int) -> str:
-    """Names a kernel by all that its best choices may depend on."""
-    gemm, terms = config.gemm, config.inputs.terms
-    n, k = f"{config.num_accumulators}x{gemm.n}", f"{len(terms)}x{terms[0].lhs.values.shape[1]}"
-    weights = config.weight.element or config.weight.values.dtype.name
-    outputs = "_".join(type(output).__name__.lower() for output in gemm.outputs)
-    return (
-        f"jmoe_{config.mode}_gemm_m{config.copied_m}_n{n}_k{k}_tiles{m_tiles}"
-        f"_{weights}{'_transposed' * gemm.transposed}_{outputs}"
-    )

@@ -23,26 +23,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas_kernels.base import (
-    BLOCK,
     Arrays,
     Gemm,
-    Matrix,
     Operands,
-    Output,
-    OutputArrays,
     Ref,
     Result,
-    Store,
-    SumRows,
-    SumTiles,
     Target,
     Term,
-    gather_rows,
 )
-from jmoe.pallas_kernels.gpu import fragments, widen
+from jmoe.pallas_kernels.gpu import fragments, schedule, widen
 from jmoe.pallas_kernels.gpu.fragments import load_vector
 from jmoe.pallas_kernels.gpu.launch import Shared, span, warpgroup
-from jmoe.pallas_kernels.gpu.operands import mode_of, prepare
+from jmoe.pallas_kernels.gpu.operands import gathered, mode_of, prepare
 from jmoe.pallas_kernels.gpu.tiles import WGMMA_M
 from jmoe.pallas_kernels.hopper import gather, mainloops, scales
 from jmoe.pallas_kernels.hopper.config import KernelConfig, configure
@@ -69,34 +61,13 @@ def run(gemm: Gemm, operands: Operands[Array], target: Target) -> list[Result]:
         lambda refs, outputs, scratch: program(
             config, refs, Epilogue(config, refs, outputs, *scratch)
         ),
-        inputs if config.choices.gather else _gathered(gemm, inputs),
+        inputs if config.choices.gather else gathered(gemm, inputs),
         [config.output_types(output) for output in gemm.outputs],
         (scratch, tiles_full),
         config.ring_type(),
         target,
     )
-    return [_result(config, *pair) for pair in zip(gemm.outputs, results, strict=True)]
-
-
-def _gathered(gemm: Gemm, inputs: Operands[Array]) -> Operands[Array]:
-    """Lets XLA gather each row's token. Dense tiles all read the tokens as they lie."""
-    tokens = inputs.tokens if gemm.dense_tokens is None else None
-    terms = [
-        Term(dataclasses.replace(lhs, values=gather_rows(lhs.values, tokens)), weights)
-        for lhs, weights in inputs.terms
-    ]
-    return inputs._replace(terms=terms, tokens=None)
-
-
-def _result(config: KernelConfig, output: Output, arrays: OutputArrays[Array]) -> Result:
-    """Strips the padding from what the kernel wrote, and adds up the partial sums."""
-    if isinstance(output, SumRows):
-        return arrays["vectors"].sum(axis=0)
-    matrix = arrays["matrix"][:, : config.gemm.n]
-    if isinstance(output, SumTiles):
-        by_split = matrix.reshape(config.num_splits, config.copied_m, -1)
-        return by_split[:, : config.gemm.dense_tokens].sum(axis=0)
-    return matrix if isinstance(output, Store) else Matrix(matrix, arrays["vectors"], (1, BLOCK))
+    return config.results(results)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +85,7 @@ class _Program:
     epilogue: Epilogue
 
     def num_tiles(self) -> tuple[Array | int, int]:
-        return self._num_occupied(), self.config.n_tiles
+        return schedule.num_occupied(self.inputs.schedule.first_tiles), self.config.n_tiles
 
     def num_steps(self, m_index: Array) -> Array | int:
         return self.config.steps_per_tile
@@ -146,10 +117,6 @@ class _Program:
 
     def consume(self, ring: Ring, step: Array, m_index: Array, n_index: Array) -> None:
         self.epilogue.store(self._chunks(ring, step, m_index, n_index))
-
-    def _num_occupied(self) -> Array:
-        first_tiles = self.inputs.schedule.first_tiles  # Its last entry counts the occupied tiles.
-        return first_tiles[first_tiles.shape[0] - 1]
 
     def _weight_copies(
         self, term: Term[Ref], expert: Array, column: Array, k: Array, buffer: Shared
@@ -272,8 +239,8 @@ class _SummingProgram(_Program):
         )
 
     def _num_row_tiles(self, split: Array) -> Array:
-        num_splits = self.config.num_splits
-        return lax.div(self._num_occupied() - split + num_splits - 1, num_splits)
+        first_tiles = self.inputs.schedule.first_tiles
+        return schedule.row_tiles_of_split(first_tiles, split, self.config.num_splits)
 
     def _row_tile(self, step: Array, split: Array, i: Array) -> tuple[Array, Array]:
         """Returns the first step and the index of a split's `i`-th row tile."""

@@ -43,10 +43,13 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas_kernels.base import Ref
+from jmoe.pallas_kernels.gpu.chips import CHIPS
 from jmoe.pallas_kernels.gpu.launch import PAIR_AXIS, PyTree, Shared
 from jmoe.pallas_kernels.gpu.tiles import Buffer
 from jmoe.pallas_kernels.hopper import gather
 from jmoe.pallas_kernels.tuning import Choices
+
+SHARED_MEMORY = CHIPS[90].shared_memory
 
 
 class Copy(NamedTuple):

@@ -1,9 +1,8 @@
 """The Hopper weight gradient kernel: `lhs.T @ rhs` over each expert's own rows.
 
-The output is `[E, N, K]`, and the sum runs along M. So in this file a tile's rows lie along N, its
-columns along K, and a step covers some of an expert's rows. One thread block sums a whole tile, so
-there are no atomics and results repeat exactly. An expert without rows takes no steps and stores
-zeros. The only synchronisation is that of `ring.py` and `staging.py`.
+`gpu/gradients.py` says how its tiles lie. One thread block sums a whole tile, so there are no
+atomics and results repeat exactly. An expert without rows takes no steps and stores zeros. The only
+synchronisation is that of `ring.py` and `staging.py`.
 
 16-bit operands are read as they lie, and the wgmma transposes them. It cannot transpose FP8, so FP8
 operands come transposed, as `quantize.py` writes them.
@@ -11,24 +10,22 @@ operands come transposed, as `quantize.py` writes them.
 
 import dataclasses
 import math
-from typing import Generic, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 
 from jmoe.pallas_kernels.base import (
     BLOCK,
     Arrays,
-    Leaf,
-    Matrix,
     Ref,
     Target,
     WgradOperands,
-    gather_rows,
 )
+from jmoe.pallas_kernels.gpu import gradients
 from jmoe.pallas_kernels.gpu.fragments import load_vector
+from jmoe.pallas_kernels.gpu.gradients import Inputs, Place
 from jmoe.pallas_kernels.gpu.launch import Shared, span, warpgroup
 from jmoe.pallas_kernels.gpu.staging import Stores, staging_buffers
 from jmoe.pallas_kernels.gpu.tiles import (
@@ -40,14 +37,12 @@ from jmoe.pallas_kernels.gpu.tiles import (
     choose_tile_n,
     fallbacks,
     num_stages,
-    pad,
-    pad_for_tma,
     type_for_tma,
 )
 from jmoe.pallas_kernels.hopper import gather, mainloops
 from jmoe.pallas_kernels.hopper.mainloops import Scales, Steps
 from jmoe.pallas_kernels.hopper.pipeline import run_pipeline
-from jmoe.pallas_kernels.hopper.ring import Copy, Loads, Ring, RingType
+from jmoe.pallas_kernels.hopper.ring import SHARED_MEMORY, Copy, Loads, Ring, RingType
 from jmoe.pallas_kernels.tuning import Choices, choices_for
 
 _CONSUMERS = 2
@@ -103,7 +98,7 @@ class _Config:
             ]
         is_copied = [tokens is None or not self.choices.gather for tokens in self.operands.tokens]
         copies = is_copied[0] * self.num_bands + is_copied[1]
-        count = num_stages(stage, [*self.staging().values()], self.choices)
+        count = num_stages(stage, [*self.staging().values()], self.choices, SHARED_MEMORY)
         return RingType(stage, count, (copies,), _CONSUMERS, self.choices)
 
 
@@ -111,20 +106,10 @@ def run(dtype: np.dtype, operands: WgradOperands, target: Target) -> Array:
     """Returns the weight gradient `[E, N, K]` in `dtype`."""
     shape = operands.gradient_shape
     name, config = _configure(operands, type_for_tma(shape, dtype), target)
-
-    def prepare(operand: Matrix[Array], tokens: Array | None) -> tuple[Matrix[Array], Array | None]:
-        if operand.scales is not None:
-            return Matrix(operand.values, pad(operand.scales, BLOCK)), None
-        if tokens is not None and config.choices.gather:
-            return Matrix(pad_for_tma(operand.values)), tokens
-        return Matrix(gather_rows(pad(operand.values, GRANULE), tokens)), None
-
-    lhs, lhs_tokens = prepare(operands.lhs, operands.tokens[0])
-    rhs, rhs_tokens = prepare(operands.rhs, operands.tokens[1])
     gradient = run_pipeline(
         name,
         lambda inputs, gradient, staging: _Program(config, inputs, gradient, staging),
-        _Inputs(operands.schedule.first_tiles, (lhs, rhs), (lhs_tokens, rhs_tokens)),
+        gradients.inputs_of(operands, gather=config.choices.gather),
         config.gradient,
         config.staging(),
         config.ring_type(),
@@ -137,13 +122,8 @@ def _configure(
     operands: WgradOperands, gradient: ShapeDtypeStruct, target: Target
 ) -> tuple[str, _Config]:
     """Returns the kernel's name, and its config with those of its choices that fit."""
-    (num_experts, n, k), is_fp8 = gradient.shape, operands.lhs.scales is not None
-    num_experts = target.trial.num_experts if target.trial else num_experts
-    mode, depth = (
-        "fp8" if is_fp8 else "floats",
-        target.nominal_tiles(operands.schedule) // num_experts,
-    )
-    name = f"jmoe_{mode}_wgrad_n{n}_k{k}_tiles{depth}_{gradient.dtype.name}"
+    k, is_fp8 = gradient.shape[2], operands.lhs.scales is not None
+    name = gradients.name_of(operands, gradient, target)
     wanted, has_tokens = (
         choices_for(name, target.tuning),
         any(x is not None for x in operands.tokens),
@@ -153,27 +133,10 @@ def _configure(
     for choices in fallbacks(dataclasses.replace(wanted, gather=wanted.gather and has_tokens)):
         configs = {width: _Config(operands, gradient, choices, width) for width in widths}
         stages = {width: config.ring_type().num_stages for width, config in configs.items()}
-        m_tiles = num_experts * configs[BLOCK].tiles_per_expert
+        m_tiles = gradients.nominal_experts(operands, target) * configs[BLOCK].tiles_per_expert
         if width := choose_tile_n(stages, k, m_tiles, choices, target):
             return name, configs[width]
     raise AssertionError(f"no tile fits {name}")
-
-
-class _Inputs(NamedTuple, Generic[Leaf]):
-    """What the kernel reads of `WgradOperands`. Each pair is the lhs and the rhs."""
-
-    first_tiles: Leaf
-    matrices: tuple[Matrix[Leaf], Matrix[Leaf]]
-    tokens: tuple[Leaf | None, Leaf | None]
-
-
-class _Place(NamedTuple):
-    """The position of a tile in the gradient, and of its expert's steps along M."""
-
-    expert: Array
-    first_row: Array
-    first_step: Array
-    num_steps: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,7 +151,7 @@ class _Program:
     """
 
     config: _Config
-    inputs: _Inputs[Ref]
+    inputs: Inputs[Ref]
     gradient: Ref
     staging: dict[str, Shared]
 
@@ -220,13 +183,12 @@ class _Program:
             lambda i, size: self.gradient.at[place.expert, rows, pl.ds(column + i, size)],
         )
 
-    def _locate(self, m_index: Array) -> _Place:
-        config, first_tiles = self.config, self.inputs.first_tiles
-        steps_per_row_tile = config.operands.tile_m // config.step
-        expert = lax.div(m_index, config.tiles_per_expert)
-        first_row = lax.rem(m_index, config.tiles_per_expert) * (config.num_bands * WGMMA_M)
-        first, end = (first_tiles[i] * steps_per_row_tile for i in (expert, expert + 1))
-        return _Place(expert, first_row, first, end - first)
+    def _locate(self, m_index: Array) -> Place:
+        config = self.config
+        rows, steps = config.num_bands * WGMMA_M, config.operands.tile_m // config.step
+        return gradients.locate(
+            self.inputs.first_tiles, m_index, config.tiles_per_expert, rows, steps
+        )
 
     def _loads(self, side: int, along_m: object, parts: list[tuple[Array, Shared]]) -> Loads:
         """Returns the loads of the lhs (side 0) or the rhs, into buffers from a first column on."""
@@ -242,7 +204,7 @@ class _Program:
 
         return [Copy(source(start, to.ref.shape), to, is_lhs=side == 0) for start, to in parts]
 
-    def _mainloop(self, steps: Steps, place: _Place, band: Array | int, column: Array) -> Arrays:
+    def _mainloop(self, steps: Steps, place: Place, band: Array | int, column: Array) -> Arrays:
         """Returns one band of the tile, summed over the expert's steps."""
         shape = WGMMA_M, self.config.tile_columns
         lhs_scales, rhs_scales = (x.scales for x in self.inputs.matrices)

@@ -1,0 +1,66 @@
+"""What the weight gradient kernels of all GPUs share: their name, their inputs and their tiles.
+
+The output is `[E, N, K]`, and the sum runs along M. So a tile's rows lie along N, its columns along
+K, and a step covers some of an expert's rows. The row tiles count through N, expert by expert.
+"""
+
+from typing import Generic, NamedTuple
+
+from jax import Array, ShapeDtypeStruct, lax
+
+from jmoe.pallas_kernels.base import BLOCK, Leaf, Matrix, Ref, Target, WgradOperands, gather_rows
+from jmoe.pallas_kernels.gpu.tiles import GRANULE, pad, pad_for_tma
+
+
+class Inputs(NamedTuple, Generic[Leaf]):
+    """What a kernel reads of `WgradOperands`. Each pair is the lhs and the rhs."""
+
+    first_tiles: Leaf
+    matrices: tuple[Matrix[Leaf], Matrix[Leaf]]
+    tokens: tuple[Leaf | None, Leaf | None]
+
+
+class Place(NamedTuple):
+    """The position of a tile in the gradient, and of its expert's steps along M."""
+
+    expert: Array
+    first_row: Array
+    first_step: Array
+    num_steps: Array
+
+
+def nominal_experts(operands: WgradOperands, target: Target) -> int:
+    """Returns the number of experts that a kernel is named after and tuned for."""
+    return target.trial.num_experts if target.trial else operands.gradient_shape[0]
+
+
+def name_of(operands: WgradOperands, gradient: ShapeDtypeStruct, target: Target) -> str:
+    """Names a kernel by all that its best choices may depend on."""
+    (_, n, k), mode = gradient.shape, "floats" if operands.lhs.scales is None else "fp8"
+    depth = target.nominal_tiles(operands.schedule) // nominal_experts(operands, target)
+    return f"jmoe_{mode}_wgrad_n{n}_k{k}_tiles{depth}_{gradient.dtype.name}"
+
+
+def inputs_of(operands: WgradOperands, *, gather: bool) -> Inputs[Array]:
+    """Pads the operands, and lets XLA gather their rows unless the kernel is to `gather` them."""
+
+    def prepare(operand: Matrix[Array], tokens: Array | None) -> tuple[Matrix[Array], Array | None]:
+        if operand.scales is not None:
+            return Matrix(operand.values, pad(operand.scales, BLOCK)), None
+        if tokens is not None and gather:
+            return Matrix(pad_for_tma(operand.values)), tokens
+        return Matrix(gather_rows(pad(operand.values, GRANULE), tokens)), None
+
+    lhs, lhs_tokens = prepare(operands.lhs, operands.tokens[0])
+    rhs, rhs_tokens = prepare(operands.rhs, operands.tokens[1])
+    return Inputs(operands.schedule.first_tiles, (lhs, rhs), (lhs_tokens, rhs_tokens))
+
+
+def locate(
+    first_tiles: Ref, m_index: Array, tiles_per_expert: int, tile_rows: int, steps_per_row_tile: int
+) -> Place:
+    """Returns the place of the gradient's `m_index`-th row tile, which has `tile_rows` rows."""
+    expert = lax.div(m_index, tiles_per_expert)
+    first_row = lax.rem(m_index, tiles_per_expert) * tile_rows
+    first, end = (first_tiles[i] * steps_per_row_tile for i in (expert, expert + 1))
+    return Place(expert, first_row, first, end - first)
