@@ -15,6 +15,7 @@ config.py       a GEMM kernel's name, its steps and what it writes
 gradients.py    a weight gradient kernel's name, its inputs and its tiles
 operands.py     what XLA does to the operands first
 widen.py        widening quantized weights in shared memory
+epilogue.py     applying the epilogue chunk by chunk, and storing its results
 lowerable.py    rewriting an epilogue into operations that Mosaic GPU can lower
 
 Whole kernels:

@@ -1,4 +1,6 @@
-"""Tiles and vectors in a warpgroup's registers, laid out like the accumulator of a wgmma."""
+"""Tiles and vectors in a warpgroup's registers, by default laid out like a wgmma's accumulator."""
+
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -7,17 +9,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jmoe.pallas_kernels.base import Arrays, Ref
 
 
-def vector_layout(axis: int) -> object:
-    """Returns the layout of a vector along the rows (axis 0) or the columns of a wgmma."""
-    return plgpu.Layout.WGMMA.reduce(1 - axis)
+def vector_layout(axis: int, layout: Any = plgpu.Layout.WGMMA) -> object:
+    """Returns the layout of a vector along the rows (axis 0) or the columns of a tile."""
+    return layout.reduce(1 - axis)
 
 
-def load_vector(ref: Ref, axis: int) -> Array:
+def load_vector(ref: Ref, axis: int, layout: Any = plgpu.Layout.WGMMA) -> Array:
     """Loads a vector from global memory, in the `vector_layout` of this axis.
 
     Vectors bypass the ring, because reading them from a stage would cost a fence at every step.
     """
-    return plgpu.load(ref, layout=vector_layout(axis), optimized=False)
+    return plgpu.load(ref, layout=vector_layout(axis, layout), optimized=False)
 
 
 def broadcast_vector(vector: Array, shape: tuple[int, ...], axis: int) -> Array:
@@ -25,9 +27,9 @@ def broadcast_vector(vector: Array, shape: tuple[int, ...], axis: int) -> Array:
     return lax.broadcast_in_dim(vector, shape, (axis,))
 
 
-def zeros(shape: tuple[int, int]) -> Array:
+def zeros(shape: tuple[int, int], layout: Any = plgpu.Layout.WGMMA) -> Array:
     """Returns a float32 tile of zeros, laid out like an accumulator."""
-    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA)
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)
 
 
 def part_of(pieces: Arrays, start: tuple[int, int], shape: tuple[int, int]) -> Array:

@@ -19,6 +19,6 @@ The kernels:
 gemm.py          the GEMM, with these parts:
   config.py        its tile sizes and buffers
   scales.py        loading a step's scales
-  epilogue.py      applying the epilogue, and storing its results
+  epilogue.py      the epilogue's reads and stores
 wgrad.py         the weight gradient
 """

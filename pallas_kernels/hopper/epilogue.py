@@ -1,44 +1,20 @@
-"""A consumer's work after the mainloop: a tile's epilogue, and storing the results."""
+"""How a consumer feeds `gpu.epilogue`: from its registers, with TMA for the matrices."""
 
 import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jmoe.pallas_kernels import codes
-from jmoe.pallas_kernels.base import (
-    Arrays,
-    Operands,
-    Output,
-    OutputArrays,
-    Ref,
-    Requantize,
-    SumRows,
-)
-from jmoe.pallas_kernels.gpu.fragments import broadcast_vector, load_vector, part_of
-from jmoe.pallas_kernels.gpu.launch import Shared, span, warpgroup
-from jmoe.pallas_kernels.gpu.lowerable import call_rewritten
+from jmoe.pallas_kernels.base import Arrays, Operands, OutputArrays, Ref
+from jmoe.pallas_kernels.gpu import epilogue
+from jmoe.pallas_kernels.gpu.epilogue import Chunk, Chunking, Place
+from jmoe.pallas_kernels.gpu.fragments import part_of
+from jmoe.pallas_kernels.gpu.launch import Shared, warpgroup
 from jmoe.pallas_kernels.gpu.staging import Stores
-from jmoe.pallas_kernels.gpu.tiles import GRANULE, WGMMA_M
+from jmoe.pallas_kernels.gpu.tiles import WGMMA_M
 from jmoe.pallas_kernels.hopper.config import KernelConfig, Scratch
-
-
-class Place(NamedTuple):
-    """The position of one consumer's share of a tile, or of one chunk of that.
-
-    Attributes:
-      expert: The tile's expert.
-      row: The first row, in a matrix `[M, N]`.
-      column: The first column.
-    """
-
-    expert: Array
-    row: Array
-    column: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,14 +52,9 @@ class Epilogue:
             assert self.tiles_full is not None
             own = warpgroup()
             plgpu.copy_gmem_to_smem(source.at[tile], buffer.at(own).tma, self.tiles_full.at[own])
-        return [
-            [load_vector(x.at[pl.ds(place.row + row, WGMMA_M)], 0) for x in per_row if x.ndim == 1]
-            for row in range(0, config.consumer_m, WGMMA_M)
-        ]
+        return self._shared.load_vectors(place)
 
-    def chunks(
-        self, pieces: Arrays, vectors: list[Arrays], place: Place
-    ) -> Iterator[tuple[Place, Arrays]]:
+    def chunks(self, pieces: Arrays, vectors: list[Arrays], place: Place) -> Iterator[Chunk]:
         """Applies the epilogue chunk by chunk, and yields each one's place and its outputs.
 
         Args:
@@ -92,73 +63,32 @@ class Epilogue:
           place: The position of this consumer's share of the tile.
         """
         config, shape = self.config, (WGMMA_M, self.config.chunk_n)
+
+        def read_accumulators(row: int, column: int) -> Arrays:
+            starts = range(column, config.num_accumulators * config.tile_n, config.tile_n)
+            return [part_of(pieces, (row, start), shape) for start in starts]
+
+        def read_matrix(index: int, row: int, column: int) -> Array:
+            chunk = warpgroup(), pl.ds(row, shape[0]), pl.ds(column, shape[1])
+            return self.scratch.epilogue_tiles[index].ref[chunk]
+
         if self.tiles_full is not None:
             plgpu.barrier_wait(self.tiles_full.at[warpgroup()])
-        for band, loaded in enumerate(vectors):
-            for offset in range(0, config.tile_n, config.chunk_n):
-                chunk = Place(place.expert, place.row + band * WGMMA_M, place.column + offset)
-                starts = range(offset, config.num_accumulators * config.tile_n, config.tile_n)
-                accumulators = [part_of(pieces, (band * WGMMA_M, i), shape) for i in starts]
-                per_row = self._per_row(loaded, band, offset)
-                per_expert = [self._per_expert(x, chunk) for x in self.inputs.per_expert]
-                yield chunk, call_rewritten(config.gemm.epilogue, accumulators, per_row, per_expert)
+        yield from self._shared.chunks(place, vectors, read_accumulators, read_matrix)
 
-    def store(self, chunks: Iterator[tuple[Place, Arrays]]) -> None:
-        """Stores all the chunks of one tile."""
-        stores = Stores(self.scratch.staging)
-        for place, results in chunks:
-            for arguments in zip(self.config.gemm.outputs, results, self.outputs, strict=True):
-                self._store(stores, place, *arguments)
+    def store(self, chunks: Iterator[Chunk]) -> None:
+        """Stores all the chunks of one tile, the matrices by TMA."""
+        stores, num_rows = Stores(self.scratch.staging), min(self.config.copied_m, WGMMA_M)
 
-    def _per_row(self, loaded: Arrays, band: int, offset: int) -> Arrays:
-        shape = WGMMA_M, self.config.chunk_n
-        vectors, buffers = iter(loaded), iter(self.scratch.epilogue_tiles)
-        chunk = warpgroup(), span(band, WGMMA_M), pl.ds(offset, shape[1])
-        return [
-            broadcast_vector(next(vectors).astype(jnp.float32), shape, 0)
-            if x.ndim == 1
-            else next(buffers).ref[chunk].astype(jnp.float32)
-            for x in self.inputs.per_row
-        ]
+        def store_matrix(chunk: Array, matrix: Ref, place: Place) -> None:
+            rows = pl.ds(place.row, num_rows)
+            stores.store([chunk], lambda i, size: matrix.at[rows, pl.ds(place.column + i, size)])
 
-    def _per_expert(self, vectors: Ref, place: Place) -> Array:
-        """Loads one of `per_expert` for a chunk, with zeros past the end of N."""
-        shape, n = (WGMMA_M, self.config.chunk_n), vectors.shape[1]
-        if n == 1:
-            scalar = vectors[place.expert, 0].astype(jnp.float32)
-            return plgpu.layout_cast(jnp.full(shape, scalar), plgpu.Layout.WGMMA)
+        self._shared.store(chunks, store_matrix)
 
-        def load(start: Array, size: int) -> Array:
-            columns = pl.ds(pl.multiple_of(jnp.minimum(start, n - size), size), size)
-            vector = load_vector(vectors.at[place.expert, columns], 1).astype(jnp.float32)
-            if n % self.config.tile_n:
-                vector = jnp.where(jnp.full(size, start) < n, vector, 0)
-            return broadcast_vector(vector, (WGMMA_M, size), 1)
-
-        size = min(shape[1], GRANULE)
-        return jnp.concatenate([load(place.column + i, size) for i in range(0, shape[1], size)], 1)
-
-    def _store(
-        self, stores: Stores, place: Place, output: Output, chunk: Array, refs: OutputArrays[Ref]
-    ) -> None:
-        """Stores a chunk of one output: a matrix by TMA, and row sums and scales directly."""
-        config, index = self.config, lax.div(place.column, self.config.chunk_n)
-        entries = pl.ds(place.row, WGMMA_M)
-
-        def store_vector(at: tuple[object, object], vector: Array) -> None:
-            @pl.when(place.column < config.gemm.n if config.gemm.n % config.tile_n else True)
-            def _() -> None:
-                refs["vectors"][at] = vector
-
-        if isinstance(output, SumRows):
-            store_vector((index, entries), chunk.sum(axis=1))
-            return
-        if isinstance(output, Requantize):
-            chunk = chunk.astype(jnp.float32)
-            scales = codes.scale_for(jnp.max(jnp.abs(chunk), axis=1), output)
-            store_vector((entries, index), scales)
-            chunk = codes.as_e4m3(chunk * broadcast_vector(1 / scales, chunk.shape, 0))
-        rows = pl.ds(place.row, min(config.copied_m, WGMMA_M))
-        stores.store(
-            [chunk], lambda i, size: refs["matrix"].at[rows, pl.ds(place.column + i, size)]
-        )
+    @property
+    def _shared(self) -> epilogue.Epilogue:
+        config = self.config
+        share, chunk = (config.consumer_m, config.tile_n), (WGMMA_M, config.chunk_n)
+        chunking = Chunking(share, chunk, plgpu.Layout.WGMMA)
+        return epilogue.Epilogue(config.gemm, chunking, self.inputs, self.outputs)

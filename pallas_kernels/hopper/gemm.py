@@ -32,13 +32,14 @@ from jmoe.pallas_kernels.base import (
     Term,
 )
 from jmoe.pallas_kernels.gpu import fragments, schedule, widen
+from jmoe.pallas_kernels.gpu.epilogue import Place
 from jmoe.pallas_kernels.gpu.fragments import load_vector
 from jmoe.pallas_kernels.gpu.launch import Shared, span, warpgroup
 from jmoe.pallas_kernels.gpu.operands import gathered, mode_of, prepare
 from jmoe.pallas_kernels.gpu.tiles import WGMMA_M
 from jmoe.pallas_kernels.hopper import gather, mainloops, scales
 from jmoe.pallas_kernels.hopper.config import KernelConfig, configure
-from jmoe.pallas_kernels.hopper.epilogue import Epilogue, Place
+from jmoe.pallas_kernels.hopper.epilogue import Epilogue
 from jmoe.pallas_kernels.hopper.mainloops import Steps
 from jmoe.pallas_kernels.hopper.pipeline import run_pipeline
 from jmoe.pallas_kernels.hopper.ring import Copy, Loads, Ring

@@ -11,10 +11,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas_kernels.base import BLOCK, Arrays, Matrix, Ref, Term
 from jmoe.pallas_kernels.gpu import widen
+from jmoe.pallas_kernels.gpu.epilogue import Place
 from jmoe.pallas_kernels.gpu.fragments import load_vector
 from jmoe.pallas_kernels.gpu.tiles import GRANULE
 from jmoe.pallas_kernels.hopper.config import KernelConfig
-from jmoe.pallas_kernels.hopper.epilogue import Place
 from jmoe.pallas_kernels.hopper.mainloops import Scales
 
 # In an accumulator's own layout a thread loads two neighbouring columns as a pair, and their scales
