@@ -16,7 +16,11 @@ unexport PYTHONDONTWRITEBYTECODE
 TPU_PYTHON = TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu ALLOW_MULTIPLE_LIBTPU_LOAD=1 \
 	TPU_LOG_DIR=disabled TPU_ACCELERATOR_TYPE=v6e-4 TPU_WORKER_HOSTNAMES=localhost \
 	unshare -n --map-root-user .venv-tpu/bin/python
-HOPPER_COMPILES = -m hopper_compiler tests/compile
+# The models to compile for. Mosaic GPU needs a process for each.
+GPUS ?= h100
+GPU_COMPILES = for gpu in $(GPUS); do \
+	.venv-hopper/bin/python $(PYTEST) --no-skips -m gpu_compiler --gpu $$gpu tests/compile $(1) || exit; done
+GPU_KERNELS = -k 'hopper or blackwell or ampere' tests/backends tests/project
 TPU_LOWERS = -m tpu_lowering tests/compile
 TPU_COMPILES = -m tpu_compiler tests/compile
 GRANITE_KERNELS = tests/backends/test_granite_kernels.py
@@ -26,7 +30,7 @@ CPP_FILES := $(shell find cpu_kernels benchmarks tests -name '*.cc' -o -name '*.
 
 .PHONY: demo test test-xla fuzz lint docs test-model test-newest test-kernels test-tpu test-compilers \
 	test-exhaustive test-install benchmark-hopper benchmark-wheels benchmark-tpu environments \
-	test-combinations library clean
+	test-combinations test-gpu-compiler test-gpus-exhaustive library clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/train_lm.py
@@ -63,9 +67,11 @@ test-newest: .venv-newest/ready
 
 # Counting kernels only traces them, and test-newest does that.
 test-kernels: .venv-hopper/ready
-	.venv-hopper/bin/python $(PYTEST) --no-skips -k hopper \
-		tests/backends tests/project --ignore tests/backends/test_kernel_counts.py
-	.venv-hopper/bin/python $(PYTEST) --no-skips $(HOPPER_COMPILES)
+	.venv-hopper/bin/python $(PYTEST) --no-skips $(GPU_KERNELS) \
+		--ignore tests/backends/test_kernel_counts.py
+
+test-gpu-compiler: .venv-hopper/ready
+	$(call GPU_COMPILES)
 
 test-tpu: .venv-tpu/ready
 	$(TPU_PYTHON) $(PYTEST) --no-skips $(TPU_COMPILES)
@@ -80,8 +86,12 @@ test-exhaustive: environments
 	XLA_FLAGS= .venv-newest/bin/python $(PYTEST) --ignore tests/oracles
 	.venv-newest/bin/python $(PYTEST) --exhaustive $(TPU_LOWERS)
 
+test-gpus-exhaustive: .venv-hopper/ready
+	.venv-hopper/bin/python $(PYTEST) --exhaustive $(GPU_KERNELS)
+	$(call GPU_COMPILES,--exhaustive)
+
 test-compilers: .venv-hopper/ready .venv-tpu/ready
-	.venv-hopper/bin/python $(PYTEST) --exhaustive $(HOPPER_COMPILES)
+	$(call GPU_COMPILES,--exhaustive)
 	$(TPU_PYTHON) $(PYTEST) --exhaustive $(TPU_COMPILES)
 
 FILES ?= 10000

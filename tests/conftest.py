@@ -45,6 +45,7 @@ def pytest_addoption(parser):
     parser.addoption("--fuzzed-files", type=int, help="fuzz the readers with so many new files")
     parser.addoption("--combinations", type=int, help="how many random combinations to run")
     parser.addoption("--first-seed", type=int, default=0, help="the first combination's seed")
+    parser.addoption("--gpu", default="h100", help="the model of GPU to compile for")
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
     parser.addoption(
         "--on-device", action="store_true", help="run kernels on the accelerator, not interpreted"

@@ -30,6 +30,7 @@ class Launch(NamedTuple):
       read, written: Its bytes. For an expert GEMM these are whole arrays, of which it skips the
         unused experts and tiles.
       is_expert_gemm: Whether it is a kernel whose name matches `EXPERT_GEMM`.
+      gathers: Whether it is a fusion with a gather in it.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Launch(NamedTuple):
     read: float
     written: float
     is_expert_gemm: bool
+    gathers: bool = False
 
 
 class _Instruction(NamedTuple):
@@ -62,13 +64,14 @@ def launches(hlo: str) -> list[Launch]:
             )
         if opcode in _NO_LAUNCH or opcode.endswith("-done") or '"AllocateBuffer"' in attributes:
             continue
-        read = sum(entry[operand].num_bytes for operand in set(operands))
+        read, body = sum(entry[operand].num_bytes for operand in set(operands)), {}
         if opcode == "fusion":
             body = computations[re.findall(r"calls=%([\w.-]+)", attributes)[0]]
             read, written = _fusion_bytes(body)
         scope = "".join(re.findall(r'op_name="([^"]*)"', attributes))
         is_expert_gemm = opcode == "custom-call" and bool(EXPERT_GEMM.search(scope))
-        found.append(Launch(name, scope, read, written, is_expert_gemm))
+        gathers = any(each.opcode == "gather" for each in body.values())
+        found.append(Launch(name, scope, read, written, is_expert_gemm, gathers))
     return found
 
 

@@ -18,7 +18,7 @@ import jmoe
 from benchmarks.common.absent_gpus import gpus
 from benchmarks.common.aot import compile_layer, lower_for, lower_layer, temporary_mib
 from benchmarks.common.shapes import SHAPES
-from benchmarks.gpu import hlo, traffic
+from benchmarks.gpu import traffic
 from benchmarks.gpu.case import Case
 from benchmarks.gpu.kernel_times import gemms_of
 from benchmarks.parallel import deepseek_v3
@@ -27,47 +27,25 @@ from jmoe.pallas_kernels.tuning import EVERY_KERNEL, Choices
 from jmoe.quant import FP8_BLOCK, MXFP8, Recipe
 from jmoe.routing import TopK
 
-pytestmark = pytest.mark.hopper_compiler
+pytestmark = pytest.mark.gpu_compiler("h100")
+
+
+def check_instructions(compiler, *instructions):
+    assert compiler.instructions("[HQ]GMMA|LDGSTS|MULTICAST") == set(instructions)
+    for name, listing in compiler.listings().items():
+        # With fewer registers to hand on, the consumers would hang.
+        if "USETMAXREG" in listing:
+            assert "Used 168 registers" in (compiler.dumps / f"{name}.ptxas").read_text()
 
 
 @pytest.fixture
-def check_kernels(tmp_path, monkeypatch):
-    """Checks the compiler's report on each kernel of a program that the test has compiled."""
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-
-    def run(compiled, num_gemms, *instructions):
-        calls = re.findall(
-            r'custom_call_target="mosaic_gpu.*?op_name="([^"]*)"', compiled.as_text()
-        )
-        assert sum(bool(hlo.EXPERT_GEMM.search(name)) for name in calls) == num_gemms
-        reports = [path.read_text() for path in tmp_path.glob("*.ptxas")]
-        assert len(reports) >= 2
-        for report in reports:
-            assert "sm_90a" in report
-            assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
-            assert not re.search("warning|Performance Loss", report)
-        listings = {path.name.split(".")[0]: path.read_text() for path in tmp_path.glob("*.sass*")}
-        found = re.findall(r"\b(?:[HQ]GMMA|LDGSTS|MULTICAST)", "".join(listings.values()))
-        assert set(found) == set(instructions)
-        for name, listing in listings.items():
-            # With fewer registers to hand on, the consumers would hang.
-            if "USETMAXREG" in listing:
-                assert "Used 168 registers" in (tmp_path / f"{name}.ptxas").read_text()
-
-    return run
-
-
-@pytest.fixture
-def check(check_kernels):
+def check(compiler):
     """Compiles a layer with `backend="auto"`, and checks its kernels."""
 
-    def run(config, num_tokens, instructions, *, num_gpus=1, choices=None, **keywords):
+    def run(config, num_tokens, instructions, *, choices=None, **keywords):
         with registry.tuning(((EVERY_KERNEL, Choices(**choices or {})),)):
-            compiled = compile_layer(gpus()[:num_gpus], config, num_tokens, **keywords)
-        weight_gradients = 2 if config.activation == "relu2" else 3
-        copies = 3 if num_gpus > 1 else 1  # The batch's two halves, and the overflow rounds.
-        num_gemms = copies * (4 + weight_gradients if keywords["train"] else 2)
-        check_kernels(compiled, num_gemms, *instructions.split())
+            compiled = compiler.layer(config, num_tokens, **keywords)
+        check_instructions(compiler, *instructions.split())
         return compiled
 
     return run
@@ -99,16 +77,25 @@ MB_WITH_GATHER = {
         *(rare(name, True, unless=name != "train-8192-fp8_block") for name in MB_WITH_GATHER),
     ],
 )
-def test_launches_and_traffic(check_kernels, name, gather):
+def test_launches_and_traffic(compiler, name, gather):
     case = Case.parse(f"qwen3-{name}")
     compiled = traffic.compile_case(case, gather=gather)
     instructions = ["QGMMA" if case.recipe else "HGMMA"] + ["LDGSTS"] * gather
-    check_kernels(compiled, 7 if case.is_training else 2, *instructions)
+    compiler.check_kernels(compiled, 7 if case.is_training else 2)
+    check_instructions(compiler, *instructions)
     launches, (most_launches, most_mb) = traffic.launches_of(compiled), LIMITS[name]
     assert len(launches) <= most_launches
     assert traffic.megabytes_outside_gemms(launches) <= (
         MB_WITH_GATHER[name] if gather else most_mb
     )
+
+
+def test_empty_kernels_leave_the_launches_as_they_are(compiler):
+    """The other GPUs' tests count the launches of `hopper` in that way."""
+    layer = SHAPES["granite"], 1
+    compiled = compiler.layer(*layer, train=False)
+    here, without_code = compiler.check_launches(compiled, *layer, train=False)
+    assert here == without_code
 
 
 def test_the_tuner_finds_the_names_by_which_kernels_read_their_choices():

@@ -37,7 +37,7 @@ def on_one(devices):
     return Mesh(np.array(devices[:1]), ("expert",))
 
 
-@pytest.mark.hopper_compiler
+@pytest.mark.gpu_compiler("h100")
 def test_hopper_runs_the_adapter_in_its_kernels_without_spills(tmp_path, monkeypatch):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
     text = lowered_step(on_one(gpus())).compile().as_text()
