@@ -41,6 +41,7 @@ def test_launches_and_their_bytes(rows, gather_reads):
     assert (both.read, both.written) == (400, 11)
     assert (update.read, update.written) == (44, 40)
     assert [each for each in (gather, gemm, both, update) if each.is_expert_gemm] == [gemm]
+    assert [each for each in (gather, gemm, both, update) if each.gathers] == [gather]
 
 
 def test_a_loop_is_not_counted_as_one_launch():
