@@ -3,6 +3,7 @@
 - `base.py`: the contract, `Backend` and `ExpertsSpec`. Start here.
 - `registry.py`: the one list of backends, and `select`.
 - `self_check.py`: the trial on a real device that `backend="auto"` runs before it trusts a kernel.
+- `fallback_warning.py`: the warning that `backend="auto"` has fallen to `xla` on a GPU.
 - `grouped/`: `GroupedMlp`, which makes a `Backend` out of grouped GEMMs.
 - `xla/`: grouped GEMMs as loops in plain XLA, for any device.
 - `pallas/`: grouped GEMMs as Pallas kernels, and the backend for TPUs.

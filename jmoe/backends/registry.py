@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 from jax.sharding import AbstractDevice
 
-from jmoe.backends import self_check
+from jmoe.backends import fallback_warning, self_check
 from jmoe.backends.base import FEATURES, Backend, BackendContext, ExpertsSpec
 from jmoe.utils.checks import check_choice
 
@@ -83,8 +83,12 @@ def create_candidates(requested: str, device: AbstractDevice) -> Candidates:
 
 def select(candidates: Candidates, *specs: ExpertsSpec) -> Backend:
     """Returns the first candidate that accepts all `specs`, or raises `RefusedError`."""
-    name, reason = ask(candidates, *specs).popitem()
+    answers = ask(candidates, *specs)
+    name, reason = list(answers.items())[-1]
     if reason is None:
+        if candidates.requested == "auto" and fallback_warning.is_gpu(specs[0].device):
+            for cause in _causes_of_loops(candidates, answers, specs[0]):
+                fallback_warning.warn_once(specs[0].device, cause)
         return dict(candidates.backends)[name]
     error = RefusedError(f"backend {name!r} cannot run this: {reason}; use backend='auto' or 'xla'")
     error.reason = reason
@@ -106,6 +110,27 @@ def ask(candidates: Candidates, *specs: ExpertsSpec) -> dict[str, str | None]:
         if reason is None:
             break
     return answers
+
+
+def made_for(candidates: Candidates, device_kind: str) -> str | None:
+    """Returns the name of the backend that has kernels for a kind of GPU, if there is one."""
+    gemms = ((name, backend.gemm) for name, backend in candidates.backends)
+    return next((name for name, gemm in gemms if gemm and gemm.is_made_for(device_kind)), None)
+
+
+def _causes_of_loops(
+    candidates: Candidates, answers: dict[str, str | None], spec: ExpertsSpec
+) -> list[str]:
+    """Returns why `xla` runs a call on a GPU, or some of its GEMMs. `answers` is from `ask`."""
+    name = made_for(candidates, spec.device.device_kind)
+    if name is None or name not in answers:
+        needs = "it has no kernels for this GPU (they need Ampere, Ada, Hopper or Blackwell)"
+        return [needs] if answers.get("xla", "") is None else []
+    if (reason := answers[name]) is not None:
+        refusal = f"backend {name!r} refuses the call: {reason}"
+        return [] if self_check.has_warned_of(reason) else [refusal]
+    parts = dict(candidates.backends)[name].fallbacks(spec)
+    return [f"backend {name!r} refuses a part of the call: {why}" for why in parts.values()]
 
 
 def _unsupported_reason(backend: Backend, spec: ExpertsSpec) -> str | None:

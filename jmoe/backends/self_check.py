@@ -75,6 +75,11 @@ def top_k_failure(
     return _finding("its kernel for routing", key, device, errors, _LARGEST_ROUTING_ERROR)
 
 
+def has_warned_of(reason: str) -> bool:
+    """Returns whether a backend's reason to refuse is a failed trial, which has been warned of."""
+    return reason in _findings.values()
+
+
 def _finding(
     subject: str, key: Hashable, device: AbstractDevice, errors: Callable[[], Errors], bound: float
 ) -> str | None:

@@ -1,16 +1,19 @@
 """Which backend takes a call, and what the others give as their reason."""
 
 import dataclasses
+import warnings
 
 import jax
 import jax.extend
 import jax.numpy as jnp
 import pytest
 from helpers import PALLAS_BACKENDS, assert_close, make_layer, normal
-from jax.sharding import Mesh
+from jax.sharding import AbstractDevice, Mesh
 
 import jmoe
 from jmoe import reference
+from jmoe.backends import fallback_warning
+from jmoe.pallas_kernels.gpu.chips import chip_of
 from jmoe.quant.scales import SCALE_KINDS
 
 pytestmark = pytest.mark.newest
@@ -81,3 +84,61 @@ def test_gradients_can_be_traced_after_the_interpreters_context_has_ended():
         traced = jax.make_jaxpr(lambda x: layer(x)[0].sum())(x)
     gradient = jax.grad(lambda x: jax.extend.core.jaxpr_as_fun(traced)(x)[0])
     assert "pure_callback" in str(jax.make_jaxpr(gradient)(x))
+
+
+@pytest.mark.parametrize(
+    ("capability", "kinds"),
+    [
+        (80, "A100-SXM4-80GB, A100 80GB PCIe, A100-SXM4-40GB MIG 3g.20gb, A800-SXM4-80GB, A30"),
+        (86, "A10, A10G, A40, RTX A6000, RTX A1000 Laptop GPU, GeForce RTX 3090 Ti"),
+        (89, "L4, L40S, GeForce RTX 4090 D, GeForce RTX 4070 Ti SUPER, RTX 5000 Ada Generation"),
+        (90, "H100 80GB HBM3, H200 NVL, GH200 480GB, H20"),
+        (100, "B200, GB200"),
+        (120, "GeForce RTX 5090, RTX PRO 6000 Blackwell Server Edition"),
+        (None, "Tesla V100-SXM2-32GB, Tesla T4, GeForce RTX 2080 Ti, Quadro RTX 5000"),
+    ],
+)
+def test_a_gpu_is_known_by_its_name(capability, kinds):
+    chips = [chip_of(f"NVIDIA {kind}") for kind in kinds.split(", ")]
+    assert {chip and chip.capability for chip in chips} == {capability}
+
+
+@pytest.fixture
+def warnings_on(monkeypatch):
+    """Traces a layer's training step twice for a kind of GPU, and returns the warnings."""
+    monkeypatch.setattr(fallback_warning, "_given", set())
+
+    def trace(kind, layer):
+        device = AbstractDevice(kind, 108, "gpu")
+        mesh = jax.sharding.AbstractMesh((1,), ("d",), abstract_device=device)
+        step = jax.grad(lambda x: layer(x)[0].astype(jnp.float32).sum())
+        with jax.sharding.use_abstract_mesh(mesh), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for num_tokens in (4, 5):
+                jax.eval_shape(step, jax.ShapeDtypeStruct((num_tokens, 48), jnp.float32))
+        return [str(each.message) for each in caught if each.category is RuntimeWarning]
+
+    return trace
+
+
+HAS_KERNELS = jax.version.__version_info__ >= (0, 11, 2)
+
+
+def test_auto_warns_once_when_it_falls_to_xla_on_a_gpu(warnings_on):
+    (warning,) = warnings_on("NVIDIA H100", make_layer())
+    assert "backend 'hopper' refuses the call" in warning
+    assert ("not float32 (pass dtype=jnp.bfloat16)" if HAS_KERNELS else "(upgrade jax") in warning
+    (warning,) = warnings_on("Tesla T4", make_layer())
+    assert "on the Tesla T4 in loops of XLA" in warning
+    assert "pass backend='xla'" in warning
+
+
+def test_a_named_xla_does_not_warn(warnings_on):
+    assert warnings_on("Tesla T4", make_layer(backend="xla")) == []
+
+
+@PALLAS_BACKENDS[1].marks[0]
+def test_hopper_warns_only_of_the_gemms_that_it_leaves_to_xla(warnings_on):
+    assert warnings_on("NVIDIA H100", make_layer(dtype=BF16)) == []
+    (warning,) = warnings_on("NVIDIA H100", make_layer(recipe="w4a8"))
+    assert "refuses a part of the call" in warning

@@ -43,13 +43,19 @@ class GpuGemm(PallasGemm):
     capabilities: ClassVar[tuple[int, ...]]  # The compute capabilities that the kernels are for.
     hardware: ClassVar[str]  # The same in words, for a refusal.
 
+    def is_made_for(self, device_kind: str) -> bool:
+        chip = chip_of(device_kind)
+        return chip is not None and chip.capability in self.capabilities
+
     def unsupported_hardware(self, spec: ExpertsSpec) -> str | None:
-        chip = chip_of(spec.device.device_kind)
-        if not (self.kernels.interpreter or (chip and chip.capability in self.capabilities)):
+        if not (self.kernels.interpreter or self.is_made_for(spec.device.device_kind)):
             return f"it needs {self.hardware}, and the device is {spec.device.device_kind!r}"
         if jax.version.__version_info__ < MINIMUM_JAX:
             needed = ".".join(map(str, MINIMUM_JAX))
-            return f"it needs jax {needed} or later, and this is jax {jax.__version__}"
+            return (
+                f"it needs jax {needed} or later, and this is jax {jax.__version__} "
+                "(upgrade jax, on Python 3.12 or later)"
+            )
         return None
 
     def unsupported_formats(self, activations: Format | None, weights: Format | None) -> str | None:
@@ -61,11 +67,12 @@ class GpuGemm(PallasGemm):
             return (
                 "it multiplies quantized activations as FP8 by FP8 or INT4, with a scale for each "
                 "128 along K or for all of it, or else with scales that fold exactly into "
-                f"bfloat16; not '{activations}' by '{weights or 'floats'}'"
+                f"bfloat16; not '{activations}' by '{weights or 'floats'}' (use a built-in recipe)"
             )
         if weights is not None and not formats.can_widen(weights):
             return (
-                f"it widens weights whose blocks are 128x128 or lie within a row, not '{weights}'"
+                f"it widens weights whose blocks are 128x128 or lie within a row, not '{weights}' "
+                "(use a built-in format)"
             )
         return None
 

@@ -129,6 +129,10 @@ class GroupedGemm(abc.ABC):
         """As `Backend.top_k`."""
         return None
 
+    def is_made_for(self, device_kind: str) -> bool:
+        """Returns whether these are the GPU kernels that `"auto"` is meant to take on a device."""
+        return False
+
     def for_trial(self, spec: ExpertsSpec) -> "GroupedGemm":
         """Returns GEMMs that run a few experts with the kernels that the call `spec` would get."""
         return self

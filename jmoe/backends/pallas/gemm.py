@@ -101,13 +101,13 @@ class PallasGemm(GroupedGemm):
         if spec.partitioned:
             return "the compiler cannot split a kernel over the mesh (pass parallel=)"
         if spec.has_custom_activation:
-            return "its kernel cannot fuse a custom activation"
+            return "its kernel cannot fuse a custom activation (use a named one, or a GLU)"
         if len(set(spec.weight_formats)) > 1:
-            return "it needs all of an expert's matrices in one format"
+            return "it needs all of an expert's matrices in one format (quantize all or none)"
         if reason := self.unsupported_formats(spec.recipe.activations, spec.weight_formats[0]):
             return reason
         if spec.recipe.activations is None and spec.dtype.name not in self.dtypes:
-            return f"it multiplies {' or '.join(self.dtypes)}, not {spec.dtype.name}"
+            return f"it multiplies {' or '.join(self.dtypes)}, {_other_dtype(spec)}"
         return None
 
     def fallback_reason(self, spec: ExpertsSpec, gemm: BackwardGemm) -> str | None:
@@ -123,7 +123,7 @@ class PallasGemm(GroupedGemm):
                 return None
         if spec.dtype.name in self.dtypes:
             return None
-        return f"its kernel multiplies FP8, {' or '.join(self.dtypes)}, not {spec.dtype.name}"
+        return f"its kernel multiplies FP8, {' or '.join(self.dtypes)}, {_other_dtype(spec)}"
 
     def gather_gemm(
         self,
@@ -246,6 +246,10 @@ def schedule_of(perm: Permutation) -> TileSchedule[jax.Array]:
 def downcast(epilogue: Epilogue, dtype: np.dtype) -> Epilogue:
     """Makes an epilogue with a single result store that result in `dtype`."""
     return dataclasses.replace(epilogue, function=lambda *a: epilogue.function(*a).astype(dtype))
+
+
+def _other_dtype(spec: ExpertsSpec) -> str:
+    return f"not {spec.dtype.name} (pass dtype=jnp.bfloat16)"
 
 
 def _zero_in_padding(epilogue: Epilogue, perm: Permutation) -> Epilogue:
