@@ -124,7 +124,7 @@ def _causes_of_loops(
     """Returns why `xla` runs a call on a GPU, or some of its GEMMs. `answers` is from `ask`."""
     name = made_for(candidates, spec.device.device_kind)
     if name is None or name not in answers:
-        needs = "it has no kernels for this GPU (they need Ampere, Ada, Hopper or Blackwell)"
+        needs = "it has no kernels for this GPU (docs/backends.md lists the GPUs)"
         return [needs] if answers.get("xla", "") is None else []
     if (reason := answers[name]) is not None:
         refusal = f"backend {name!r} refuses the call: {reason}"
