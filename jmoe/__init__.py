@@ -15,7 +15,8 @@ A token passes through these packages, in this order:
 
 These stand beside that path:
 
-- `config.py`, `activations.py`, `weights.py`: `MoEConfig`, `GLU` and `ExpertWeights`.
+- `config.py`, `activations.py`, `norms.py`: `MoEConfig`, `GLU` and `Norm`.
+- `weights.py`: `ExpertWeights`.
 - `sharding/`: how the experts' weights lie on a mesh.
 - `interop/`, `cli/`: PyTorch models and checkpoints, and the `jmoe` command.
 - `reference/`, `testing.py`: a plain second implementation, and checks against it.
@@ -37,6 +38,7 @@ from jmoe.nn.parts import FrozenWeight, SelectionBias
 from jmoe.nn.placement import by_expert, by_slot
 from jmoe.nn.recipes import apply_lora, apply_recipe
 from jmoe.nn.upcycling import upcycle
+from jmoe.norms import Norm
 from jmoe.ops.fused_moe import fused_moe
 from jmoe.ops.grouped_matmul import grouped_matmul
 from jmoe.report import RecipeReport, quantization_report
@@ -55,6 +57,7 @@ __all__ = [
     "MoE",
     "MoEConfig",
     "MoEStats",
+    "Norm",
     "RecipeReport",
     "RouterStats",
     "Routing",

@@ -11,7 +11,9 @@ import numpy as np
 
 from jmoe.nn.layer import MoE
 from jmoe.ops import moe
-from jmoe.ops.calibration import Activations, expert_sets, observe
+from jmoe.ops.calibration import Activations, expert_sets, observe, recipes_of
+from jmoe.ops.parameters import Parameters
+from jmoe.ops.plan import Options
 from jmoe.quant.elements import ELEMENTS
 from jmoe.quant.formats import Format, has_global_scale, is_per_tensor
 from jmoe.quant.fused import fused_scale
@@ -86,7 +88,7 @@ def quantization_report(
 
     The layer is not changed. It runs in evaluation mode, in float32 and on the `xla` backend, so
     that the error is the recipe's alone. If the layer is already quantized, its dequantized weights
-    count as the exact ones.
+    count as the exact ones. A shared expert that has a recipe of its own keeps it in every row.
 
     Args:
       layer: The layer.
@@ -113,17 +115,18 @@ def quantization_report(
     )
     floats = [dequantize_weights(weights, jnp.float32) for weights in expert_sets(parameters)]
 
-    def parameters_for(recipe: Recipe) -> moe.Parameters:
-        experts, *shared = (change_recipe(w, options.recipe, recipe) for w in floats)
+    def parameters_for(chosen: Options) -> Parameters:
+        old, new = recipes_of(options, parameters), recipes_of(chosen, parameters)
+        experts, *shared = map(change_recipe, floats, old, new)
         return parameters._replace(experts=experts, shared=shared[0] if shared else None)
 
-    def output(recipe: Recipe) -> np.ndarray:
-        chosen = dataclasses.replace(options, recipe=recipe)
-        y, _ = moe.run_layer(config, chosen, False, parameters_for(recipe), batch)
+    def output(chosen: Options) -> np.ndarray:
+        y, _ = moe.run_layer(config, chosen, False, parameters_for(chosen), batch)
         return np.asarray(y, np.float64).reshape(-1, config.hidden_size)
 
-    activations = jax.device_get(observe(config, options, parameters_for(Recipe()), batch))
-    exact = output(Recipe())
+    unquantized = dataclasses.replace(options, recipe=Recipe(), shared_recipe=None)
+    activations = jax.device_get(observe(config, options, parameters_for(unquantized), batch))
+    exact = output(unquantized)
     counted = np.linalg.norm(exact, axis=1) > 0
     if not counted.any():
         raise ValueError("no token gives a finite output other than zero; pass real tokens")
@@ -131,12 +134,14 @@ def quantization_report(
 
     report = _Report()
     for recipe in map(as_recipe, [recipes] if isinstance(recipes, str | Recipe) else recipes):
-        errors = np.linalg.norm((output(recipe) - exact)[counted], axis=1)
-        sets = jax.device_get(expert_sets(parameters_for(recipe)))
+        chosen = dataclasses.replace(options, recipe=recipe)
+        errors = np.linalg.norm((output(chosen) - exact)[counted], axis=1)
+        sets = jax.device_get(expert_sets(parameters_for(chosen)))
+        by_set = recipes_of(chosen, parameters)
         with jax.set_mesh(None):
-            counts = [_count_losses(recipe, *each) for each in zip(sets, activations, strict=True)]
+            counts = list(map(_count_losses, by_set, sets, activations))
             clipped, flushed, total = np.sum(counts, axis=0)
-            weight_bytes = sum(_quantized_bytes(recipe, weights) for weights in sets)
+            weight_bytes = sum(map(_quantized_bytes, by_set, sets))
         report[str(recipe)] = RecipeReport(
             relative_l2=float(np.linalg.norm(errors) / np.linalg.norm(sizes)),
             median_token_error=float(np.median(errors / sizes)),

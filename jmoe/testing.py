@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 from jmoe import reference
 from jmoe.backends import registry
 from jmoe.nn.layer import MoE
+from jmoe.nn.precision import recipes_of
 from jmoe.pallas_kernels.interpret import Interpreter
 from jmoe.reference.tolerances import Tolerance, relative_error, tolerance
 from jmoe.utils import meshes
@@ -117,7 +118,7 @@ def assert_matches_reference(
 
     chex.assert_trees_all_equal_shapes(actual, expected)
     chex.assert_tree_all_finite(actual)
-    bounds = tolerance(dtype, layer.recipe)
+    bounds = max(tolerance(dtype, recipe) for recipe in recipes_of(layer))
     for name, value in actual.items():
         # A parameter's dtype may be less precise than the computation's, and its gradient too.
         bound = max(bounds[name != "output"], tolerance(value.dtype).gradient)

@@ -4,6 +4,8 @@
 - `call.py`: the checks of a call, and its way into `jmoe.ops`.
 - `selection_bias.py`: the step of loss-free balancing.
 - `parts.py`: `Router`, `Experts` and the variable types, and how their arrays are initialized.
+- `extras.py`: the variables that only some layers have, such as norms and latent projections.
+- `precision.py`: changing a layer's recipes and weights.
 - `linen.py`: `LinenMoE`, the layer for Linen models.
 - `metadata.py`: the sharding metadata of the variables.
 - `display.py`: how a layer prints.

@@ -9,18 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmoe.config import extra_shapes, routed_size, shared_activation_of
 from jmoe.nn.layer_axes import stack_shape
 from jmoe.nn.parts import draw_key
-from jmoe.ops import higher_order, moe
+from jmoe.nn.precision import recipes_of
+from jmoe.ops import higher_order, moe, router
+from jmoe.ops.fused_moe import check_tokens
 from jmoe.ops.plan import Options, check_sharding
-from jmoe.quant.recipes import as_recipe
 from jmoe.routing import LoadBalanced, SparseMixer, Static
 from jmoe.routing.gradient_check import watch_router
 from jmoe.routing.protocol import RoutingMethod
 from jmoe.routing.stats import MoEStats
 from jmoe.sharding import data_parallel
 from jmoe.utils import meshes
-from jmoe.utils.checks import check_integers, known_values
+from jmoe.utils.checks import check_floats, check_integers, known_values
 from jmoe.weights import check_weights, compute_dtype, matrices
 
 if TYPE_CHECKING:  # The layer's module imports this one.
@@ -46,7 +48,8 @@ def run(
 
 def checked_options(layer: MoE, batch: moe.Batch) -> Options:
     """Checks a call's arguments and the weights, and returns the call's static choices."""
-    config, parameters, recipe = layer.config, layer._parameters(), as_recipe(layer.recipe)
+    config, parameters = layer.config, layer._parameters()
+    recipe, shared_recipe = recipes_of(layer)
     mesh_arguments = batch, parameters
     if batch.layer_index is not None:
         parameters = jax.tree.map(lambda w: jax.ShapeDtypeStruct(w.shape[1:], w.dtype), parameters)
@@ -56,16 +59,25 @@ def checked_options(layer: MoE, batch: moe.Batch) -> Options:
             "or nnx.vmap, or pass layer_index="
         )
     moe.check_batch(config, batch)
-    for weights, slot_experts in (
-        (parameters.experts, parameters.slot_experts),
-        (parameters.shared, None),
-    ):
-        if weights is not None:
-            check_weights(weights, config.hidden_size, config.activation, recipe, slot_experts)
+    size, slot_experts = routed_size(config), parameters.slot_experts
+    check_weights(parameters.experts, size, config.activation, recipe, slot_experts)
+    if (shared := parameters.shared) is not None:
+        check_weights(shared, config.hidden_size, shared_activation_of(config), shared_recipe)
+    for path, shape in extra_shapes(config).items():
+        check_floats(path, parameters.extras[path], shape)
     dtype = compute_dtype(layer.dtype, batch.x, *matrices(parameters.experts).values())
     mesh = meshes.target_mesh(layer.parallel, mesh_arguments)
     parallel = layer.parallel or data_parallel.infer(mesh, batch.x, mesh_arguments[1])
-    options = Options(config.activation, recipe, layer.backend, parallel, dtype, mesh)
+    options = Options(
+        config.activation,
+        recipe,
+        layer.backend,
+        parallel,
+        dtype,
+        mesh,
+        shared_activation=config.shared_activation,
+        shared_recipe=None if layer.shared_recipe is None else shared_recipe,
+    )
     check_sharding(options, parameters.experts)
     expected = config.num_experts if layer.slot_experts is None else layer.slot_experts.shape[-1]
     if (found := options.num_slots(parameters.experts.up)) != expected:
@@ -75,9 +87,28 @@ def checked_options(layer: MoE, batch: moe.Batch) -> Options:
         )
     if not layer._higher_order:
         return options
-    for weights in filter(None, (parameters.experts, parameters.shared)):
-        higher_order.check(options, weights, parameters.slot_experts)
+    higher_order.check(options, parameters.experts, slot_experts)
+    if shared is not None:
+        higher_order.check(options.for_shared(), shared)
     return dataclasses.replace(options, higher_order=True)
+
+
+def router_state(layer: MoE, x: jax.Array, previous: jax.Array | None) -> jax.Array:
+    """Implements `MoE.router_state`, which describes the arguments."""
+    config = layer.config
+    if not config.router_mlp_size:
+        raise ValueError("this layer's router has no state; give its config a router_mlp_size")
+    if stack := stack_shape(layer):
+        raise ValueError(f"this is a stack of {stack} layers; use it under nnx.scan or nnx.vmap")
+    check_tokens(x, config.hidden_size)
+    if previous is not None:
+        if not config.carries_router_state:
+            raise ValueError(
+                "this layer's config has carries_router_state=False, so it takes no previous "
+                "state; leave it out"
+            )
+        check_floats("previous", previous, (*x.shape[:-1], config.router_mlp_size))
+    return router.state_of(layer._parameters(), x, previous)
 
 
 def _checked_index(layer: MoE, layer_index: int | jax.Array) -> jax.Array:

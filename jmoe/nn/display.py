@@ -8,17 +8,25 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx import reprlib
 
+from jmoe.config import EXTRA_PATHS
+from jmoe.nn.extras import Norms
 from jmoe.nn.parts import Codes, Experts, Router
+from jmoe.norms import PLACES
 from jmoe.utils.display import array_type
 from jmoe.weights import LORA_FACTORS, LORA_SCALES, ExpertWeights
 
 # The order is fixed here, because a JAX transformation leaves the attributes sorted by name.
 _ORDER = (
-    *("config", "recipe", "backend", "parallel", "dtype", "deterministic"),
-    *("router", "experts", "shared", "shared_gate", "slot_experts", "rngs"),
+    *("config", "recipe", "shared_recipe", "backend", "parallel", "dtype", "deterministic"),
+    *("router", "experts", "shared", "shared_gate", "latent_in", "latent_out", "norms"),
+    *("output_bias", "slot_experts", "rngs"),
 )
 _PARTS: dict[type, tuple[str, ...]] = {
-    Router: ("weight", "bias", "selection_bias"),
+    Router: (
+        *("weight", "bias", "selection_bias"),
+        *(path.partition(".")[2] for path in EXTRA_PATHS if path.startswith("router.")),
+    ),
+    Norms: PLACES,
     Experts: (
         *(field.name for field in dataclasses.fields(ExpertWeights)),
         *LORA_FACTORS,
@@ -57,7 +65,7 @@ def _lines(name: str, value: Any) -> Iterator[reprlib.Attr]:
             yield from _lines(f"{name}.{part}", getattr(value, part, None))
     elif isinstance(value, nnx.Variable | Codes):
         yield reprlib.Attr(name, _describe(value), use_raw_value=True)
-    elif name == "recipe":
+    elif name in ("recipe", "shared_recipe"):
         yield reprlib.Attr(name, str(value))
     elif name == "dtype":
         yield reprlib.Attr(name, jnp.dtype(value).name, use_raw_value=True)

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jmoe.nn import precision
 from jmoe.nn.layer import MoE
 from jmoe.nn.parts import read_weights
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.grid import straight_through
-from jmoe.quant.recipes import as_recipe
 from jmoe.utils.meshes import sharded_alike
 from jmoe.weights import ExpertWeights, matrices
 
@@ -60,8 +60,9 @@ def round_to_grid(layer: MoE, grid: MoE) -> MoE:
     if not any(isinstance(w, QuantizedArray) for part in grids for w in matrices(part).values()):
         raise ValueError("grid holds no codes; load it from a quantized checkpoint as it is stored")
     rounded = nnx.clone(layer, variables=False)
-    recipe = dataclasses.replace(as_recipe(layer.recipe), weights=None)
-    rounded._set_weights(recipe, list(map(_rounded, parts, grids)))
+    recipe, shared = (dataclasses.replace(r, weights=None) for r in precision.recipes_of(layer))
+    recipes = recipe, None if layer.shared_recipe is None else shared
+    precision.store(rounded, list(map(_rounded, parts, grids)), recipes)
     return rounded
 
 

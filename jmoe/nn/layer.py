@@ -13,8 +13,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jmoe.backends.registry import check_backend
-from jmoe.config import MoEConfig
-from jmoe.nn import call, layer_axes, lora, metadata, selection_bias
+from jmoe.config import MoEConfig, routed_size
+from jmoe.nn import call, extras, layer_axes, lora, metadata, precision, selection_bias
 from jmoe.nn import placement as layer_placement
 from jmoe.nn.display import condense
 from jmoe.nn.parts import (
@@ -25,26 +25,23 @@ from jmoe.nn.parts import (
     fork_routing_stream,
     read_weights,
     value_of,
-    write_weights,
 )
 from jmoe.ops import calibration, moe
 from jmoe.ops.explain import explain
+from jmoe.ops.parameters import Parameters
 from jmoe.ops.plan import Options, check_parallel
-from jmoe.parallel.expert_parallel import ExpertParallel, initial_slots, size_of
+from jmoe.parallel.expert_parallel import ExpertParallel, initial_slots
 from jmoe.parallel.placement import Placement
-from jmoe.quant.recipes import Recipe, RecipeLike, as_recipe
+from jmoe.quant.recipes import RecipeLike, as_recipe
 from jmoe.routing.protocol import takes
 from jmoe.routing.stats import MoEStats
-from jmoe.sharding.specs import check_blocks, check_sizes
+from jmoe.sharding.specs import check_sizes
 from jmoe.utils.checks import (
     check_count,
     check_float_dtype,
 )
 from jmoe.weights import (
-    ExpertWeights,
-    change_recipe,
     dequantize_weights,
-    quantize_weights,
 )
 
 _DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
@@ -61,6 +58,8 @@ class MoE(nnx.Module):
       recipe: The low-precision formats to compute in, as a `jmoe.quant.Recipe` or a name such as
         `"fp8_block"`. The parameters stay floats, and are quantized on each call, until `quantize`
         is called. `None` quantizes nothing.
+      shared_recipe: The shared expert's recipe, if that is not `recipe`. `jmoe.quant.Recipe()`
+        leaves the shared expert unquantized.
       backend: The kernels that run the experts: `"hopper"`, `"tpu"`, `"cpu"` or `"xla"`. `"auto"`
         takes the first of these that supports the call.
       parallel: How to spread the layer over a mesh. The parameters are created already sharded.
@@ -82,6 +81,12 @@ class MoE(nnx.Module):
     """
 
     _kept_codes: nnx.Variable | None = None  # Only `keep_codes` gives a layer one of its own.
+    # A layer has these attributes of its own only if it uses them.
+    shared_recipe: RecipeLike = None
+    norms: extras.Norms | None = None
+    latent_in: nnx.Param | None = None
+    latent_out: nnx.Param | None = None
+    output_bias: nnx.Param | None = None
     _use_lora = True
     _higher_order = False
 
@@ -91,6 +96,7 @@ class MoE(nnx.Module):
         config: MoEConfig,
         *,
         recipe: RecipeLike = None,
+        shared_recipe: RecipeLike = None,
         backend: str = "auto",
         parallel: ExpertParallel | None = None,
         dtype: DTypeLike | None = None,
@@ -107,28 +113,29 @@ class MoE(nnx.Module):
         slots = tuple(range(config.num_experts))
         if parallel:
             slots = tuple(initial_slots(parallel, config.num_experts).tolist())
-            check_sizes(parallel, config.intermediate_size, config.hidden_size)
+            check_sizes(parallel, config.intermediate_size, routed_size(config))
         check_float_dtype("param_dtype", param_dtype)
         if dtype is not None:
             check_float_dtype("dtype", dtype)
         self.config = config
-        self.recipe: RecipeLike = None if recipe is None else as_recipe(recipe)
+        self.recipe: RecipeLike = None
+        precision.set_recipes(self, recipe, shared_recipe)
         self.backend = backend
         self.parallel = parallel
         self.dtype = dtype
         self.deterministic = False  # Flax's `train()` and `eval()` set this attribute.
 
         factory = ParamFactory(kernel_init, rngs, param_dtype, parallel.mesh if parallel else None)
-        shared_size = config.shared_intermediate_size
         self.router = Router(config, factory)
-        self.experts = Experts(config, config.intermediate_size, factory, slots, parallel)
-        self.shared = Experts(config, shared_size, factory) if shared_size else None
+        self.experts = Experts(config, factory, slots, parallel)
+        self.shared = Experts(config, factory) if config.shared_intermediate_size else None
         self.shared_gate = (
             nnx.Param(factory.matrices(1, config.hidden_size)[0]) if config.shared_gate else None
         )
+        extras.create(self, factory)
         is_placed = parallel is not None and parallel.num_slots is not None
         self.slot_experts = SlotTable(factory.integers(slots)) if is_placed else nnx.data(None)
-        self._check_blocks(read_weights(self.experts), as_recipe(recipe))
+        precision.check_blocks_fit(self, read_weights(self.experts), as_recipe(recipe))
         metadata.annotate(self)
         is_random = config.input_jitter > 0 or takes(config.routing, "key")
         self.rngs = fork_routing_stream(rngs) if is_random else None
@@ -159,7 +166,8 @@ class MoE(nnx.Module):
           token_ids: `[...]`, each token's id in the vocabulary, which `jmoe.routing.Hash` needs.
           segment_ids: Integers `[...]` for packed sequences. In `stats.sequence_balance_loss`, the
             tokens of a row that share an id are one sequence. Only `mask` marks padding.
-          router_input: `[..., H]`, what the router reads in place of `x`.
+          router_input: `[..., H]`, what the router reads in place of `x`. A router with an MLP
+            takes the result of `router_state` here.
           layer_index: Calls this layer of a stack, and reads its experts in place, which decoding
             needs. It may be traced, and an index outside the stack then gives NaN.
           router_stats: Whether to return a `RouterStats`, which adds the router's logits.
@@ -169,6 +177,20 @@ class MoE(nnx.Module):
         """
         batch = moe.Batch(x, mask, expert_ids, token_ids, None, segment_ids, router_input)
         return call.run(self, batch, layer_index, router_stats)
+
+    def router_state(self, x: jax.Array, previous: jax.Array | None = None) -> jax.Array:
+        """Computes the input of the router's MLP, for a config with `router_mlp_size`.
+
+        Pass the result to this layer as `router_input`, and to the next one as `previous`.
+
+        Args:
+          x: The tokens, `[..., H]`.
+          previous: The previous layer's state, for a config with `carries_router_state`.
+
+        Returns:
+          The state, float32 `[..., router_mlp_size]`.
+        """
+        return call.router_state(self, x, previous)
 
     def set_view(
         self,
@@ -232,9 +254,11 @@ class MoE(nnx.Module):
 
         Args:
           recipe: The layer's new recipe, which must have a format for weights. `None` keeps the
-            current recipe.
+            current recipe. A shared expert keeps its own, and stays floats if that has no such
+            format.
         """
-        self._set_weights(*self._under_recipe(recipe or self.recipe, quantize=True))
+        recipes = recipe or self.recipe, self.shared_recipe
+        precision.store(self, precision.under_recipes(self, *recipes, quantize=True), recipes)
 
     def dequantize(self, param_dtype: DTypeLike = jnp.float32) -> None:
         """Replaces codes and scales by trainable float parameters, in place. The recipe stays.
@@ -245,7 +269,7 @@ class MoE(nnx.Module):
         check_float_dtype("param_dtype", param_dtype)
         layer_axes.check_matrices_last(self)
         weights = [dequantize_weights(read_weights(part), param_dtype) for part in self._parts()]
-        self._set_weights(self.recipe, weights)
+        precision.store(self, weights)
 
     def add_lora(
         self,
@@ -296,7 +320,7 @@ class MoE(nnx.Module):
         weights = calibration.calibrate(
             self.config, self._options(batch), self._parameters(), batch
         )
-        self._set_weights(self.recipe, weights)
+        precision.store(self, weights)
 
     @property
     def placement(self) -> Placement | tuple[Placement, ...] | None:
@@ -353,16 +377,17 @@ class MoE(nnx.Module):
         """Returns the routed experts and, if the layer has one, the shared expert."""
         return [self.experts] if self.shared is None else [self.experts, self.shared]
 
-    def _parameters(self) -> moe.Parameters:
+    def _parameters(self) -> Parameters:
         """Returns the values of all variables, as the pure functions of `jmoe.ops` take them."""
         read = lora.read_adapted if self._use_lora else read_weights
-        return moe.Parameters(
+        return Parameters(
             router=value_of(self.router.weight),
             router_bias=value_of(self.router.bias),
             selection_bias=value_of(self.router.selection_bias),
             experts=read(self.experts),
             shared=None if self.shared is None else read(self.shared),
             shared_gate=value_of(self.shared_gate),
+            extras=extras.read(self),
             slot_experts=value_of(self.slot_experts),
             codes=value_of(self._kept_codes),
         )
@@ -375,33 +400,3 @@ class MoE(nnx.Module):
     def _options(self, batch: moe.Batch) -> Options:
         """Checks a call's arguments and the weights, and returns the call's static choices."""
         return call.checked_options(self, batch)
-
-    def _check_blocks(self, routed: ExpertWeights, recipe: Recipe) -> None:
-        """Requires that sharding the routed experts cuts through no block of the recipe."""
-        if parallel := self.parallel:
-            shard_size = self.config.intermediate_size // size_of(parallel, parallel.tensor_axis)
-            check_blocks(parallel, routed, recipe, shard_size)
-
-    def _under_recipe(
-        self, recipe: RecipeLike, *, quantize: bool
-    ) -> tuple[RecipeLike, list[ExpertWeights]]:
-        """Returns the arguments of `_set_weights` for a change of recipe, and changes nothing.
-
-        Every check happens in this first step, so that `apply_recipe` can change all layers or
-        none.
-        """
-        new, old = as_recipe(recipe), as_recipe(self.recipe)
-        weights = [change_recipe(read_weights(part), old, new) for part in self._parts()]
-        self._check_blocks(weights[0], new)
-        if quantize:
-            layer_axes.check_matrices_last(self)
-            weights = [quantize_weights(arrays, new) for arrays in weights]
-        return None if recipe is None else new, weights
-
-    def _set_weights(self, recipe: RecipeLike, weights: list[ExpertWeights]) -> None:
-        """Stores a recipe, and new weights for each module of `_parts`."""
-        self._drop_codes()
-        self.recipe = recipe
-        for part, arrays in zip(self._parts(), weights, strict=True):
-            write_weights(part, arrays)
-        metadata.annotate(self)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING
 
-from jmoe.config import num_choices
+from jmoe.config import num_choices, routed_size, router_shape
 from jmoe.nn.parts import read_weights
 
 if TYPE_CHECKING:  # The layer's module imports this one.
@@ -29,7 +29,7 @@ def stack_shape(layer: MoE) -> tuple[int, ...]:
 
 def check_matrices_last(layer: MoE) -> None:
     """Requires that no axis of layers lies between or after the two axes of an expert's matrix."""
-    weights, hidden_size = read_weights(layer.experts), layer.config.hidden_size
+    weights, hidden_size = read_weights(layer.experts), routed_size(layer.config)
     up, down = weights.up.shape, weights.down.shape
     if len(up) > 3 and (up[-1], down[-2]) != (hidden_size, hidden_size):
         raise ValueError(
@@ -62,4 +62,4 @@ def is_leading(layer: MoE) -> bool:
     if len(router) == 2:
         return True
     stacks = {read_weights(part).up.shape[:-3] for part in layer._parts()}
-    return router[-2:] == (num_choices(config), config.hidden_size) and stacks == {router[:-2]}
+    return router[-2:] == router_shape(config) and stacks == {router[:-2]}

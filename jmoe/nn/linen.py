@@ -32,6 +32,7 @@ class LinenMoE(linen.Module):
 
     Attributes:
       config, recipe, backend, parallel, dtype, param_dtype, kernel_init: As in `jmoe.MoE`.
+      shared_recipe: As in `jmoe.MoE`.
       parent, name: As in any Linen module.
 
     Example:
@@ -52,6 +53,7 @@ class LinenMoE(linen.Module):
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
     kernel_init: nnx.Initializer = _DEFAULT_KERNEL_INIT
+    shared_recipe: RecipeLike = dataclasses.field(default=None, kw_only=True)
 
     def __call__(
         self, x: jax.Array, *, deterministic: bool = False, **keywords: Any
@@ -70,6 +72,14 @@ class LinenMoE(linen.Module):
             layer.rngs = nnx.Rngs(routing=self.make_rng("routing")).routing
         return layer(x, **keywords)
 
+    def router_state(self, x: jax.Array, previous: jax.Array | None = None) -> jax.Array:
+        """Returns the input of the router's MLP, as `MoE.router_state` does.
+
+        Args:
+          x, previous: As in `MoE.router_state`.
+        """
+        return self._layer().router_state(x, previous)
+
     def update_selection_bias(self, expert_load: jax.Array, *, rate: float = 1e-3) -> None:
         """Takes one step of loss-free balancing, except in `init`.
 
@@ -86,7 +96,7 @@ class LinenMoE(linen.Module):
     @linen.nowrap
     def _layer(self) -> MoE:
         """Returns an `MoE` that holds this module's variables, which `init` creates first."""
-        names = "recipe", "backend", "dtype", "param_dtype", "kernel_init"
+        names = "recipe", "shared_recipe", "backend", "dtype", "param_dtype", "kernel_init"
         keywords = {name: getattr(self, name) for name in names}
         check_parallel(self.parallel)
         parallel = self.parallel and dataclasses.replace(self.parallel, annotate=True)

@@ -15,14 +15,13 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from jmoe.nn import metadata
+from jmoe.nn import metadata, precision
 from jmoe.nn.layer_axes import stack_shape
 from jmoe.nn.parts import Experts, ParamFactory, read_weights, value_of, write_weights
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import Format
 from jmoe.quant.fused import quantize_fused
 from jmoe.quant.operands import MaybeQuantized, dequantize, format_of
-from jmoe.quant.recipes import as_recipe
 from jmoe.sharding.specs import spec_for
 from jmoe.utils import meshes
 from jmoe.utils.checks import check_count, check_float_dtype, check_positive, known_values
@@ -143,16 +142,15 @@ def merge(layer: MoE) -> None:
     """Implements `MoE.merge_lora`. The layer changes only after any warning has been given."""
     if not has_adapter(layer):
         raise ValueError("this layer has no adapter to merge; call add_lora() first")
-    recipe_format = as_recipe(layer.recipe).weights
     formats: set[str] = set()
     squares: list[jax.Array] = []
     merged = []
-    for part in layer._parts():
+    for part, recipe in zip(layer._parts(), precision.recipes_of(layer), strict=False):
         weights = read_adapted(part)
         changes: dict[str, Any] = {}
         for fused in fused_matrices(weights):
             new = {n: _sum(w, *lora) for n, w in fused.items() if (lora := lora_of(weights, n))}
-            format = next(filter(None, map(format_of, fused.values())), recipe_format)
+            format = next(filter(None, map(format_of, fused.values())), recipe.weights)
             if new and format is not None:
                 new, found = _rounded(fused, new, format)
                 squares += found

@@ -16,7 +16,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jmoe.activations import is_gated
-from jmoe.config import MoEConfig, num_choices
+from jmoe.config import (
+    MoEConfig,
+    num_choices,
+    num_logits,
+    routed_size,
+    router_shape,
+    shared_activation_of,
+)
 from jmoe.parallel.expert_parallel import ExpertParallel
 from jmoe.quant.array import QuantizedArray
 from jmoe.sharding.specs import spec_for
@@ -122,7 +129,13 @@ class ParamFactory:
 
     def zeros(self, *shape: int, dtype: DTypeLike | None = None) -> jax.Array:
         """Returns an array of zeros, by default in the dtype of the parameters."""
-        return self._create_on_mesh(_zeros, None, shape, dtype or self.dtype)
+        return self.full(shape, 0, dtype)
+
+    def full(
+        self, shape: tuple[int, ...], value: float, dtype: DTypeLike | None = None
+    ) -> jax.Array:
+        """Returns an array that is filled with `value`."""
+        return self._create_on_mesh(_full, None, shape, value, dtype or self.dtype)
 
     def _create_on_mesh(
         self, function: Callable[..., jax.Array], key: jax.Array | None, *static: object
@@ -171,8 +184,8 @@ def _draw_matrices(
     return jax.vmap(draw)(jax.random.split(key, max(experts) + 1)[jnp.array(experts)])
 
 
-def _zeros(_: None, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-    return jnp.zeros(shape, dtype)
+def _full(_: None, shape: tuple[int, ...], value: float, dtype: DTypeLike) -> jax.Array:
+    return jnp.full(shape, value, dtype)
 
 
 def _integers(_: None, values: tuple[int, ...]) -> jax.Array:
@@ -203,13 +216,13 @@ class Router(nnx.Module):
     """The router's variables: `weight [E, H]` and, if the config has them, two biases `[E]`.
 
     `bias` is learned and added to the logits. `selection_bias` only steers the choice of experts. E
-    counts the zero experts too.
+    counts the zero experts too. `jmoe/nn/extras.py` adds the variables of rarer routers.
     """
 
     def __init__(self, config: MoEConfig, factory: ParamFactory) -> None:
         size = num_choices(config)
-        self.weight = nnx.Param(factory.matrices(size, config.hidden_size)[0])
-        self.bias = nnx.Param(factory.zeros(size)) if config.router_bias else None
+        self.weight = nnx.Param(factory.matrices(*router_shape(config))[0])
+        self.bias = nnx.Param(factory.zeros(num_logits(config))) if config.router_bias else None
         self.selection_bias = (
             SelectionBias(factory.zeros(size, dtype=jnp.float32)) if config.selection_bias else None
         )
@@ -219,19 +232,18 @@ class Experts(nnx.Module):
     """The variables of a set of experts: one, or `None`, for each field of `ExpertWeights`.
 
     Args:
-      config: Gives the hidden size, and says whether there are a gate matrix and biases.
-      intermediate_size: The width inside an expert. The shared expert has its own.
+      config: Gives the sizes, and says whether there are a gate matrix and biases.
       factory: Creates the arrays.
-      slot_experts: The id of the expert at each index of the first axis.
+      slot_experts: The id of the routed expert at each index of the first axis, or `None` to make
+        the shared expert.
       parallel: Says how to shard each array. `None` replicates them.
     """
 
     def __init__(
         self,
         config: MoEConfig,
-        intermediate_size: int,
         factory: ParamFactory,
-        slot_experts: tuple[int, ...] = (0,),
+        slot_experts: tuple[int, ...] | None = None,
         parallel: ExpertParallel | None = None,
     ) -> None:
         def factory_for(name: str) -> ParamFactory:
@@ -239,9 +251,13 @@ class Experts(nnx.Module):
                 return factory
             return dataclasses.replace(factory, spec=spec_for(parallel, name))
 
-        i, h = intermediate_size, config.hidden_size
+        i, h, activation = config.intermediate_size, routed_size(config), config.activation
+        if slot_experts is None:
+            i, h = config.shared_intermediate_size, config.hidden_size
+            activation = shared_activation_of(config)
+            slot_experts = tuple(range(config.num_shared_logits or 1))
         shapes = {"gate": (i, h), "up": (i, h), "down": (h, i)}
-        if not is_gated(config.activation):
+        if not is_gated(activation):
             del shapes["gate"]
         arrays = {
             name: factory_for(name).matrices(*shape, slot_experts) for name, shape in shapes.items()

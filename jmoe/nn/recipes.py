@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jmoe.nn import lora
+from jmoe.nn import lora, precision
 from jmoe.nn.layer import MoE
 from jmoe.quant.recipes import RecipeLike
 
@@ -21,6 +21,7 @@ def apply_recipe(
     *,
     exclude: Pattern | Iterable[Pattern] = (),
     quantize: bool = False,
+    shared_recipe: RecipeLike = None,
 ) -> list[str]:
     """Gives every `MoE` in a model a quantization recipe, in place.
 
@@ -34,6 +35,7 @@ def apply_recipe(
         regex after `"re:"`. It must match the whole name of a layer or of a module around the
         layer. An entry that matches no layer is an error.
       quantize: Whether to call `MoE.quantize` too, so that the experts hold only codes and scales.
+      shared_recipe: The shared experts' recipe, as in `MoE`. `None` gives them `recipe`.
 
     Returns:
       The names of the layers that were changed.
@@ -49,11 +51,13 @@ def apply_recipe(
     layers, changes = _without(layers_of(model), exclude), {}
     for name in layers:
         try:
-            changes[name] = layers[name]._under_recipe(recipe, quantize=quantize)
+            changes[name] = precision.under_recipes(
+                layers[name], recipe, shared_recipe, quantize=quantize
+            )
         except ValueError as error:
             raise ValueError(f"layer {name!r}: {error}") from None
     for name, change in changes.items():
-        layers[name]._set_weights(*change)
+        precision.store(layers[name], change, (recipe, shared_recipe))
     return list(changes)
 
 

@@ -164,6 +164,13 @@ def _check_config(config: MoEConfig, width: int) -> TopK:
         raise ValueError(
             f"num_zero_experts={config.num_zero_experts} would skip the MLP for some tokens; use 0"
         )
+    fields = "latent_size", "routing_scale", "num_shared_logits", "output_bias"
+    changing = [f"{name}={value!r}" for name in fields if (value := getattr(config, name))]
+    changing += [repr(norm) for norm in config.norms if norm.place != "router_input"]
+    if changing:
+        raise ValueError(
+            f"with {changing[0]}, copies of an MLP do not give its output; leave that out"
+        )
     count, rest = divmod(width, config.intermediate_size)
     if rest or not count:
         raise ValueError(

@@ -1,7 +1,11 @@
 """The layer as pure functions. The files are listed in the order in which a token meets them.
 
-- `moe.py`: the whole layer: the router, the experts and the zero experts.
+- `parameters.py`: a layer's arrays.
+- `moe.py`: the whole layer, and the choice of each token's experts.
+- `router.py`: the router's logits, and the learned parts of the routing weights.
 - `top_k.py`: routing by `TopK` in one kernel, on a backend that has one.
+- `block.py`: the routed, zero and shared experts of a layer.
+- `surroundings.py`: the projections, norms and bias around those experts.
 - `stacked.py`: one layer of a stack, without a copy of its experts.
 - `higher_order.py`: the experts in operations that JAX differentiates to any order.
 - `fused_moe.py`: the public function that runs the experts alone.

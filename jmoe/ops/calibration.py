@@ -16,11 +16,12 @@ from jax.sharding import PartitionSpec
 from jmoe.backends.grouped import forward, lora
 from jmoe.backends.xla.gemm import XlaGemm
 from jmoe.config import MoEConfig
-from jmoe.ops import moe
+from jmoe.ops import moe, surroundings
+from jmoe.ops.parameters import Parameters
 from jmoe.ops.plan import Options, plan_routed
 from jmoe.parallel.slots import place
 from jmoe.quant.blocks import largest_magnitude
-from jmoe.quant.formats import takes_static_scale
+from jmoe.quant.formats import Format, takes_static_scale
 from jmoe.quant.operands import dequantize
 from jmoe.quant.recipes import Recipe
 from jmoe.quant.rounding import static_scale
@@ -41,32 +42,39 @@ class Activations(NamedTuple):
     experts: jax.Array  # [M], the expert of each row, or E.
 
 
-def expert_sets(parameters: moe.Parameters) -> list[ExpertWeights]:
+def expert_sets(parameters: Parameters) -> list[ExpertWeights]:
     """Returns the routed experts and, if there is one, the shared expert."""
     return [w for w in (parameters.experts, parameters.shared) if w is not None]
+
+
+def recipes_of(options: Options, parameters: Parameters) -> list[Recipe]:
+    """Returns the recipe of each of `expert_sets`."""
+    return [options.recipe, options.for_shared().recipe][: len(expert_sets(parameters))]
 
 
 @as_one_operation(0, 1)
 @functools.partial(jax.jit, static_argnums=(0, 1))
 @standard_promotion()
 def observe(
-    config: MoEConfig, options: Options, parameters: moe.Parameters, batch: moe.Batch
+    config: MoEConfig, options: Options, parameters: Parameters, batch: moe.Batch
 ) -> list[Activations]:
     """Returns the activations of each of `expert_sets`, in evaluation mode and without a recipe."""
     if batch.x.size == 0:
         raise ValueError("x holds no tokens; pass a batch like those that the layer will see")
-    options = dataclasses.replace(options, recipe=Recipe(), backend="xla", parallel=None)
+    options = dataclasses.replace(
+        options, recipe=Recipe(), shared_recipe=None, backend="xla", parallel=None
+    )
 
-    def run(parameters: moe.Parameters, batch: moe.Batch) -> list[Activations]:
-        x, routing, usable, *_ = moe.route(config, False, parameters, batch)
+    def run(parameters: Parameters, batch: moe.Batch) -> list[Activations]:
+        x, routing, *_, shared_routing = moe.route(config, False, parameters, batch)
         ids = in_range(routing.expert_ids, config.num_experts)
         if parameters.slot_experts is not None:
             ids = place(ids, parameters.slot_experts, shard=0)
         routing = dataclasses.replace(routing, expert_ids=ids)
-        found = [_activations(options, x, routing, parameters.experts)]
-        if parameters.shared is not None:
-            shared_routing = moe.route_to_shared(parameters, x, usable)
-            found.append(_activations(options, x, shared_routing, parameters.shared))
+        tokens = surroundings.routed_input(config, parameters, x, options.dtype)
+        found = [_activations(options, tokens, routing, parameters.experts)]
+        if parameters.shared is not None and shared_routing is not None:
+            found.append(_activations(options.for_shared(), x, shared_routing, parameters.shared))
         return found
 
     return meshes.with_auto_axes(run, options.mesh, PartitionSpec())(parameters, batch)
@@ -92,18 +100,19 @@ def _activations(
 
 @standard_promotion()
 def calibrate(
-    config: MoEConfig, options: Options, parameters: moe.Parameters, batch: moe.Batch
+    config: MoEConfig, options: Options, parameters: Parameters, batch: moe.Batch
 ) -> list[ExpertWeights]:
     """Returns each of `expert_sets`, with static scales that cover this and earlier batches."""
-    format = options.recipe.activations
-    if format is None or not takes_static_scale(format):
+    formats = [recipe.activations for recipe in recipes_of(options, parameters)]
+    formats = [format if format and takes_static_scale(format) else None for format in formats]
+    if not any(formats):
         raise ValueError(
             f"recipe '{options.recipe}' has no static activation scales to calibrate; "
             "use one whose activations are per tensor or NVFP4, such as 'fp8_tensor'"
         )
 
     @jax.disable_jit(False)  # Choosing a scale involves a NaN constant.
-    def covering(rows: jax.Array, old: jax.Array | None, count: int) -> jax.Array:
+    def covering(rows: jax.Array, old: jax.Array | None, count: int, format: Format) -> jax.Array:
         amax = largest_magnitude(rows, 1)
         amax = jnp.max(amax, where=jnp.isfinite(amax), initial=0)
         if old is None and known_values(amax) == 0:
@@ -119,12 +128,15 @@ def calibrate(
     calibrated = [
         dataclasses.replace(
             weights,
-            input_scale=covering(seen.x, weights.input_scale, weights.up.shape[0]),
-            hidden_scale=covering(seen.hidden, weights.hidden_scale, weights.up.shape[0]),
+            input_scale=covering(seen.x, weights.input_scale, weights.up.shape[0], format),
+            hidden_scale=covering(seen.hidden, weights.hidden_scale, weights.up.shape[0], format),
         )
-        for weights, seen in zip(expert_sets(parameters), observed, strict=True)
+        if format
+        else weights
+        for weights, seen, format in zip(expert_sets(parameters), observed, formats, strict=True)
     ]
-    _warn_of_missed_experts(config.num_experts, observed[0].experts, parameters.slot_experts)
+    if formats[0]:
+        _warn_of_missed_experts(config.num_experts, observed[0].experts, parameters.slot_experts)
     return calibrated
 
 

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jmoe.backends import registry
 from jmoe.backends.base import AmaxAxes
 from jmoe.backends.grouped.quantizer import Quantizer
-from jmoe.config import MoEConfig
-from jmoe.ops import moe
+from jmoe.config import MoEConfig, norm_at
+from jmoe.ops import block, moe
+from jmoe.ops.parameters import Parameters
 from jmoe.ops.plan import Options, Plan, plan_routed, plan_shared
 from jmoe.parallel.protocol import Dispatcher
 from jmoe.quant.operands import MaybeQuantized, format_of
@@ -23,25 +24,31 @@ Line = tuple[str, str]  # A topic, and what there is to say about it.
 
 
 @standard_promotion()
-def explain(
-    config: MoEConfig, options: Options, parameters: moe.Parameters, num_tokens: int
-) -> str:
+def explain(config: MoEConfig, options: Options, parameters: Parameters, num_tokens: int) -> str:
     """Returns one line for each choice that a call with `num_tokens` tokens would make."""
     routing, shared_routing = _abstract_routings(config, options, parameters, num_tokens)
     weights, shared_weights = parameters.experts, parameters.shared
-    plan = plan_routed(options, routing, weights, has_shared=shared_weights is not None)
     stored_format, k = format_of(weights.up), routing.expert_ids.shape[1]
+    if norm_at(config, "expert_output"):
+        routing = jax.eval_shape(block.by_assignment, routing)
+    is_apart = block.runs_shared_apart(config)
+    plan = plan_routed(options, routing, weights, has_shared=bool(shared_weights) and not is_apart)
     lines = [
         ("tokens", f"{num_tokens}, each to {k} of {config.num_experts} experts"),
         ("dtype", options.dtype.name),
         ("recipe", str(options.recipe)),
         ("weights", f"codes in {stored_format}" if stored_format else "floats"),
+        *_surrounding_lines(config, options),
     ]
     if options.higher_order:
         return _table([*lines, ("backend", "none: higher_order=True runs on JAX's own operations")])
     lines += _backend_lines(plan)
-    if shared_weights is not None:
-        shared = plan_shared(options, shared_routing, shared_weights, plan.schedule.chunk_tokens)
+    if shared_routing is not None and shared_weights is not None:
+        shared = (
+            plan_routed(block.options_apart(options), shared_routing, shared_weights)
+            if is_apart
+            else plan_shared(options, shared_routing, shared_weights, plan.schedule.chunk_tokens)
+        )
         lines += [
             (topic, f"for the shared expert: {text}")
             for topic, text in _backend_lines(shared)
@@ -50,18 +57,29 @@ def explain(
     return _table([*lines, *_schedule_lines(options, plan)])
 
 
+def _surrounding_lines(config: MoEConfig, options: Options) -> Iterator[Line]:
+    if options.shared_recipe is not None and config.shared_intermediate_size:
+        yield "recipe", f"for the shared expert: {options.shared_recipe}"
+    if config.latent_size:
+        yield "latent", f"{config.latent_size} wide, through projections that are not quantized"
+    if norm_at(config, "expert_output"):
+        yield "expert norm", "each assignment runs as a token, and again in the backward pass"
+    if config.shared_intermediate_size and block.runs_shared_apart(config):
+        yield "shared", "in a call of its own, because its input or its sum is not the others'"
+
+
 def _table(lines: list[Line]) -> str:
     return "\n".join(f"{topic:<11} {text}" for topic, text in lines)
 
 
 def _abstract_routings(
-    config: MoEConfig, options: Options, parameters: moe.Parameters, num_tokens: int
-) -> tuple[Routing, Routing]:
+    config: MoEConfig, options: Options, parameters: Parameters, num_tokens: int
+) -> tuple[Routing, Routing | None]:
     """Returns the shapes of the routings to the routed experts and to the shared expert."""
 
-    def route(parameters: moe.Parameters, x: jax.Array, ids: jax.Array) -> tuple[Routing, Routing]:
+    def route(parameters: Parameters, x: jax.Array, ids: jax.Array) -> Any:
         routed = moe.route(config, False, parameters, moe.Batch(x, token_ids=ids))
-        return routed.routing, moe.route_to_shared(parameters, routed.x, routed.usable)
+        return routed.routing, routed.shared_routing
 
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), parameters)
     x = jax.ShapeDtypeStruct((num_tokens, config.hidden_size), options.dtype)

@@ -1,7 +1,4 @@
-"""The whole layer as a pure function: the router, then the routed, shared and zero experts.
-
-A zero expert has no weights, and returns its input. Its id comes after those of the real experts.
-"""
+"""The whole layer as a pure function: it routes the tokens, and hands them to `block.py`."""
 
 import dataclasses
 import functools
@@ -9,17 +6,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.sharding import PartitionSpec
 
-from jmoe.config import MoEConfig, num_choices
-from jmoe.ops import higher_order, stacked, top_k
+from jmoe.config import MoEConfig, num_choices, router_shape
+from jmoe.ops import router, stacked, top_k
+from jmoe.ops.block import apply_block
 from jmoe.ops.fused_moe import check_tokens
+from jmoe.ops.parameters import Parameters
 from jmoe.ops.plan import Options
-from jmoe.ops.sharded import apply_experts
 from jmoe.parallel.slots import count_lost
 from jmoe.routing import protocol
-from jmoe.routing.capacity import over_capacity
+from jmoe.routing.capacity import over_capacity, over_sequence_capacity
 from jmoe.routing.fixed import Hash
 from jmoe.routing.protocol import Routing
 from jmoe.routing.stats import MoEStats, RouterStats, summarize, without_details
@@ -29,31 +26,6 @@ from jmoe.utils import meshes, remat
 from jmoe.utils.checks import check_array, check_expert_ids, check_floats, check_integers
 from jmoe.utils.debugging import as_one_operation
 from jmoe.utils.tracing import standard_promotion
-from jmoe.weights import ExpertWeights, WeightCodes
-
-
-class Parameters(NamedTuple):
-    """A layer's arrays. Those that its config lacks are `None`.
-
-    Attributes:
-      router: `[E, H]`, with a row for each zero expert too.
-      router_bias: `[E]`, added to the logits.
-      selection_bias: `[E]`, which changes the choice of experts but not their weights.
-      experts: The routed experts.
-      shared: The shared expert, which every token goes through.
-      shared_gate: `[1, H]`, whose sigmoid weighs the shared expert's output.
-      slot_experts: The expert in each slot of `experts`, under a placement.
-      codes: The codes of `experts`, while `jmoe.keep_codes` keeps them.
-    """
-
-    router: jax.Array
-    router_bias: jax.Array | None
-    selection_bias: jax.Array | None
-    experts: ExpertWeights
-    shared: ExpertWeights | None
-    shared_gate: jax.Array | None
-    slot_experts: jax.Array | None = None
-    codes: WeightCodes | None = None
 
 
 class Batch(NamedTuple):
@@ -77,6 +49,7 @@ class Routed(NamedTuple):
     usable: jax.Array  # [T, 1], whether a token is unmasked and finite.
     broken: jax.Array  # [T, 1], whether a token is unmasked and not finite. It gives NaN.
     stats: RouterStats
+    shared_routing: Routing | None  # [T, S], to each of the shared experts.
 
 
 def check_batch(config: MoEConfig, batch: Batch) -> None:
@@ -99,7 +72,7 @@ def check_batch(config: MoEConfig, batch: Batch) -> None:
     if batch.segment_ids is not None:
         check_integers("segment_ids", batch.segment_ids, tokens)
     if batch.router_input is not None:
-        check_floats("router_input", batch.router_input, batch.x.shape)
+        check_floats("router_input", batch.router_input, (*tokens, router_shape(config)[1]))
 
 
 @as_one_operation(0, 1, 2, 5, holds_nan=False)
@@ -125,7 +98,10 @@ def run_layer(
             own = stacked.take_layer(parameters, index)
         with jax.named_scope("route"):
             routed = route(config, training, own, batch, options)
-        y = _apply_all_experts(config, options, routed, own, parameters, index)
+        routings = routed.routing, routed.shared_routing
+        y = apply_block(config, options, routed.x, *routings, own, parameters, index)
+        if own.extras:  # Padding gets no bias, and its cotangent must reach no projection or norm.
+            y = _rows_or(routed.usable, y, 0)
         broken = routed.broken if index is None else routed.broken | (index != batch.layer_index)
         y = _rows_or(~broken, y, jnp.nan).astype(options.dtype).reshape(batch.x.shape)
         stats = routed.stats if router_stats else without_details(routed.stats)
@@ -158,22 +134,21 @@ def route(
     real = jnp.ones((len(x), 1), bool) if batch.mask is None else batch.mask.reshape(-1, 1) != 0
     usable = real & jnp.isfinite(x).all(axis=1, keepdims=True)
     if batch.router_input is None:
-        x = seen = _rows_or(usable, x, 0)
+        x = _rows_or(usable, x, 0)
+        seen = router.state_of(parameters, x, None) if config.router_mlp_size else x
     else:
-        seen = batch.router_input.reshape(x.shape)
+        seen = batch.router_input.reshape(len(x), batch.router_input.shape[-1])
         usable &= jnp.isfinite(seen).all(axis=1, keepdims=True)
         x, seen = _rows_or(usable, x, 0), _rows_or(usable, seen, 0)
 
     jitter_key, method_key = (None, None) if batch.key is None else jax.random.split(batch.key)
-    logits = _logits(config, parameters, seen, jitter_key)
+    all_logits = router.logits_of(config, parameters, seen, jitter_key)
+    logits = all_logits[:, : num_choices(config)]
     logits, routing, usable = _choose(
         config, options, training, parameters, batch._replace(key=method_key), logits, usable
     )
     ids = routing.expert_ids
-    dropped = jnp.zeros(ids.shape, bool)
-    if config.capacity_factor is not None:
-        dropped = over_capacity(ids, config.capacity_factor, num_choices(config))
-        dropped &= ids < config.num_experts
+    dropped = _over_capacities(config, batch, ids)
     stats = jax.checkpoint(summarize, prevent_cse=False)(
         logits,
         routing,
@@ -181,23 +156,26 @@ def route(
         dropped.sum(dtype=jnp.int32),
         batch.segment_ids,
     )
+    routing, shared_routing = router.weigh(config, parameters, x, all_logits, routing, usable)
     routing = dataclasses.replace(routing, expert_ids=jnp.where(dropped, -1, ids))
     if parameters.slot_experts is not None:
         lost = count_lost(routing.expert_ids, parameters.slot_experts, config.num_experts)
         stats = dataclasses.replace(stats, lost=lost)
-    return Routed(x, routing, usable, real & ~usable, stats)
+    return Routed(x, routing, usable, real & ~usable, stats, shared_routing)
 
 
-def _logits(
-    config: MoEConfig, parameters: Parameters, x: jax.Array, jitter_key: jax.Array | None
-) -> jax.Array:
-    if jitter_key is not None and (jitter := config.input_jitter):
-        x = x * jax.random.uniform(jitter_key, x.shape, jnp.float32, 1 - jitter, 1 + jitter)
-    logits = _project(x, parameters.router)
-    if parameters.router_bias is not None:
-        logits += parameters.router_bias.astype(jnp.float32)
-    # From kept logits any method makes the same choice again, even one that names nothing itself.
-    return remat.named(logits, remat.ROUTING)
+def _over_capacities(config: MoEConfig, batch: Batch, ids: jax.Array) -> jax.Array:
+    """Returns which of the assignments `ids [T, k]` are dropped. Zero experts take any number."""
+    dropped = jnp.zeros(ids.shape, bool)
+    if config.sequence_capacity is not None and ids.size:
+        by_row = ids.reshape(-1, (1, *batch.x.shape)[-2], ids.shape[1])
+        dropped = over_sequence_capacity(by_row, batch.segment_ids, config.sequence_capacity)
+        dropped = dropped.reshape(ids.shape) & (ids < config.num_experts)
+    if config.capacity_factor is not None:
+        kept = ids if config.sequence_capacity is None else jnp.where(dropped, -1, ids)
+        over = over_capacity(kept, config.capacity_factor, num_choices(config))
+        dropped |= over & (ids < config.num_experts)
+    return dropped
 
 
 def _choose(
@@ -242,14 +220,6 @@ def _choose(
     return logits, dataclasses.replace(routing, expert_ids=ids), usable
 
 
-def route_to_shared(parameters: Parameters, x: jax.Array, usable: jax.Array) -> Routing:
-    """Returns the routing `[T, 1]` that sends each usable token to the shared expert."""
-    weights = jnp.ones(usable.shape, jnp.float32)
-    if parameters.shared_gate is not None:
-        weights = jax.nn.sigmoid(_project(x, parameters.shared_gate))
-    return Routing(jnp.where(usable, 0, -1), weights)
-
-
 @as_one_operation(2)
 @functools.partial(jax.checkpoint, static_argnums=2, prevent_cse=False)
 def _rows_or(chosen: jax.Array, x: jax.Array, others: float) -> jax.Array:
@@ -258,52 +228,3 @@ def _rows_or(chosen: jax.Array, x: jax.Array, others: float) -> jax.Array:
     Without the checkpoint, the backward pass would keep a mask and zeros of the size of `x`.
     """
     return jnp.where(chosen, x, others)
-
-
-def _project(x: jax.Array, w: jax.Array) -> jax.Array:
-    """Returns `x @ w.T` in float32, without a float32 copy of `x` for the backward pass to keep."""
-    return lax.dot_general(
-        x,
-        w,
-        (((1,), (1,)), ((), ())),
-        precision=lax.Precision.HIGHEST,
-        preferred_element_type=jnp.float32,
-    )
-
-
-def _apply_all_experts(
-    config: MoEConfig,
-    options: Options,
-    routed: Routed,
-    parameters: Parameters,
-    stack: Parameters,
-    index: jax.Array | None,
-) -> jax.Array:
-    """Returns the float32 sum `[T, H]` of the routed, the shared and the zero experts.
-
-    With an `index`, the `parameters` are a slice of `stack`.
-    """
-    x, routing, usable, *_ = routed
-    shared_routing = None if parameters.shared is None else route_to_shared(parameters, x, usable)
-    ids = in_range(routing.expert_ids, config.num_experts)
-    weights, shared, slot_experts = parameters.experts, parameters.shared, parameters.slot_experts
-    if index is not None and stacked.can_read_in_place(options, weights, shared):
-        weights, ids, slot_experts = stacked.joined_experts(
-            options, stack.experts, index, ids, slot_experts
-        )
-        options = dataclasses.replace(options, num_layers=len(stack.router))
-        if shared_routing and stack.shared:
-            shared = stacked.joined_weights(stack.shared, index)
-            shared_routing = Routing(jnp.where(usable, index, -1), shared_routing.weights)
-    real = dataclasses.replace(routing, expert_ids=ids)
-    if options.higher_order:
-        y = higher_order.apply_experts(options, x, real, weights)
-        if shared_routing and shared:
-            y += higher_order.apply_experts(options, x, shared_routing, shared)
-    else:
-        others = shared_routing, shared, slot_experts, parameters.codes
-        y = apply_experts(options, x, real, weights, *others)
-    if config.num_zero_experts:
-        to_zero = jnp.where(routing.expert_ids >= config.num_experts, routing.weights, 0)
-        y += to_zero.sum(axis=1, keepdims=True, dtype=jnp.float32) * x
-    return y

@@ -42,6 +42,7 @@ class Options:
       checks_nans: Whether `jax.debug_nans` is on. `jit` does not trace again when that changes.
       higher_order: Whether `higher_order.py` runs the experts, in place of a backend.
       num_layers: The number of layers whose experts the weights hold, as `stacked.py` joins them.
+      shared_activation, shared_recipe: The shared expert's, where they are not the routed ones'.
     """
 
     activation: Activation | None
@@ -53,6 +54,14 @@ class Options:
     checks_nans: bool = dataclasses.field(default_factory=debugging.checks_nans)
     higher_order: bool = False
     num_layers: int = 1
+    shared_activation: Activation | None = None
+    shared_recipe: Recipe | None = None
+
+    def for_shared(self) -> "Options":
+        """Returns the options with the shared expert's activation and recipe."""
+        activation = self.activation if self.shared_activation is None else self.shared_activation
+        recipe = self.shared_recipe or self.recipe
+        return dataclasses.replace(self, activation=activation, recipe=recipe)
 
     def num_shards(self, *axes: Axes | None) -> int:
         """Returns the number of shards along the mesh `axes`.
@@ -195,8 +204,9 @@ def plan_shared(
 ) -> Plan:
     """Plans the shared expert, which every device holds, for the `num_tokens` of one chunk."""
     all_axes = expert_parallel.all_axes(options.parallel) if options.parallel else ()
-    axes = AmaxAxes(all_axes, replicas=all_axes)
-    spec = _make_spec(options, matrices(weights).values(), weights.up.shape, num_tokens, 1, axes)
+    axes, options = AmaxAxes(all_axes, replicas=all_axes), options.for_shared()
+    k = routing.expert_ids.shape[1]
+    spec = _make_spec(options, matrices(weights).values(), weights.up.shape, num_tokens, k, axes)
     schedule = make_schedule(None, num_tokens=num_tokens)
     return _plan_experts(options, schedule, spec, routing, weights)
 

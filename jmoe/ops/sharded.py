@@ -58,7 +58,7 @@ def apply_experts(
       x: The tokens `[T, H]`.
       routing: `[T, k]`. An id that names no expert is an empty assignment.
       weights: The routed experts, which `options.parallel` shards.
-      shared_routing: `[T, 1]`, the routing to the shared expert, if there is one.
+      shared_routing: `[T, S]`, the routing to the shared experts, if there are any.
       shared_weights: The shared expert, which every device holds.
       slot_experts: The expert in each slot of `weights`, under a placement.
       codes: The codes of the float matrices in `weights`, if they were made beforehand.
@@ -76,7 +76,8 @@ def apply_experts(
 
     x = x.astype(options.dtype)
     routing = _normalized(routing, options.num_slots(weights.up))
-    shared_routing = shared_routing and _normalized(shared_routing, options.num_layers)
+    if shared_routing is not None and shared_weights is not None:
+        shared_routing = _normalized(shared_routing, shared_weights.up.shape[0])
     if parallel and slot_experts is not None:
         weights = tie_replicas(parallel, options.mesh, weights, slot_experts)
     run = functools.partial(_on_device, parallel, plan, shared_plan)

@@ -15,6 +15,7 @@ from jax import lax
 from jmoe.ops.plan import Options
 from jmoe.parallel import expert_parallel
 from jmoe.quant.operands import format_of
+from jmoe.routing.protocol import Routing
 from jmoe.weights import ExpertWeights, matrices
 
 Tree = TypeVar("Tree")
@@ -25,14 +26,19 @@ def take_layer(stack: Tree, index: jax.Array) -> Tree:
     return jax.tree.map(lambda w: lax.dynamic_index_in_dim(w, index, keepdims=False), stack)
 
 
-def can_read_in_place(options: Options, *parts: ExpertWeights | None) -> bool:
+def can_read_in_place(
+    options: Options, routed: ExpertWeights, shared: ExpertWeights | None
+) -> bool:
     """Returns whether the GEMMs read the matrices as they are stored.
 
     Otherwise a call gathers or converts all of its experts first, and must get only one layer's.
     """
-    has_masters = not all(format_of(w) for part in parts if part for w in matrices(part).values())
-    is_converted = options.higher_order or (has_masters and options.recipe.weights is not None)
-    return not (is_converted or (options.parallel and options.parallel.fsdp))
+    is_converted = any(
+        part and recipe.weights and not all(map(format_of, matrices(part).values()))
+        for part, recipe in ((routed, options.recipe), (shared, options.for_shared().recipe))
+    )
+    is_gathered = options.higher_order or (options.parallel and options.parallel.fsdp)
+    return not (is_converted or is_gathered)
 
 
 def joined_weights(stack: ExpertWeights, index: jax.Array, num_shards: int = 1) -> ExpertWeights:
@@ -42,6 +48,15 @@ def joined_weights(stack: ExpertWeights, index: jax.Array, num_shards: int = 1) 
         own = jnp.broadcast_to(take_layer(scales, index), scales.shape)
         stack = dataclasses.replace(stack, input_scale=own)
     return jax.tree.map(lambda w: _joined(w, num_shards), stack)
+
+
+def joined_shared(
+    stack: ExpertWeights, index: jax.Array, routing: Routing
+) -> tuple[ExpertWeights, Routing]:
+    """Returns `joined_weights` of the shared experts, with the routing to match."""
+    ids = routing.expert_ids
+    ids = jnp.where(ids >= 0, index * ids.shape[1] + ids, -1)
+    return joined_weights(stack, index), Routing(ids, routing.weights)
 
 
 def joined_experts(

@@ -7,6 +7,7 @@ activation are rounded to the dtype of the computation, and the operands of each
 recipe's formats.
 
 - `layer.py`: `moe`, the whole layer: the router, capacity, and the zero and shared experts.
+- `surroundings.py`: the norms, the router's logits and the learned parts of its weights.
 - `experts.py`: `fused_moe`, `grouped_matmul` and the activations.
 - `linear.py`: one expert's GEMM under a recipe, forward and backward.
 - `rounding.py`: `fake_quantize`, the formats in NumPy.

@@ -5,12 +5,15 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jmoe.config import MoEConfig
 from jmoe.nn.layer import MoE
-from jmoe.ops.moe import Parameters
+from jmoe.ops.parameters import Parameters
 from jmoe.reference.experts import fused_moe
-from jmoe.reference.linear import matmul
+from jmoe.reference.linear import as_floats, matmul
+from jmoe.reference.rounding import round_to
+from jmoe.reference.surroundings import final_weights, normalize, router_logits
 from jmoe.routing import protocol
 from jmoe.routing.protocol import Routing
 from jmoe.weights import ExpertWeights, compute_dtype, matrices
@@ -26,6 +29,7 @@ def moe(
     token_ids: jax.Array | None = None,
     router_input: jax.Array | None = None,
     layer_index: int | jax.Array | None = None,
+    segment_ids: jax.Array | None = None,
 ) -> jax.Array:
     """Computes a layer's output in evaluation mode, plainly and in float32.
 
@@ -36,6 +40,7 @@ def moe(
       layer: Supplies the config, recipe, dtype and parameters, which must be on one device.
       x: The tokens, `[..., H]`.
       mask, expert_ids, token_ids, router_input, layer_index: As in a call of the layer.
+      segment_ids: As in a call of the layer. Only a `sequence_capacity` reads them.
 
     Returns:
       The output, float32 `[..., H]`, without the statistics.
@@ -54,21 +59,52 @@ def moe(
     if parameters.slot_experts is not None:
         parameters = parameters._replace(experts=_each_once(config, parameters))
     dtype = compute_dtype(layer.dtype, x, *matrices(parameters.experts).values())
+    real = jnp.ones(x.shape[:-1], bool) if mask is None else jnp.asarray(mask, bool)
+    tokens, routing, shared = _route(
+        config, parameters, x, router_input, real, expert_ids, token_ids, segment_ids
+    )
+    y = _routed_experts(layer, parameters, dtype, tokens, routing)
+    if parameters.shared is not None:
+        activation = config.shared_activation or config.activation
+        recipe = layer.recipe if layer.shared_recipe is None else layer.shared_recipe
+        beside = fused_moe(
+            tokens, shared, parameters.shared, activation=activation, recipe=recipe, dtype=dtype
+        )
+        y += normalize(config, parameters, "shared_output", beside)
+    if config.output_bias:
+        y += as_floats(parameters.extras["output_bias"])[None]
+    y = normalize(config, parameters, "output", y)
+    return jnp.where(real.reshape(-1, 1), y, 0).reshape(x.shape)
+
+
+def _routed_experts(
+    layer: MoE, parameters: Parameters, dtype: np.dtype, x: jax.Array, routing: Routing
+) -> jax.Array:
+    """Returns the part `[T, H]` of the output that the routed and the zero experts give."""
+    config, ids = layer.config, routing.expert_ids
     experts = functools.partial(
         fused_moe, activation=config.activation, recipe=layer.recipe, dtype=dtype
     )
-    real = jnp.ones(x.shape[:-1], bool) if mask is None else jnp.asarray(mask, bool)
-    router_input = x if router_input is None else router_input
-    tokens, routing, shared = _route(
-        config, parameters, x, router_input, real, expert_ids, token_ids
-    )
 
-    y = experts(tokens, routing, parameters.experts)
-    is_identity = routing.expert_ids >= config.num_experts
-    y += jnp.sum(routing.weights, axis=1, where=is_identity, keepdims=True) * tokens
-    if parameters.shared is not None:
-        y += experts(tokens, shared, parameters.shared)
-    return y.reshape(x.shape)
+    def through(name: str, x: jax.Array) -> jax.Array:
+        if not config.latent_size:
+            return x
+        return matmul(round_to(x, dtype), round_to(as_floats(parameters.extras[name]), dtype).T)
+
+    x = normalize(config, parameters, "routed_input", through("latent_in", x))
+    if any(norm.place == "expert_output" for norm in config.norms):
+        tokens = np.arange(ids.size) // ids.shape[1]
+        weights = jnp.where(ids >= 0, routing.weights, 0).reshape(-1, 1)
+        ones = jnp.ones_like(weights)
+        before, after = (weights, ones) if routing.weigh_inputs else (ones, weights)
+        alone = Routing(ids.reshape(-1, 1), before, weigh_inputs=routing.weigh_inputs)
+        rows = experts(x[tokens], alone, parameters.experts)
+        rows = normalize(config, parameters, "expert_output", rows, ids.reshape(-1))
+        y = jnp.zeros_like(x).at[tokens].add(after * rows)
+    else:
+        y = experts(x, routing, parameters.experts)
+    y += jnp.sum(routing.weights, axis=1, where=ids >= config.num_experts, keepdims=True) * x
+    return through("latent_out", normalize(config, parameters, "routed_output", y))
 
 
 def _each_once(config: MoEConfig, parameters: Parameters) -> ExpertWeights:
@@ -90,18 +126,19 @@ def _route(
     config: MoEConfig,
     parameters: Parameters,
     x: jax.Array,
-    router_input: jax.Array,
+    router_input: jax.Array | None,
     real: jax.Array,
     expert_ids: jax.Array | None,
     token_ids: jax.Array | None,
+    segment_ids: jax.Array | None,
 ) -> tuple[jax.Array, Routing, Routing]:
     """Returns the tokens as float32 `[T, H]`, their routing, and the shared expert's routing."""
     real = real.reshape(-1, 1)
     tokens = jnp.where(real, x.reshape(-1, config.hidden_size), 0).astype(jnp.float32)
-    seen = jnp.where(real, router_input.reshape(tokens.shape), 0).astype(jnp.float32)
-    logits = matmul(seen, parameters.router.T)
-    if parameters.router_bias is not None:
-        logits += parameters.router_bias
+    if router_input is not None:
+        router_input = jnp.where(real, router_input.reshape(len(real), router_input.shape[-1]), 0)
+    all_logits = router_logits(config, parameters, tokens, router_input)
+    logits = all_logits[:, : config.num_experts + config.num_zero_experts]
     routing = protocol.call(
         config.routing,
         logits,
@@ -113,14 +150,13 @@ def _route(
         key=None,
     )
     ids = jnp.where(real & (routing.expert_ids < logits.shape[1]), routing.expert_ids, -1)
+    weights, gate = final_weights(config, parameters, tokens, all_logits, ids, routing.weights)
+    if config.sequence_capacity is not None:
+        ids = _within_sequence_capacity(ids, config, x.shape[:-1], segment_ids)
     if config.capacity_factor is not None:
         ids = _within_capacity(ids, config, config.capacity_factor)
-
-    gate = jnp.ones(real.shape, jnp.float32)
-    if parameters.shared_gate is not None:
-        gate = jax.nn.sigmoid(matmul(tokens, parameters.shared_gate.T))
-    routed = Routing(ids, routing.weights, weigh_inputs=routing.weigh_inputs)
-    return tokens, routed, Routing(jnp.where(real, 0, -1), gate)
+    routed = Routing(ids, weights, weigh_inputs=routing.weigh_inputs)
+    return tokens, routed, Routing(jnp.where(real, jnp.arange(gate.shape[1])[None], -1), gate)
 
 
 def _within_capacity(ids: jax.Array, config: MoEConfig, factor: float) -> jax.Array:
@@ -130,3 +166,17 @@ def _within_capacity(ids: jax.Array, config: MoEConfig, factor: float) -> jax.Ar
     arrivals = jax.nn.one_hot(ids.reshape(-1), config.num_experts, dtype=jnp.int32)
     position = (jnp.cumsum(arrivals, axis=0) * arrivals).sum(axis=1).reshape(ids.shape)
     return jnp.where(position <= jnp.array(capacities)[(ids >= 0).sum()], ids, -1)
+
+
+def _within_sequence_capacity(
+    ids: jax.Array, config: MoEConfig, shape: tuple[int, ...], segment_ids: jax.Array | None
+) -> jax.Array:
+    """Returns `ids [T, k]` with -1 for each assignment that its sequence has no room for."""
+    flat, tokens = ids.reshape(-1), np.arange(ids.size) // ids.shape[1]
+    rows = tokens // (shape[-1] if shape else 1)
+    segments = rows if segment_ids is None else segment_ids.reshape(-1)[tokens]
+    is_alike = jnp.tri(ids.size, dtype=bool)
+    for key in (flat, rows, segments):
+        is_alike &= key[:, None] == key[None]
+    is_late = (is_alike.sum(axis=1) > config.sequence_capacity) & (flat < config.num_experts)
+    return jnp.where(is_late.reshape(ids.shape), -1, ids)

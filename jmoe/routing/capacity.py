@@ -39,3 +39,29 @@ def over_capacity(expert_ids: jax.Array, factor: float, num_experts: int) -> jax
     ).reshape(expert_ids.shape)
     is_assigned = expert_ids >= 0
     return is_assigned & (arrival >= expert_capacity(factor, is_assigned.sum(), num_experts))
+
+
+def over_sequence_capacity(
+    expert_ids: jax.Array, segment_ids: jax.Array | None, capacity: int
+) -> jax.Array:
+    """Finds the assignments that follow `capacity` others of their sequence to the same expert.
+
+    Args:
+      expert_ids: `[B, S, k]`, for B rows of S tokens, with -1 for an empty assignment.
+      segment_ids: B x S integers that cut the rows into sequences, or `None` for whole rows.
+      capacity: The number of assignments that an expert takes from one sequence.
+
+    Returns:
+      Bool `[B, S * k]`, true for each assignment that must be dropped.
+    """
+    num_rows, length, k = expert_ids.shape
+    keys = [ids := expert_ids.reshape(num_rows, length * k)]
+    if segment_ids is not None:
+        keys.append(jnp.repeat(segment_ids.reshape(num_rows, length), k, axis=1))
+    positions = lax.broadcasted_iota(jnp.int32, ids.shape, 1)
+    *keys, order = lax.sort((*keys, positions), dimension=1, num_keys=len(keys))
+    # In sorted order, an assignment is too late if the one `capacity` places earlier is its like.
+    is_late = positions >= capacity
+    for key in keys:
+        is_late &= key == jnp.roll(key, capacity, axis=1)
+    return lax.sort((order, is_late), dimension=1, num_keys=1)[1] & (ids >= 0)

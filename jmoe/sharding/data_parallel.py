@@ -11,13 +11,13 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh
 
-from jmoe.parallel.expert_parallel import ExpertParallel, axis_names
+from jmoe.parallel.expert_parallel import ExpertParallel, axis_names, token_axes
 from jmoe.utils import meshes, tracing
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _DataParallel(ExpertParallel):
-    """A layout with only data axes. Its mesh is abstract, since a trace knows no devices."""
+    """A layout with only data axes. Its mesh may be abstract, since a trace knows no devices."""
 
     def __post_init__(self) -> None:
         pass
@@ -44,6 +44,12 @@ def infer(mesh: AbstractMesh, x: jax.Array, weights: Any) -> ExpertParallel | No
         return None
     abstract: Any = mesh
     return _DataParallel(abstract, None, data_axes=tuple(data_axes))
+
+
+def over_same_tokens(parallel: ExpertParallel) -> ExpertParallel:
+    """Returns the layout that shards the tokens as `parallel` does, and shards no weights."""
+    axes = token_axes(parallel)
+    return _DataParallel(parallel.mesh, None, data_axes=axes, max_tokens=parallel.max_tokens)
 
 
 def _explicit_axes(x: jax.Array, dimensions: slice) -> list[str]:
