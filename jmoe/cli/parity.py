@@ -133,13 +133,26 @@ def _attach_hooks(model: Any, stored: StoredLayer) -> _Recording:
     """Hooks an MoE module of `model`, and returns the recording that the next run fills in."""
     modules, recording = dict(model.named_modules()), _Recording()
     candidates = candidate_prefixes(stored.tensors, stored.index)
-    module = next(modules[prefix[:-1]] for prefix, _ in candidates if prefix[:-1] in modules)
+    found = [(modules[prefix[:-1]], n) for prefix, n in candidates if prefix[:-1] in modules]
+    module, naming = max(found, key=lambda pair: bool(pair[1].block))
+    first = last = module
+    if not naming.block:  # The decoder layer calls the parts itself, from the router to a norm.
+        paths = "router.weight", "norms.routed_output"
+        first, last = (getattr(module, naming.tensors[path].partition(".")[0]) for path in paths)
 
-    def on_module(_: Any, arguments: Any, output: Any) -> None:
+    def on_input(_: Any, arguments: Any) -> None:
         recording.x = _as_rows(arguments[0])
+
+    def on_output(_: Any, arguments: Any, output: Any) -> None:
+        if recording.expert_ids is None or stored.config.router_mlp_size:
+            raise ValueError(
+                f"the routing of {type(module).__name__} cannot be recorded and replayed; compare "
+                "the model's logits before and after jmoe.interop.patch_model"
+            )
         recording.y = _as_rows(output if is_torch(output) else output[0])
 
-    module.register_forward_hook(on_module)
+    first.register_forward_pre_hook(on_input)
+    last.register_forward_hook(on_output)
     for child in module.children():
         child.register_forward_hook(functools.partial(_record_experts, recording))
     return recording
@@ -154,7 +167,9 @@ def _record_experts(recording: _Recording, module: Any, arguments: Any, output: 
     if len(arguments) == 3 and not arguments[1].is_floating_point():
         recording.expert_ids = _as_rows(arguments[1])
     elif recording.expert_ids is None and hasattr(module, "top_k") and not is_torch(output):
-        recording.expert_ids = _as_rows(output[0].topk(module.top_k).indices)
+        scores = output[0]
+        if scores.is_floating_point():
+            recording.expert_ids = _as_rows(scores.topk(module.top_k).indices)
 
 
 def _as_rows(tensor: TorchTensor) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jmoe.interop.family import family_of
+from jmoe.interop.family import block_prefix, family_of
 from jmoe.interop.files.checkpoint import Checkpoint
 from jmoe.interop.files.hf_config import HFConfig, as_hf_config
 from jmoe.interop.files.locations import CONFIG, INDEX, MODELOPT_CONFIG, SINGLE_SHARD, Source
@@ -181,9 +181,9 @@ def _check_layers(folder: Path) -> None:
 
 def _check_root(stored: StoredLayer) -> None:
     """Requires that an MoE layer's names start as those of its attention and norms do."""
-    own = stored.prefix.removesuffix(f"{stored.naming.block}.")
+    own = stored.prefix.removesuffix(block_prefix(stored.naming))
     candidates = candidate_prefixes(stored.tensors, stored.index)
-    starts = tuple({prefix.removesuffix(f"{naming.block}.") for prefix, naming in candidates})
+    starts = tuple({prefix.removesuffix(block_prefix(naming)) for prefix, naming in candidates})
     others = [n for n in stored.tensors.names if n.startswith(starts) and n not in stored.names]
     if others and not any(name.startswith(own) for name in others):
         raise ValueError(

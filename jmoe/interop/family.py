@@ -4,7 +4,7 @@ import dataclasses
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 
-from jmoe.config import MoEConfig
+from jmoe.config import EXTRA_PATHS, MoEConfig
 from jmoe.interop.families.model_types import FIRST_RELEASE, PUBLISHED_NAMES, REFUSED
 from jmoe.interop.files.hf_config import HFConfig
 from jmoe.utils.checks import check_choice
@@ -18,6 +18,7 @@ ROOTS += ["model.language_model.", "language_model.model.", "language_model.", "
 
 _PATHS = ["router.weight", "router.bias", "router.selection_bias", "router.table", "shared_gate"]
 _PATHS += [f"{part}.{name}" for part in ("experts", "shared") for name in MATRICES + BIASES]
+_PATHS += EXTRA_PATHS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,9 @@ class Naming:
     """The names and the layout of an MoE layer's tensors in a checkpoint.
 
     Attributes:
-      block: The name of the MoE module within a decoder layer, such as `"mlp"`.
+      block: The name of the MoE module within a decoder layer, such as `"mlp"`. It is `""` if the
+        tensors lie in several of the decoder layer's modules. `tensors` then names those too, and
+        every other module is left alone.
       tensors: Maps a path in the layer's state, such as `"experts.up"`, to a tensor's name within
         that module. A name that contains `{expert}` stands for one tensor for each expert. Any
         other name is one tensor that holds all experts. If gate and up have the same name, that
@@ -61,6 +64,21 @@ class Naming:
         for path in ("router.weight", "experts.up", "experts.down"):
             if path not in self.tensors:
                 raise ValueError(f"tensors has no name for {path!r}, which every layer has; add it")
+
+
+def block_prefix(naming: Naming) -> str:
+    """Returns what stands between a decoder layer's prefix and the names in `naming.tensors`."""
+    return f"{naming.block}." if naming.block else ""
+
+
+def own_prefixes(prefix: str, naming: Naming) -> set[str]:
+    """Returns what the names of an MoE layer's tensors start with, and no other names do.
+
+    `prefix` ends with the naming's `block_prefix`.
+    """
+    if naming.block:
+        return {prefix}
+    return {prefix + "".join(name.partition(".")[:2]) for name in naming.tensors.values()}
 
 
 def _all_layers(hf_config: HFConfig) -> list[bool]:  # A pickled `Family` names this function.
@@ -115,6 +133,33 @@ class Family:
         namings: object = self.namings
         if not (isinstance(namings, Sequence) and {type(n) for n in namings} == {Naming}):
             raise TypeError(f"namings={namings!r} must be a list of one Naming or more")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TwoStacks(Family):
+    """A family with a second series of MoE layers, such as a decoder's after an encoder's.
+
+    `sparse_layers` lists both, so the second series continues the numbering of the first.
+
+    Attributes:
+      num_first: A function from config.json to the number of layers in the first series.
+      second_prefix, second_namings: `layer_prefix` and `namings` for the second series, in whose
+        prefix `{layer}` counts from 0 again.
+    """
+
+    num_first: Callable[[HFConfig], int]
+    second_prefix: str
+    second_namings: Sequence[Naming]
+
+
+def layer_place(hf_config: HFConfig, index: int) -> tuple[str, Sequence[Naming]]:
+    """Returns the prefix of the layer that has MoE layer `index`, less a root, and its namings."""
+    family = family_of(hf_config)
+    if isinstance(family, TwoStacks) and (second := index - family.num_first(hf_config)) >= 0:
+        return family.second_prefix.format(layer=second), family.second_namings
+    mtp = index - len(family.sparse_layers(hf_config))
+    pattern = family.mtp_prefix if mtp >= 0 and family.mtp_prefix else family.layer_prefix
+    return pattern.format(layer=index, mtp=mtp), family.namings
 
 
 # By `model_type`. Importing `jmoe.interop` adds the built-in families.

@@ -49,6 +49,7 @@ def load_moe(
     revision: str | None = None,
     adapter: Source | Literal[False] | None = None,
     recipe: RecipeLike = None,
+    shared_recipe: RecipeLike = None,
     backend: str = "auto",
     parallel: ExpertParallel | None = None,
     dtype: DTypeLike | None = None,
@@ -71,6 +72,8 @@ def load_moe(
       recipe: The quantization recipe, as in `MoE`. Without one, activations are not quantized even
         if the weights are. Static activation scales in the checkpoint are loaded if the recipe can
         use them.
+      shared_recipe: The shared expert's recipe, as in `MoE`. `None` gives it `recipe`, unless the
+        checkpoint quantizes only the routed experts. It then stays unquantized, as in an engine.
       backend: The backend that runs the experts, as in `MoE`.
       parallel: How to shard the layer, as in `MoE`. Each device reads only its own part of the
         experts.
@@ -104,6 +107,7 @@ def load_moe(
         loaded = read_layer(
             stored[index],
             recipe=recipe,
+            shared_recipe=shared_recipe,
             backend=backend,
             parallel=parallel,
             dtype=dtype,

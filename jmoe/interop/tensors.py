@@ -11,12 +11,12 @@ import numpy as np
 from flax import nnx
 
 from jmoe.config import MoEConfig
-from jmoe.interop.family import family_of
+from jmoe.interop.family import block_prefix, family_of, layer_place
 from jmoe.interop.files.checkpoint import Checkpoint
 from jmoe.interop.files.hf_config import HFConfig, as_hf_config
 from jmoe.interop.files.locations import Source
 from jmoe.interop.lora.folder import warn_of_adapter
-from jmoe.interop.mapping.find import all_moe_layers, candidate_prefixes, layer_indices
+from jmoe.interop.mapping.find import all_moe_layers, layer_indices, owned_prefixes
 from jmoe.interop.mapping.publish import published_tensors
 from jmoe.interop.mapping.slices import array_shapes
 from jmoe.interop.mapping.write import differing_field
@@ -53,7 +53,7 @@ def load_tensors(
     checkpoint = Checkpoint(source, revision)
     warn_of_adapter(checkpoint, "which these tensors do not include; only load_moe applies it")
     layers = all_moe_layers(checkpoint) if skip_moe else []
-    skipped = tuple({prefix for i in layers for prefix, _ in candidate_prefixes(checkpoint, i)})
+    skipped = owned_prefixes(checkpoint, *layers)
     return _StoredTensors(checkpoint, [n for n in checkpoint.names if not n.startswith(skipped)])
 
 
@@ -138,7 +138,8 @@ def moe_tensors(
     def stream() -> Iterator[tuple[str, jax.Array]]:
         for position, prefix in enumerate(prefixes):
             arrays = _arrays_of(moe, position if is_stack else None)
-            yield from published_tensors(arrays, family.namings[0], prefix)
+            naming = layer_place(hf_config, indices[position])[1][0]
+            yield from published_tensors(arrays, naming, prefix)
             del arrays  # Before the next layer is taken out.
 
     return stream()
@@ -154,8 +155,8 @@ def published_prefix(hf_config: HFConfig, index: int, root: str | None = None) -
             f"layer {index} is not an MoE layer in this config; "
             f"choose from {[i for i, is_sparse in enumerate(flags) if is_sparse]}"
         )
-    pattern = family.mtp_prefix if mtp >= 0 and family.mtp_prefix else family.layer_prefix
-    if root is None and pattern.startswith("mtp."):  # This module stands beside the decoder.
+    prefix, namings = layer_place(hf_config, index)
+    if root is None and prefix.startswith("mtp."):  # This module stands beside the decoder.
         root = ""
     if root is None and len(hf_config.model_types) > 1:
         raise ValueError(
@@ -165,7 +166,7 @@ def published_prefix(hf_config: HFConfig, index: int, root: str | None = None) -
     root = family.root if root is None else root
     if not isinstance(root, str) or root[-1:] not in ("", "."):
         raise ValueError(f"root={root!r} must be empty or end in a dot, such as 'model.'")
-    return f"{root}{pattern.format(layer=index, mtp=mtp)}{family.namings[0].block}."
+    return root + prefix + block_prefix(namings[0])
 
 
 def _check_config(ours: MoEConfig, theirs: MoEConfig, index: int) -> None:

@@ -11,8 +11,7 @@ from jmoe.config import MoEConfig
 from jmoe.nn.layer import MoE
 from jmoe.ops.parameters import Parameters
 from jmoe.reference.experts import fused_moe
-from jmoe.reference.linear import as_floats, matmul
-from jmoe.reference.rounding import round_to
+from jmoe.reference.linear import as_floats, matmul, round_to
 from jmoe.reference.surroundings import final_weights, normalize, router_logits
 from jmoe.routing import protocol
 from jmoe.routing.protocol import Routing

@@ -15,7 +15,7 @@ from jmoe.interop.lora.folder import ADAPTER_WEIGHTS, find_adapter
 from jmoe.interop.mapping.find import StoredLayer
 from jmoe.interop.mapping.read import PARTS, to_devices
 from jmoe.interop.mapping.write import to_host
-from jmoe.nn import metadata
+from jmoe.nn import extras, metadata
 from jmoe.nn.layer import MoE
 from jmoe.nn.lora import has_adapter, remove_adapter, write_adapter
 from jmoe.nn.placement import by_expert
@@ -34,7 +34,7 @@ def attach(layer: MoE, adapter: LayerAdapter, param_dtype: DTypeLike | None) -> 
         write_adapter(getattr(layer, part), fields | factors)
     metadata.annotate(layer)
     for path, change in adapter.changes.items():
-        variable: Any = layer.shared_gate if path == "shared_gate" else layer.router.weight
+        variable = extras.variable_at(layer, path)
         old = np.asarray(variable.get_value())
         new = old.astype(np.float32) + change
         variable.set_value(to_devices(path, old.dtype, layer.parallel, new))

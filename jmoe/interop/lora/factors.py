@@ -17,7 +17,8 @@ from jmoe.weights import MATRICES
 
 Slices = Mapping[str, TensorSlice]  # By path in the layer's state.
 # The matrices outside the experts. A layer has no factors for them, so their change is added.
-ROUTERS = ("router.weight", "shared_gate")
+ROUTERS: tuple[str, ...] = ("router.weight", "shared_gate", "latent_in", "latent_out")
+ROUTERS += tuple(f"router.{name}_weight" for name in ("state", "mlp_1", "mlp_2"))
 
 
 class Lora(NamedTuple):

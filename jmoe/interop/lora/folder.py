@@ -14,7 +14,12 @@ from jmoe.interop.files.json_text import read_object
 from jmoe.interop.files.locations import Folder, Source, locate, missing_file_error
 from jmoe.interop.files.safetensors import Shard
 from jmoe.interop.lora.factors import LayerAdapter, Lora, is_matrix, peft_transposes, to_layer
-from jmoe.interop.mapping.find import StoredLayer, all_moe_layers, candidate_prefixes
+from jmoe.interop.mapping.find import (
+    StoredLayer,
+    all_moe_layers,
+    candidate_prefixes,
+    owned_prefixes,
+)
 from jmoe.interop.mapping.slices import TensorSlice, array_shapes, make_slice
 from jmoe.utils.checks import FLOAT_DTYPES, check_count, check_positive
 
@@ -49,8 +54,8 @@ class PeftAdapter:
 
     def touches(self, stored: StoredLayer) -> list[str]:
         """Lists the adapter's tensors that lie in one layer."""
-        prefixes = {prefix for prefix, _ in candidate_prefixes(stored.tensors, stored.index)}
-        return [name for name in self.names if name.startswith(tuple(prefixes))]
+        prefixes = owned_prefixes(stored.tensors, stored.index)
+        return [name for name in self.names if name.startswith(prefixes)]
 
     def of_layer(self, stored: StoredLayer) -> LayerAdapter:
         """Returns the adapter's share of one layer in NumPy, or raises if any of it has no use."""
@@ -216,7 +221,7 @@ def find_adapter(
     else:
         raise TypeError(f"adapter={adapter!r} must be a folder, a model id, None or False")
     layers = all_moe_layers(checkpoint)
-    prefixes = tuple({prefix for i in layers for prefix, _ in candidate_prefixes(checkpoint, i)})
+    prefixes = owned_prefixes(checkpoint, *layers)
     outside = [name for name in found.names if not name.startswith(prefixes)]
     if stray := [name for name in outside if ".experts." in name]:
         raise ValueError(

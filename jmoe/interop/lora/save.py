@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jmoe.interop.families.namings import LLAMA4
-from jmoe.interop.family import ROOTS, Naming, family_of
+from jmoe.interop.family import ROOTS, Naming, block_prefix, layer_place
 from jmoe.interop.files import staging
 from jmoe.interop.files.checkpoint import Checkpoint
 from jmoe.interop.files.locations import Source, expand_home
@@ -143,14 +143,14 @@ def _warn_of_trained_router(stored: StoredLayer, router: np.ndarray) -> None:
 
 def _in_memory(stored: StoredLayer) -> tuple[str, Naming]:
     """Returns the prefix and the naming of a layer in transformers, whose names PEFT uses."""
-    namings = family_of(stored.tensors.hf_config).namings
+    namings = layer_place(stored.tensors.hf_config, stored.index)[1]
     stacked = [naming for naming in namings if "{expert}" not in naming.tensors["experts.up"]]
     naming = stacked[-1] if stacked else stored.naming
     root = max(filter(stored.prefix.startswith, ROOTS), key=len)
-    layer = stored.prefix[len(root) :].removesuffix(f"{stored.naming.block}.")
+    layer = stored.prefix[len(root) :].removesuffix(block_prefix(stored.naming))
     if naming not in LLAMA4:
         root = _ROOT_IN_MEMORY.get(root, root)
-    return f"{root}{layer}{naming.block}.", naming
+    return root + layer + block_prefix(naming), naming
 
 
 def _loras(stored: StoredLayer, parts: _Parts) -> Iterator[tuple[Lora, int]]:

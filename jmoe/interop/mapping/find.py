@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jmoe.config import num_choices
-from jmoe.interop.family import ROOTS, Naming, family_of
+from jmoe.interop.family import ROOTS, Naming, block_prefix, family_of, layer_place, own_prefixes
 from jmoe.interop.files.checkpoint import TensorSource
 from jmoe.interop.files.hf_config import MOST_EXPERTS
 from jmoe.interop.mapping.quantized import common_dtype, find_quantization, missing_tensor_error
@@ -20,6 +20,7 @@ from jmoe.routing import Hash
 from jmoe.utils.checks import FLOAT_DTYPES, check_array, check_count, check_expert_ids
 from jmoe.weights import MATRICES
 
+PROJECTIONS = ("latent_in", "latent_out")
 _MAX_MTP_LAYERS = 32  # How many multi-token prediction layers to look for.
 
 
@@ -57,11 +58,14 @@ def layer_indices(layer: int | Sequence[int]) -> list[int]:
 
 def candidate_prefixes(tensors: TensorSource, index: int) -> list[tuple[str, Naming]]:
     """Returns each prefix that the tensors of MoE layer `index` could have, with its naming."""
-    family = family_of(tensors.hf_config)
-    mtp = index - len(family.sparse_layers(tensors.hf_config))
-    pattern = family.mtp_prefix if mtp >= 0 and family.mtp_prefix else family.layer_prefix
-    prefix = pattern.format(layer=index, mtp=mtp)
-    return [(f"{root}{prefix}{n.block}.", n) for root in ROOTS for n in family.namings]
+    prefix, namings = layer_place(tensors.hf_config, index)
+    return [(root + prefix + block_prefix(naming), naming) for root in ROOTS for naming in namings]
+
+
+def owned_prefixes(tensors: TensorSource, *indices: int) -> tuple[str, ...]:
+    """Returns the starts of all names that belong to the MoE layers `indices`, in any naming."""
+    pairs = (pair for index in indices for pair in candidate_prefixes(tensors, index))
+    return tuple({prefix for pair in pairs for prefix in own_prefixes(*pair)})
 
 
 class StoredLayer:
@@ -78,6 +82,7 @@ class StoredLayer:
       naming: The naming that its tensors follow.
       slices: Where each array lies, or would lie if it were not quantized.
       arrays: Each array, as a `LazyArray` or as a `QuantizedArray` whose leaves are `LazyArray`s.
+        One of the `PROJECTIONS` that is quantized has a leading axis of 1.
       input_scales: For a quantized matrix, the static scale `[E]` of its input, if one is stored.
       names: The names of all its tensors.
     """
@@ -94,8 +99,7 @@ class StoredLayer:
         self.config = family.config(tensors.hf_config, index)
         if self.config.num_experts > MOST_EXPERTS:  # A custom family may not have checked.
             raise ValueError(f"config.json is over the limit of {MOST_EXPERTS:,} experts")
-        candidates = candidate_prefixes(tensors, index)
-        prefixes = tuple({prefix for prefix, _ in candidates})
+        candidates, prefixes = candidate_prefixes(tensors, index), owned_prefixes(tensors, index)
         present = {name for name in tensors.names if name.startswith(prefixes)}
         self.prefix, self.naming = max(candidates, key=lambda pair: _num_matches(present, *pair))
         self.slices = {
@@ -138,6 +142,10 @@ class StoredLayer:
     def _add_array(self, path: str, where: TensorSlice) -> None:
         """Checks the tensors of one array, quantized or not, and records them."""
         is_matrix = path.rpartition(".")[2] in MATRICES
+        if path in PROJECTIONS:  # Quantizers treat these as any linear layer: as one expert's.
+            single = dataclasses.replace(where, shape=(1, *where.shape))
+            if find_quantization(self.tensors, single):
+                where, is_matrix = single, True
         if is_matrix and (quantization := find_quantization(self.tensors, where)):
             self.arrays[path] = quantization.matrix
             self.names |= quantization.names

@@ -30,7 +30,7 @@ def published_tensors(
     for name, paths in paths_by_name.items():
         if name not in per_expert:
             tensor = _joined(slices[paths[0]], [_gathered(arrays[path]) for path in paths])
-            is_single = paths[0].startswith("shared.")
+            is_single = paths[0].startswith("shared.") and len(tensor) == 1
             yield name, tensor.reshape(published_shape(name, tensor.shape[is_single:]))
     for expert in range(arrays["experts.up"].shape[0]):
         for name, paths in per_expert.items():

@@ -12,16 +12,17 @@ from jax.typing import DTypeLike
 
 from jmoe.config import MoEConfig
 from jmoe.interop.families.passed_over import warn_of_passed_over_keys
-from jmoe.interop.mapping.find import StoredLayer
+from jmoe.interop.mapping.find import PROJECTIONS, StoredLayer
 from jmoe.interop.mapping.scale_values import check_static_scales
 from jmoe.interop.mapping.slices import LazyArray
 from jmoe.nn import metadata
 from jmoe.nn.layer import MoE
 from jmoe.nn.parts import fork_routing_stream, write_weights
+from jmoe.nn.precision import recipes_of
 from jmoe.parallel.expert_parallel import ExpertParallel, initial_slots, size_of
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import takes_static_scale
-from jmoe.quant.recipes import Recipe, RecipeLike, as_recipe
+from jmoe.quant.recipes import Recipe, RecipeLike
 from jmoe.sharding.specs import check_blocks, spec_for
 from jmoe.utils.checks import check_float_dtype
 from jmoe.utils.meshes import fitted
@@ -41,6 +42,7 @@ def read_layer(
     stored: StoredLayer,
     *,
     recipe: RecipeLike = None,
+    shared_recipe: RecipeLike = None,
     backend: str = "auto",
     parallel: ExpertParallel | None = None,
     dtype: DTypeLike | None = None,
@@ -53,14 +55,22 @@ def read_layer(
         check_float_dtype("param_dtype", param_dtype)
     warn_of_passed_over_keys(stored.tensors.source, stored.tensors.hf_config, stored.config)
     stored.check_scales()
+    if recipe is not None and shared_recipe is None and _excludes_shared_expert(stored):
+        shared_recipe = Recipe()
     layer = abstract_layer(
-        stored.config, recipe=recipe, backend=backend, parallel=parallel, dtype=dtype
+        stored.config,
+        recipe=recipe,
+        shared_recipe=shared_recipe,
+        backend=backend,
+        parallel=parallel,
+        dtype=dtype,
     )
-    sources: Arrays = stored.arrays | _static_scales(stored, as_recipe(recipe))
+    recipes = dict(zip(PARTS, recipes_of(layer), strict=True))
+    sources: Arrays = stored.arrays | _static_scales(stored, recipes)
     if not dequantize:
-        _check_formats(stored, as_recipe(recipe), parallel)
+        _check_formats(stored, recipes, parallel)
     else:
-        _warn_of_new_int4_scales(stored, as_recipe(recipe))
+        _warn_of_new_int4_scales(stored, recipes)
     if parallel is not None and layer.slot_experts is not None:
         sources["slot_experts"] = initial_slots(parallel, stored.config.num_experts)
     arrays = {}
@@ -68,6 +78,8 @@ def read_layer(
         is_parameter = isinstance(source, LazyArray) and not source.exact
         put = functools.partial(to_devices, path, param_dtype if is_parameter else None, parallel)
         arrays[path] = jax.tree.map(put, source)
+        if path in PROJECTIONS and len(source.shape) == 3:  # A layer holds these only as floats.
+            arrays[path] = _as_floats(arrays[path], param_dtype)
     fill_layer(layer, arrays, nnx.Rngs(0) if rngs is None else rngs)
     if dequantize:
         layer.dequantize(np.float32 if param_dtype is None else param_dtype)
@@ -75,11 +87,24 @@ def read_layer(
     return layer
 
 
+def _excludes_shared_expert(stored: StoredLayer) -> bool:
+    """Returns whether the routed experts are quantized, and the shared expert is not."""
+    has_shared = "shared.up" in stored.arrays
+    return has_shared and bool(stored.format_of("experts.up")) and not stored.format_of("shared.up")
+
+
+def _as_floats(single: jax.Array | QuantizedArray, dtype: DTypeLike | None) -> jax.Array:
+    """Returns the one matrix in `single [1, N, K]`, on the devices that hold it."""
+    dtype = np.float32 if dtype is None else dtype
+    return (single.dequantize(dtype) if isinstance(single, QuantizedArray) else single)[0]
+
+
 def abstract_layer(
     config: MoEConfig,
     *,
     recipe: RecipeLike,
     backend: str,
+    shared_recipe: RecipeLike = None,
     parallel: ExpertParallel | None = None,
     dtype: DTypeLike | None = None,
 ) -> MoE:
@@ -87,7 +112,13 @@ def abstract_layer(
     # Unlike `nnx.eval_shape`, this does not look the logical axis names up in the mesh.
     return jax.eval_shape(
         lambda: MoE(
-            config, recipe=recipe, backend=backend, parallel=parallel, dtype=dtype, rngs=nnx.Rngs(0)
+            config,
+            recipe=recipe,
+            shared_recipe=shared_recipe,
+            backend=backend,
+            parallel=parallel,
+            dtype=dtype,
+            rngs=nnx.Rngs(0),
         )
     )
 
@@ -113,38 +144,46 @@ def _weights_of(arrays: Arrays, part: str) -> ExpertWeights:
     return ExpertWeights(**named)
 
 
-def _check_formats(stored: StoredLayer, recipe: Recipe, parallel: ExpertParallel | None) -> None:
+def _check_formats(
+    stored: StoredLayer, recipes: dict[str, Recipe], parallel: ExpertParallel | None
+) -> None:
     """Checks that the stored formats suit the recipe and the mesh, before any weight is read."""
     for path, array in stored.arrays.items():
-        if isinstance(array, QuantizedArray):
-            check_stored_format(repr(stored.slices[path].names[0]), array, recipe)
+        if (part := path.partition(".")[0]) in PARTS and isinstance(array, QuantizedArray):
+            name = repr(stored.slices[path].names[0])
+            name += ", whose recipe shared_recipe= can set," if part == "shared" else ""
+            check_stored_format(name, array, recipes[part])
     if parallel is not None:
         local_size = stored.config.intermediate_size // size_of(parallel, parallel.tensor_axis)
-        check_blocks(parallel, _weights_of(stored.arrays, "experts"), recipe, local_size)
-
-
-def _warn_of_new_int4_scales(stored: StoredLayer, recipe: Recipe) -> None:
-    """Warns of a recipe that looks like the stored format, and yet changes every weight."""
-    format = recipe.weights
-    if format and format.element == "int4" and format in map(stored.format_of, stored.arrays):
-        warnings.warn(
-            f"recipe '{recipe}' chooses its scales anew, which moves the INT4 weights of "
-            f"{stored.tensors.source} by several percent; to train under the stored scales, use "
-            "jmoe.round_to_grid",
-            stacklevel=2,
+        check_blocks(
+            parallel, _weights_of(stored.arrays, "experts"), recipes["experts"], local_size
         )
 
 
-def _static_scales(stored: StoredLayer, recipe: Recipe) -> Arrays:
-    """Reads the static activation scales `[E]` that `recipe` can use.
+def _warn_of_new_int4_scales(stored: StoredLayer, recipes: dict[str, Recipe]) -> None:
+    """Warns of a recipe that looks like the stored format, and yet changes every weight."""
+    for path in stored.arrays:
+        recipe, format = recipes.get(path.partition(".")[0]), stored.format_of(path)
+        if recipe and format and format.element == "int4" and format == recipe.weights:
+            warnings.warn(
+                f"recipe '{recipe}' chooses its scales anew, which moves the INT4 weights of "
+                f"{stored.tensors.source} by several percent; to train under the stored scales, "
+                "use jmoe.round_to_grid",
+                stacklevel=2,
+            )
+            return
+
+
+def _static_scales(stored: StoredLayer, recipes: dict[str, Recipe]) -> Arrays:
+    """Reads the static activation scales `[E]` that each part's recipe can use.
 
     A checkpoint's scale is for activations of the same element type as the matrix's codes. Gate and
     up each store one for the same input, and the layer takes the larger.
     """
-    scales, format = {}, recipe.activations
-    if format is None or not takes_static_scale(format):
-        return {}
-    for part in PARTS:
+    scales = {}
+    for part, recipe in recipes.items():
+        if (format := recipe.activations) is None or not takes_static_scale(format):
+            continue
         for name, matrices in SCALED_INPUTS.items():
             found = [
                 stored.input_scales[path]

@@ -8,7 +8,15 @@ import jax
 import numpy as np
 
 from jmoe.activations import is_gated
-from jmoe.config import MoEConfig, num_choices
+from jmoe.config import (
+    MoEConfig,
+    extra_shapes,
+    num_choices,
+    num_logits,
+    routed_size,
+    router_shape,
+    shared_activation_of,
+)
 from jmoe.interop.family import Naming
 from jmoe.interop.files.checkpoint import TensorSource
 
@@ -152,16 +160,18 @@ class LazyArray:
 
 def array_shapes(config: MoEConfig) -> dict[str, Shape]:
     """Returns the shape of each array that a config calls for, by its path in the layer's state."""
-    hidden, choices = config.hidden_size, num_choices(config)
-    shapes: dict[str, Shape] = {"router.weight": (choices, hidden)}
-    shapes |= {"router.bias": (choices,)} if config.router_bias else {}
+    choices = num_choices(config)
+    shapes: dict[str, Shape] = {"router.weight": router_shape(config)}
+    shapes |= {"router.bias": (num_logits(config),)} if config.router_bias else {}
     shapes |= {"router.selection_bias": (choices,)} if config.selection_bias else {}
-    shapes |= {"shared_gate": (1, hidden)} if config.shared_gate else {}
-    parts = {"experts": (config.num_experts, config.intermediate_size)}
-    if config.shared_intermediate_size:
-        parts["shared"] = (1, config.shared_intermediate_size)
-    for part, (num_experts, intermediate) in parts.items():
-        matrices = {"gate": (intermediate, hidden)} if is_gated(config.activation) else {}
+    shapes |= {"shared_gate": (1, config.hidden_size)} if config.shared_gate else {}
+    shapes |= extra_shapes(config)
+    parts = {"experts": (config.num_experts, config.intermediate_size, routed_size(config))}
+    if size := config.shared_intermediate_size:
+        parts["shared"] = (config.num_shared_logits or 1, size, config.hidden_size)
+    for part, (num_experts, intermediate, hidden) in parts.items():
+        activation = config.activation if part == "experts" else shared_activation_of(config)
+        matrices = {"gate": (intermediate, hidden)} if is_gated(activation) else {}
         matrices |= {"up": (intermediate, hidden), "down": (hidden, intermediate)}
         for matrix, (out_size, in_size) in matrices.items():
             shapes[f"{part}.{matrix}"] = (num_experts, out_size, in_size)

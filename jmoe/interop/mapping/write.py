@@ -11,20 +11,22 @@ import numpy as np
 from flax import nnx
 
 from jmoe.activations import as_function
-from jmoe.config import MoEConfig
-from jmoe.interop.mapping.find import StoredLayer
+from jmoe.config import MoEConfig, shared_activation_of
+from jmoe.interop.mapping.find import PROJECTIONS, StoredLayer
 from jmoe.interop.mapping.quantized import common_dtype
 from jmoe.interop.mapping.read import PARTS, SCALED_INPUTS, Arrays
 from jmoe.interop.mapping.slices import LazyArray
+from jmoe.nn import extras
 from jmoe.nn.layer import MoE
 from jmoe.nn.lora import has_adapter
 from jmoe.nn.parts import read_weights
 from jmoe.nn.placement import by_expert
+from jmoe.nn.precision import recipes_of
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import Format
 from jmoe.quant.fused import shares_scale
 from jmoe.quant.grid import matrix_scale, requantize
-from jmoe.quant.recipes import Recipe, as_recipe
+from jmoe.quant.recipes import Recipe
 
 # The fields of `MoEConfig` that may differ between a layer and the model that it is saved into.
 _TRAINING_ONLY = ("capacity_factor", "input_jitter")
@@ -51,6 +53,8 @@ def differing_field(ours: MoEConfig, theirs: MoEConfig) -> str | None:
         one, other = getattr(ours, name), getattr(theirs, name)
         if name == "activation":
             one, other = as_function(one), as_function(other)
+        elif name == "shared_activation":
+            one, other = (as_function(shared_activation_of(each)) for each in (ours, theirs))
         if one != other and name not in _TRAINING_ONLY:
             return name
     return None
@@ -65,7 +69,7 @@ def changed_tensors(stored: StoredLayer, layer: MoE) -> dict[str, np.ndarray]:
     """
     check_layer(stored, layer)
     arrays = jax.tree.map(to_host, _layer_arrays(layer))
-    updates = list(_updates(stored, arrays, as_recipe(layer.recipe)))
+    updates = list(_updates(stored, arrays, recipes_of(layer)))
     changed: dict[str, np.ndarray] = {}
     for lazy, array in updates:
         for name, values in _split_by_tensor(lazy, array):
@@ -98,6 +102,7 @@ def _layer_arrays(layer: MoE) -> Arrays:
     variables = {f"router.{name}": getattr(layer.router, name) for name in _ROUTER_ARRAYS}
     variables["shared_gate"] = layer.shared_gate
     arrays = {path: v.get_value() for path, v in variables.items() if v is not None}
+    arrays |= extras.read(layer)
     for part in PARTS:
         if (module := getattr(layer, part)) is not None:
             named = vars(read_weights(module)).items()
@@ -123,15 +128,21 @@ def to_host(array: jax.Array | np.ndarray) -> np.ndarray:
     return np.asarray(array)
 
 
-def _updates(stored: StoredLayer, arrays: Arrays, recipe: Recipe) -> Iterator[Update]:
+def _updates(
+    stored: StoredLayer, arrays: Arrays, recipes: tuple[Recipe, Recipe]
+) -> Iterator[Update]:
     """Pairs each stored array with the layer's, after quantizing floats whose place holds codes."""
+    singles = [p for p in PROJECTIONS if p in arrays and len(stored.arrays[p].shape) == 3]
+    arrays |= {path: arrays[path][None] for path in singles}
     for path, old in stored.arrays.items():
         if tuple(arrays[path].shape) != old.shape:
             raise ValueError(
                 f"the layer's {path} has shape {list(arrays[path].shape)}, but "
                 f"{stored.slices[path].names[0]!r} needs {list(old.shape)}; pass a single layer"
             )
-    for part in PARTS:
+    for path in singles:
+        arrays |= _to_stored_format(stored, {path: arrays[path]}, Recipe())
+    for part, recipe in zip(PARTS, recipes, strict=True):
         for scale, matrices in SCALED_INPUTS.items():
             paths = [path for m in matrices if (path := f"{part}.{m}") in stored.arrays]
             arrays |= _to_stored_format(stored, {path: arrays[path] for path in paths}, recipe)

@@ -54,9 +54,16 @@ class TorchModel:
             raise ValueError(f"{name!r} is on the meta device; load the model without offloading")
         return self._to_host(self.state[name])
 
+    def module_of(self, stored: StoredLayer) -> Any:
+        """Returns the module that holds a layer's tensors, and nothing of another job."""
+        module = self.model.get_submodule(stored.prefix[:-1])
+        if stored.naming.block:
+            return module
+        return wrappers.only_parts(module, stored.naming.tensors.values())
+
     def loras(self, stored: StoredLayer) -> list[Lora]:
         """Returns the factors that PEFT now applies to a layer's tensors, as torch tensors."""
-        module = self.model.get_submodule(stored.prefix[:-1])
+        module = self.module_of(stored)
         if not wrappers.has_wrappers(module):
             return []
         names = [name.removeprefix(stored.prefix) for name in sorted(stored.names)]
@@ -72,8 +79,8 @@ def from_torch(model: Any, layer: int, **keywords: Any) -> MoE:
       model: A whole transformers model, such as a `MixtralForCausalLM`, or a `PeftModel` around
         one. The layer gets the LoRA adapters that are active.
       layer: The index of the decoder layer.
-      **keywords: `recipe`, `backend`, `parallel`, `dtype`, `param_dtype`, `dequantize` and `rngs`,
-        as in `load_moe`.
+      **keywords: `recipe`, `shared_recipe`, `backend`, `parallel`, `dtype`, `param_dtype`,
+        `dequantize` and `rngs`, as in `load_moe`.
 
     Returns:
       A layer in evaluation mode, which shares no memory with the model.
@@ -118,7 +125,7 @@ def to_torch(moe: MoE, model: Any, layer: int) -> None:
     """
     tensors = TorchModel(model)
     stored = StoredLayer(tensors, layer)
-    if wrappers.has_wrappers(tensors.model.get_submodule(stored.prefix[:-1])):
+    if wrappers.has_wrappers(tensors.module_of(stored)):
         raise ValueError(
             f"layer {layer} of {tensors.source} has a PEFT adapter, which would act on top of the "
             "new weights; call the model's merge_and_unload() or unload() first"
@@ -132,7 +139,13 @@ def to_torch(moe: MoE, model: Any, layer: int) -> None:
             tensors.state[name].copy_(values)
 
 
-def patch_model(model: Model, *, recipe: RecipeLike = None, backend: str = "auto") -> Model:
+def patch_model(
+    model: Model,
+    *,
+    recipe: RecipeLike = None,
+    backend: str = "auto",
+    shared_recipe: RecipeLike = None,
+) -> Model:
     """Makes a transformers model run all of its MoE layers in jmoe.
 
     The parameters stay in PyTorch and share their memory with JAX on each call, so gradients,
@@ -144,6 +157,7 @@ def patch_model(model: Model, *, recipe: RecipeLike = None, backend: str = "auto
         changed in place.
       recipe: The quantization recipe, as in `MoE`.
       backend: The backend that runs the experts, as in `MoE`.
+      shared_recipe: The shared expert's recipe, as in `MoE`.
 
     Returns:
       `model`.
@@ -163,15 +177,16 @@ def patch_model(model: Model, *, recipe: RecipeLike = None, backend: str = "auto
     if not layers:
         raise ValueError(f"this {tensors.source} has no MoE layer; pass a model that has")
     # Check everything first, so that an error leaves no layer patched.
-    abstract_layer(layers[0].config, recipe=recipe, backend=backend)
+    abstract_layer(layers[0].config, recipe=recipe, shared_recipe=shared_recipe, backend=backend)
     for stored in layers:
         if stored.is_quantized:
             raise ValueError(
                 f"{stored.prefix[:-1]!r} holds codes; load the model dequantized, and pass recipe="
             )
-        module = tensors.model.get_submodule(stored.prefix[:-1])
+        module = tensors.module_of(stored)
         wrappers.check_all_used(module, (n.removeprefix(stored.prefix) for n in stored.names))
+    shared = None if shared_recipe is None else as_recipe(shared_recipe)
     for stored in layers:
         warn_of_passed_over_keys(tensors.source, tensors.hf_config, stored.config)
-        patch_layer(tensors.model, stored, as_recipe(recipe), backend)
+        patch_layer(tensors.model, stored, as_recipe(recipe), backend, shared)
     return model

@@ -1,8 +1,8 @@
 """Runs the MoE module of a transformers model in jmoe, under PyTorch's autograd.
 
 The parameters stay in PyTorch. On each call they are handed to a jitted function, which builds a
-`jmoe.MoE` around them. A patched module pickles with `_Program`, `_forward` and `_router_logits`,
-so renaming one of them needs an entry in `jmoe/utils/moved.py`.
+`jmoe.MoE` around them. A patched module pickles with `_Program`, `_router_logits` and a
+`_forward`, so renaming one of them needs an entry in `jmoe/utils/moved.py`.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from flax import nnx
 
-from jmoe.config import MoEConfig
+from jmoe.config import MoEConfig, norm_at
 from jmoe.interop.family import family_of
 from jmoe.interop.lora.factors import Lora, to_layer
 from jmoe.interop.mapping.find import StoredLayer
@@ -49,6 +49,7 @@ class _Program:
     backend: str
     training: bool
     loras: tuple[Lora, ...] = ()
+    shared_recipe: Recipe | None = None
 
     @functools.cached_property
     def parameter_names(self) -> list[str]:
@@ -58,17 +59,17 @@ class _Program:
     @functools.cached_property
     def by_training(self) -> dict[bool, "_Program"]:
         """The shared program with these fields, for evaluation (False) and for training (True)."""
-        fields = self.config, self.slices, self.recipe, self.backend
-        return {training: _shared_program(*fields, training) for training in (False, True)}
+        return {training: self._shared(training, ()) for training in (False, True)}
 
     def for_call(self, training: bool, loras: list[Lora]) -> "_Program":
         """Returns the shared program for a mode and the adapters that are active."""
         if not loras:
             return self.by_training[training]
-        static = tuple(lora._replace(a=None, b=None) for lora in loras)
-        return _shared_program(
-            self.config, self.slices, self.recipe, self.backend, training, static
-        )
+        return self._shared(training, tuple(lora._replace(a=None, b=None) for lora in loras))
+
+    def _shared(self, training: bool, loras: tuple[Lora, ...]) -> "_Program":
+        fields = self.config, self.slices, self.recipe, self.backend
+        return _shared_program(*fields, training, loras, self.shared_recipe)
 
     def __getstate__(self) -> dict[str, object]:  # Leaves out the cached properties.
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -87,22 +88,43 @@ class _Extras(TypedDict, total=False):
 
     count: int  # The number of tokens before padding.
     token_ids: jax.Array | np.ndarray  # `[T]`, for hash routing.
+    length: int  # That of each sequence, under a capacity for sequences.
     seed: int  # For a layer that trains with noise.
 
 
-def patch_layer(model: torch.nn.Module, stored: StoredLayer, recipe: Recipe, backend: str) -> None:
+def patch_layer(
+    model: torch.nn.Module,
+    stored: StoredLayer,
+    recipe: Recipe,
+    backend: str,
+    shared_recipe: Recipe | None,
+) -> None:
     """Replaces the `forward` of one MoE module of `model`, and that of the module's router."""
     module = model.get_submodule(stored.prefix[:-1])
     slices = {path: make_slice(stored.naming, path, s.shape) for path, s in stored.slices.items()}
-    program = _Program(stored.config, tuple(slices.items()), recipe, backend, training=False)
+    config = stored.config
+    program = _Program(config, tuple(slices.items()), recipe, backend, False, (), shared_recipe)
+
+    def part(path: str) -> torch.nn.Module:
+        return wrappers.unwrapped(getattr(module, slices[path].name.partition(".")[0]))
+
+    if not stored.naming.block:
+        # The decoder layer calls the parts in turn. Its experts now do the work of the norms too.
+        for norm in (norm for norm in config.norms if norm.place != "router_input"):
+            part(f"norms.{norm.place}").forward = torch.clone
+        part("experts.up").forward = functools.partial(_forward_of_experts, module, program)
+        return
     # transformers collects the logits for its balance loss with a hook on the router, so the
-    # router must still be called. Its new `forward` computes only the logits.
-    router_name, _, _ = slices["router.weight"].name.partition(".")
-    router = wrappers.unwrapped(getattr(module, router_name))
-    names = [slices[path].name for path in ("router.weight", "router.bias") if path in slices]
-    router.forward = functools.partial(_router_logits, module, names)
+    # router must still be called. Where one product gives them, it computes nothing else.
+    router = part("router.weight")
+    is_linear = not (config.router_mlp_size or norm_at(config, "router_input"))
+    if is_linear and config.logit_scale == 1 and not config.num_shared_logits:
+        names = [slices[path].name for path in ("router.weight", "router.bias") if path in slices]
+        router.forward = functools.partial(_router_logits, module, names)
     returns_pair = family_of(stored.tensors.hf_config).returns_pair
     module.forward = functools.partial(_forward, module, router, program, returns_pair)
+    if config.router_mlp_size:
+        module.forward = functools.partial(_forward_with_state, module, router, program)
 
 
 def _router_logits(module: torch.nn.Module, names: list[str], x: torch.Tensor) -> torch.Tensor:
@@ -122,17 +144,52 @@ def _forward(
     input_ids: torch.Tensor | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     """Stands in for the module's `forward`, which maps `hidden_states [..., H]` to `[..., H]`."""
+    logits = router(hidden_states.reshape(-1, hidden_states.shape[-1]))
+    y = _run(module, program, hidden_states, input_ids)
+    return (y, logits) if returns_pair else y
+
+
+def _forward_with_state(
+    module: torch.nn.Module,
+    router: torch.nn.Module,
+    program: _Program,
+    hidden_states: torch.Tensor,
+    previous: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Stands in for a module that passes its router's state on. The router returns that last."""
+    state = router(hidden_states, previous)[-1]
+    return _run(module, program, torch.cat([hidden_states, state], dim=-1)), state
+
+
+def _forward_of_experts(
+    layer: torch.nn.Module, program: _Program, hidden_states: torch.Tensor, *_: torch.Tensor
+) -> torch.Tensor:
+    """Stands in for experts that a decoder layer calls itself, with a routing that is not used."""
+    return _run(wrappers.only_parts(layer, program.parameter_names), program, hidden_states)
+
+
+def _run(
+    module: torch.nn.Module,
+    program: _Program,
+    hidden_states: torch.Tensor,
+    input_ids: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Returns the output `[..., H]` of tokens, each of which is followed by its router's state."""
     wrappers.check_all_used(module, program.parameter_names)  # It may have gained an adapter.
+    if module.training:
+        wrappers.check_no_dropout(module)
     tensors, loras = wrappers.find_tensors(module, program.parameter_names)
     program = program.for_call(module.training, loras)
     x = hidden_states.reshape(-1, hidden_states.shape[-1])
-    logits, count = router(x), len(x)
+    count = len(x)
     # Pad the tokens to a power of two, so that prompts of every length share a few compilations.
     padding = (1 << max(count - 1, 0).bit_length()) - count
     extras = _Extras(count=count)
     if isinstance(program.config.routing, Hash) and input_ids is not None:
         token_ids = torch.nn.functional.pad(input_ids.reshape(-1).int(), (0, padding))
         extras["token_ids"] = as_jit_argument(token_ids)
+    if program.config.sequence_capacity:
+        extras["length"] = max(hidden_states.shape[-2], 1)
     is_random = program.config.input_jitter or takes(program.config.routing, "key")
     if module.training and is_random:
         # Activation checkpointing rewinds torch's generator, so a recomputation gets the same seed.
@@ -144,8 +201,7 @@ def _forward(
         *tensors,
         *(factor for lora in loras for factor in (lora.a, lora.b)),
     )
-    y = y[:count].reshape(hidden_states.shape)
-    return (y, logits) if returns_pair else y
+    return y[:count].reshape(*hidden_states.shape[:-1], y.shape[-1])
 
 
 class _RunInJax(torch.autograd.Function):
@@ -205,7 +261,11 @@ def _output(
     loras = [lora._replace(a=next(rest), b=next(rest)) for lora in program.loras]
     adapter = to_layer(dict(program.slices), loras, jnp)
     layer = abstract_layer(
-        program.config, recipe=program.recipe, backend=program.backend, dtype=x.dtype
+        program.config,
+        recipe=program.recipe,
+        shared_recipe=program.shared_recipe,
+        backend=program.backend,
+        dtype=x.dtype,
     )
     weights = {path: select(where, tensors[where.name]) for path, where in program.slices}
     for path, change in adapter.changes.items():
@@ -216,7 +276,11 @@ def _output(
     layer.set_view(deterministic=not program.training)
     mask = jnp.arange(len(x)) < extras["count"]
     token_ids = jnp.asarray(extras["token_ids"]) if "token_ids" in extras else None
-    return layer(x, mask=mask, token_ids=token_ids)[0]
+    segment_ids = jnp.arange(len(x)) // extras["length"] if "length" in extras else None
+    state = None
+    if program.config.router_mlp_size:
+        x, state = jnp.split(x, [program.config.hidden_size], axis=1)
+    return layer(x, mask=mask, token_ids=token_ids, segment_ids=segment_ids, router_input=state)[0]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -4,6 +4,7 @@ A wrapper holds the original module as `base_layer`, and its factors by the name
 Neither torch nor PEFT is imported here.
 """
 
+import copy
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -25,6 +26,14 @@ def base_model(model: Module) -> Module:
 def without_wrappers(state: dict[str, Any]) -> dict[str, Any]:
     """Returns a `state_dict` without LoRA's factors, under the names that it has without PEFT."""
     return {_WRAPPED.sub("", name): x for name, x in state.items() if not _FACTOR.search(name)}
+
+
+def only_parts(layer: Module, names: Iterable[str]) -> Module:
+    """Returns a view of a decoder layer with only the modules that hold the tensors `names`."""
+    view, own = copy.copy(layer), {name.partition(".")[0] for name in names}
+    for kind in ("_modules", "_parameters"):
+        vars(view)[kind] = {name: part for name, part in vars(layer)[kind].items() if name in own}
+    return view
 
 
 def has_wrappers(module: Module) -> bool:
@@ -71,6 +80,17 @@ def check_all_used(module: Module, names: Iterable[str]) -> None:
             raise ValueError(
                 f"{type(module).__name__} has the parameter {foreign[0]!r}, which jmoe would "
                 f"ignore, since it applies only PEFT's LoRA on the matrices; {_REMEDY}"
+            )
+
+
+def check_no_dropout(module: Module) -> None:
+    """Requires that a module's own parts drop nothing out. `find_tensors` checks an adapter's."""
+    for name, part in module.named_modules():
+        is_own = type(part).__name__ == "Dropout" and "lora_dropout" not in name
+        if is_own and part.training and part.p:
+            raise ValueError(
+                f"{type(module).__name__} has the dropout {name!r} of {part.p}, which jmoe does "
+                "not apply; set its p to 0, or call model.eval()"
             )
 
 
