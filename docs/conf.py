@@ -33,6 +33,7 @@ SECTIONS = {
     "Tutorials": [f"notebooks/{path.stem}" for path in sorted(ROOT.glob("notebooks/*.ipynb"))],
     "Guides": [
         "docs/routing",
+        "docs/variants",
         "docs/training",
         "docs/quantization",
         "docs/backends",
