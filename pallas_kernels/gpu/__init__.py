@@ -14,6 +14,8 @@ Parts of the GEMM kernels:
 config.py       a GEMM kernel's name, its steps and what it writes
 gradients.py    a weight gradient kernel's name, its inputs and its tiles
 operands.py     what XLA does to the operands first
+cp_async.py     the instruction by which threads copy to shared memory
+scales.py       loading the weights' scales
 widen.py        widening quantized weights in shared memory
 epilogue.py     applying the epilogue chunk by chunk, and storing its results
 lowerable.py    rewriting an epilogue into operations that Mosaic GPU can lower

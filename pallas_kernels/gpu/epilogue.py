@@ -120,12 +120,16 @@ class Epilogue:
             for arguments in zip(self.gemm.outputs, results, self.outputs, strict=True):
                 self._store(store_matrix, place, *arguments)
 
+    def broadcast(self, vector: Array, shape: tuple[int, ...], axis: int) -> Array:
+        """Broadcasts a vector to a chunk. A kernel that must name each layout overrides this."""
+        return broadcast_vector(vector, shape, axis)
+
     def _per_row(
         self, loaded: Arrays, read_matrix: Callable[[int, int, int], Array], start: tuple[int, int]
     ) -> Arrays:
         vectors, matrices = iter(loaded), iter(range(len(self.inputs.per_row)))
         return [
-            broadcast_vector(next(vectors).astype(jnp.float32), self.chunking.chunk, 0)
+            self.broadcast(next(vectors).astype(jnp.float32), self.chunking.chunk, 0)
             if x.ndim == 1
             else read_matrix(next(matrices), *start).astype(jnp.float32)
             for x in self.inputs.per_row
@@ -143,7 +147,7 @@ class Epilogue:
             vector = load_vector(vectors.at[place.expert, columns], 1, layout).astype(jnp.float32)
             if n % tile_n:
                 vector = jnp.where(jnp.full(size, start) < n, vector, 0)
-            return broadcast_vector(vector, (shape[0], size), 1)
+            return self.broadcast(vector, (shape[0], size), 1)
 
         size = min(shape[1], GRANULE)
         return jnp.concatenate([load(place.column + i, size) for i in range(0, shape[1], size)], 1)
@@ -172,5 +176,5 @@ class Epilogue:
             chunk = chunk.astype(jnp.float32)
             scales = codes.scale_for(jnp.max(jnp.abs(chunk), axis=1), output)
             store_vector((entries, index), scales)
-            chunk = codes.as_e4m3(chunk * broadcast_vector(1 / scales, chunk.shape, 0))
+            chunk = codes.as_e4m3(chunk * self.broadcast(1 / scales, chunk.shape, 0))
         store_matrix(chunk, refs["matrix"], place)

@@ -66,6 +66,7 @@ def launch(
     num_warpgroups: int = 1,
     in_pairs: bool = False,
     approx_math: bool = False,
+    infer_layouts: bool = True,
 ) -> PyTree:
     """Runs a kernel, and returns its outputs in the structure of `out_types`.
 
@@ -81,6 +82,8 @@ def launch(
       num_warpgroups: The warpgroups in a thread block.
       in_pairs: Whether the thread blocks run in clusters of two.
       approx_math: Whether to divide and take exponentials with the fast instructions.
+      infer_layouts: Whether Mosaic infers the layouts of arrays in registers. Otherwise the body
+        names the layout of each load, iota and broadcast.
     """
     leaves, tree = jax.tree.flatten((inputs, out_types, scratch))
 
@@ -98,6 +101,7 @@ def launch(
         body(*jax.tree.unflatten(tree, wrapped))
 
     kernel.__name__ = name
+    semantics = plgpu.LoweringSemantics.Warpgroup if infer_layouts else plgpu.LoweringSemantics.Lane
     call = plgpu.kernel(
         kernel,
         out_type=tuple(jax.tree.leaves(out_types)),
@@ -113,7 +117,7 @@ def launch(
         thread_name=_WARPGROUP_AXIS,
         # Pallas synchronises a warpgroup's four warps around each access to shared memory. These
         # kernels rely on that, so do not set `unsafe_no_auto_barriers`.
-        compiler_params=plgpu.CompilerParams(approx_math=approx_math),
+        compiler_params=plgpu.CompilerParams(approx_math=approx_math, lowering_semantics=semantics),
         interpret=target.interpret,
     )
     with jax.named_scope(name):

@@ -11,6 +11,8 @@ are read as they are stored, because a pass to rearrange them would read those o
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Literal
 
 import jax.numpy as jnp
@@ -38,17 +40,23 @@ def mode_of(operands: Operands[Array]) -> Mode:
     return "fp8" if lhs.scales is not None else "floats" if weight.scales is None else "dequantize"
 
 
-def prepare(gemm: Gemm, operands: Operands[Array]) -> tuple[Gemm, Operands[Array]]:
+def prepare(
+    gemm: Gemm,
+    operands: Operands[Array],
+    arrange: Callable[[Term[Array]], Matrix[Array]] | None = None,
+) -> tuple[Gemm, Operands[Array]]:
     """Moves the scales that span K to the epilogue, and pads what the kernel cannot read as it is.
 
     The kernel loads vectors along N without checking their bounds, so those are padded to whole
     chunks of the epilogue. Weights are padded only if their rows are no multiple of 16 bytes.
+    `arrange` returns a term's lhs, for a kernel that wants its columns in an order of its own.
     """
     mode = mode_of(operands)
     assert mode == "floats" or not gemm.transposed, "wgmma can transpose only 16-bit operands"
     if _scales_span_k(operands):
         gemm, operands = _move_scales_to_epilogue(gemm, operands)
-    terms = [Term(_lhs(term, mode), [_weight(w) for w in term.weights]) for term in operands.terms]
+    arrange = arrange or functools.partial(_lhs, mode=mode)
+    terms = [Term(arrange(term), [_weight(w) for w in term.weights]) for term in operands.terms]
     per_row = [x.astype(jnp.float32) if x.dtype == bool else x for x in operands.per_row]
     per_row = [x if x.ndim == 1 else pad(x, GRANULE) for x in per_row]
     per_expert = [x if x.shape[1] == 1 else pad(x, GRANULE) for x in operands.per_expert]

@@ -1,37 +1,24 @@
 """Gathering rows from global memory straight into a stage, which Hopper's TMA cannot do.
 
-Each thread of the producer copies pieces of 16 bytes with `cp.async`. Pallas has no such copy on
-Hopper, so the instruction is inline PTX, which the interpreter cannot run. The addresses are
-computed apart from it, and the interpreter moves the pieces by the same addresses.
+Each thread of the producer copies pieces of 16 bytes with `cp.async`. That is inline PTX, which the
+interpreter cannot run. The addresses are computed apart from it, and the interpreter moves the
+pieces by the same addresses.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm, nvvm
+from jaxlib.mlir.dialects import nvvm
 
 from jmoe.pallas_kernels.base import Ref
+from jmoe.pallas_kernels.gpu import cp_async
 from jmoe.pallas_kernels.gpu.launch import transforms
 from jmoe.pallas_kernels.gpu.tiles import PIECE_BYTES, SLAB_BYTES
 
 _PIECES = SLAB_BYTES // PIECE_BYTES  # In one row of a slab. The swizzle repeats after as many rows.
 _LAYOUT = plgpu.Layout.WGMMA
-
-# Copies piece $2 of the array at $0 to piece $3 of the buffer at $1. Piece -1 reads as zeros.
-_COPY = """{
-.reg .pred exists; .reg .b32 size, piece, to; .reg .b64 from;
-setp.ge.s32 exists, $2, 0;
-selp.b32 size, 16, 0, exists;
-max.s32 piece, $2, 0;
-mad.wide.u32 from, piece, 16, $0;
-cvta.to.global.u64 from, from;
-mad.lo.u32 to, $3, 16, $1;
-cp.async.cg.shared.global [to], [from], 16, size;
-}"""
 
 
 class Rows(NamedTuple):
@@ -55,7 +42,7 @@ def start(gathers: list[Rows], is_interpreted: bool) -> None:
     for rows in gathers:
         (_interpret if is_interpreted else _copy)(rows, _addresses(rows))
     if not is_interpreted:
-        plgpu.inline_mgpu()(_commit_group)()
+        plgpu.inline_mgpu()(cp_async.commit_group)()
 
 
 def wait(later_steps: int, is_interpreted: bool) -> None:
@@ -91,33 +78,14 @@ def _addresses(rows: Rows) -> list[tuple[Array, Array]]:
 
 def _copy(rows: Rows, addresses: list[tuple[Array, Array]]) -> None:
     buffer_type = plgpu.RefType(transforms(SLAB_BYTES, rows.source.dtype.itemsize))
-
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), buffer_type, _LAYOUT, _LAYOUT))
-    def copy(_: object, source: Any, buffer: Any, origins: Any, places: Any) -> None:
-        bases = [
-            llvm.ptrtoint(ir.IntegerType.get_signless(bits), mgpu.utils.memref_ptr(ref))
-            for ref, bits in ((source, 64), (buffer, 32))
-        ]
-        void = ir.Type.parse("!llvm.void")
-
-        def copy_piece(origin: Any, place: Any) -> Any:
-            llvm.inline_asm(void, [*bases, origin, place], _COPY, "l,r,r,r", has_side_effects=True)
-
-        for origin, place in zip(origins.registers.flat, places.registers.flat, strict=True):
-            for i in range(2):
-                index = mgpu.c(i, ir.IntegerType.get_signless(32))
-                copy_piece(llvm.extractelement(origin, index), llvm.extractelement(place, index))
-
+    types = plgpu.RefType(), buffer_type, _LAYOUT, _LAYOUT
+    copy = plgpu.inline_mgpu(arg_types=types)(cp_async.copy_pieces)
     for origins, places in addresses:
         copy(rows.source, rows.destination, origins, places)
 
 
-def _commit_group(_: object) -> None:
-    nvvm.cp_async_commit_group()
-
-
 def _interpret(rows: Rows, addresses: list[tuple[Array, Array]]) -> None:
-    """Moves the pieces as `_COPY` does, and reads the result as wgmma reads swizzled tiles."""
+    """Moves the pieces as `cp.async` does, and reads the result as wgmma reads swizzled tiles."""
     origins, places = (jnp.stack(x).ravel() for x in zip(*addresses, strict=True))
     pieces = rows.source[...].reshape(-1, PIECE_BYTES // rows.source.dtype.itemsize)
     moved = jnp.where(origins[:, None] >= 0, pieces[origins], 0)

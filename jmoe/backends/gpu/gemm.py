@@ -79,6 +79,10 @@ class GpuGemm(PallasGemm):
     def rounds_for_wgrad(self, format: Format | None) -> bool:
         return format is None or (format.block[0] is not None and BLOCK % format.block[0] == 0)
 
+    def is_dense(self, spec: ExpertsSpec) -> bool:
+        """Returns whether a call runs on the dense tiles of `decoding.py`."""
+        return decoding.is_dense(spec)
+
     @property
     def top_k(self) -> TopKKernel:
         return self.kernels.top_k
@@ -86,14 +90,14 @@ class GpuGemm(PallasGemm):
     def for_trial(self, spec: ExpertsSpec) -> Self:
         tile_m, num_rows = self.tile_m(spec), spec.num_tokens * spec.k
         row_tiles = count_rows(num_rows, spec.num_experts, tile_m, spec.max_rows) // tile_m
-        if decoding.is_dense(spec):
+        if self.is_dense(spec):
             row_tiles = min(spec.num_experts, num_rows, spec.max_rows or num_rows)
         trial = Trial(power_of_two(row_tiles), spec.num_experts, _TRIAL_BLOCKS)
         target = dataclasses.replace(self.kernels.target, trial=trial)
         return dataclasses.replace(self, kernels=dataclasses.replace(self.kernels, target=target))
 
     def sort(self, spec: ExpertsSpec, routing: Routing) -> SortedRouting:
-        if decoding.is_dense(spec):
+        if self.is_dense(spec):
             return decoding.dense_rows(self.kernels, spec, routing)
         return super().sort(spec, routing)
 
