@@ -30,7 +30,7 @@ CPP_FILES := $(shell find cpu_kernels benchmarks tests -name '*.cc' -o -name '*.
 
 .PHONY: demo test test-xla fuzz lint docs test-model test-newest test-kernels test-tpu test-compilers \
 	test-exhaustive test-install benchmark-hopper benchmark-wheels benchmark-tpu environments \
-	test-combinations test-gpu-compiler test-gpus-exhaustive library clean
+	test-combinations test-families test-gpu-compiler test-gpus-exhaustive library clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/train_lm.py
@@ -79,6 +79,9 @@ test-tpu: .venv-tpu/ready
 test-combinations: .venv/ready $(LIBRARY)
 	.venv/bin/python $(PYTEST) tests/nn/test_combinations.py \
 		--combinations $(COMBINATIONS) --first-seed $(FIRST_SEED)
+
+test-families: .venv/ready $(LIBRARY)
+	.venv/bin/python $(PYTEST) --exhaustive -rP tests/oracles/test_families.py
 
 test-exhaustive: environments
 	XLA_FLAGS= .venv/bin/python $(PYTEST) --exhaustive --dma eager

@@ -41,6 +41,7 @@ SECTIONS = {
         "docs/balancing",
         "docs/hosts",
         "docs/checkpoints",
+        "docs/families",
         "docs/models",
         "docs/lora",
         "docs/ecosystem",

@@ -14,7 +14,8 @@ from jmoe.weights import BIASES, MATRICES
 # `Naming.tensors`, as in "model." + "layers.3." + "mlp." + "gate.weight". The root depends on
 # whether a language model, a multimodal model or a bare decoder was saved.
 ROOTS = ["model.", "backbone.", "transformer."]
-ROOTS += ["model.language_model.", "language_model.model.", "language_model.", ""]
+ROOTS += ["model.language_model.", "language_model.model.", "language_model."]
+ROOTS += ["model.llm.", "thinker.model.", "thinker.model.language_model.", ""]
 
 _PATHS = ["router.weight", "router.bias", "router.selection_bias", "router.table", "shared_gate"]
 _PATHS += [f"{part}.{name}" for part in ("experts", "shared") for name in MATRICES + BIASES]
@@ -97,7 +98,8 @@ class Family:
       config: A function from that dict and a layer's index to the layer's `MoEConfig`.
       namings: The ways in which the layer's tensors may be stored. The first must be the naming of
         published checkpoints, and is the one that an export writes. To work with a model in memory,
-        one of them must be the naming of the module in transformers.
+        one of them must be the naming of the module in transformers. Among namings with the same
+        names, the tensors' shapes decide.
       sparse_layers: A function from that dict to one flag for each decoder layer, which says
         whether the layer has experts. By default, all `num_hidden_layers` have.
       root: What the names of a published language model's decoder start with. `moe_tensors` writes

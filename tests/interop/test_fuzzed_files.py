@@ -218,6 +218,7 @@ def test_quantization_configs(fuzz, tmp_path):
 
 SIZES = ["hidden_size", "intermediate_size", "moe_intermediate_size", "vocab_size"]
 SIZES += ["shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"]
+SIZES += ["shared_intermediate_size"]
 ANY_FAMILY = dict.fromkeys(SIZES, 8) | {"num_experts": 16, "num_experts_per_tok": 2}
 ANY_FAMILY |= {"num_hidden_layers": 4, "hybrid_override_pattern": "MEME"}
 ANY_FAMILY["ffn_config"] = {"ffn_hidden_size": 8, "moe_num_experts": 16, "moe_top_k": 2}

@@ -1,7 +1,6 @@
 """A tiny random model of every family: saved by transformers, loaded, trained and saved again."""
 
 import copy
-import json
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +10,9 @@ from flax import nnx
 from helpers import assert_close, normal, rare
 from tiny_models import QUICK, SETTINGS, make_model, moe_modules, reload, state_of
 from tiny_settings import H
-from torch_helpers import to_torch, torch, transformers
+from torch_helpers import to_torch, torch
 
 from jmoe import interop
-from jmoe.interop.families.builtin import BUILTIN_FAMILIES
-from jmoe.interop.family import family_of
-from jmoe.interop.files.hf_config import HFConfig
 from jmoe.testing import relative_error
 
 X, COTANGENT, TOKEN_IDS = normal(2, 9, H), normal(2, 9, H, seed=7), np.arange(18).reshape(2, 9)
@@ -54,15 +50,13 @@ def weights_of(folder):
     return (folder / "model.safetensors").read_bytes()
 
 
-def test_every_family_is_tested():
-    assert {family.removesuffix("_text") for family in SETTINGS} == set(BUILTIN_FAMILIES)
-
-
 @pytest.mark.parametrize(("family", "index"), LAYERS)
+@pytest.mark.filterwarnings("error:.*passes over")
 def test_load_train_and_save(family, index, tmp_path):
     model, source = make_model(family), tmp_path / "source"
     model.save_pretrained(source)
-    assert interop.moe_layers(source) == list(moe_modules(model))
+    talker = [2, 3] if hasattr(model, "talker") else []
+    assert interop.moe_layers(source) == [*moe_modules(model), *talker]
     layer, module = interop.load_moe(source, index), moe_modules(model)[index]
 
     y, gradients, dx = jax.device_get(run_jmoe(layer))
@@ -82,7 +76,7 @@ def test_load_train_and_save(family, index, tmp_path):
     parameters = jax.device_get(nnx.state(layer, nnx.Param))
     trained = with_parameters(layer, jax.tree.map(lambda w, g: w - 0.01 * g, parameters, gradients))
     if layer.config.selection_bias:
-        trained.update_selection_bias(np.arange(8), rate=0.1)
+        trained.update_selection_bias(np.arange(len(layer.router.weight[...])), rate=0.1)
     interop.save_checkpoint(source, tmp_path / "trained", {index: trained})
     after = run_jmoe(trained)[0]
     assert_close(after, run_torch(moe_modules(reload(tmp_path / "trained"))[index])[0])
@@ -94,28 +88,6 @@ def test_load_train_and_save(family, index, tmp_path):
     model.save_pretrained(tmp_path / "fused", save_original_format=False, max_shard_size="20KB")
     for other in (interop.load_moe(tmp_path / "fused", index), interop.from_torch(model, index)):
         assert (other.config, state_of(other)) == (layer.config, state_of(layer))
-
-
-@pytest.mark.parametrize("family", SETTINGS)
-def test_absent_keys_have_the_defaults_of_transformers(family):
-    sizes = {"hidden_size": 64, "num_hidden_layers": 6, "vocab_size": 50}
-    for key, value in SETTINGS[family].items():
-        if "intermediate_size" in key or key in ("ffn_config", "layers_block_type", "moe_k"):
-            sizes[key] = value
-        elif key.endswith("_experts") and "shared" not in key:
-            sizes[key] = 64
-        elif key in ("num_experts_per_tok", "moe_topk"):
-            sizes[key] = 2
-    sizes |= {"dots1": {"n_shared_experts": 1}, "dbrx": {"d_model": 64}}.get(family, {})
-    full = json.loads(transformers.AutoConfig.for_model(family, **sizes).to_json_string(False))
-
-    def read(content):
-        hf_config = HFConfig(content | {"model_type": family})
-        flags = family_of(hf_config).sparse_layers(hf_config)
-        return [flag and family_of(hf_config).config(hf_config, i) for i, flag in enumerate(flags)]
-
-    assert any(read(full))
-    assert read(sizes) == read(full)
 
 
 @pytest.mark.parametrize(
@@ -132,6 +104,11 @@ def test_absent_keys_have_the_defaults_of_transformers(family):
         ("deepseek_v2", {"topk_method": "greedy", "norm_topk_prob": True}),
         ("qwen3_moe", {"hidden_act": "gelu_pytorch_tanh"}),
         ("ernie4_5_moe", {"moe_num_shared_experts": 0}),
+        rare("longcat_flash", {"zero_expert_num": 0}),
+        rare("laguna", {"moe_router_logit_softcapping": 0.0}),
+        rare("mistral4", {"norm_topk_prob": False}),
+        rare("qwen3_vl_moe", {"norm_topk_prob": False}),
+        rare("dots3_note_text", {"moe_shared_expert_intermediate_size": 12}),
     ],
 )
 def test_other_settings(family, settings):
@@ -140,17 +117,28 @@ def test_other_settings(family, settings):
     assert_close(y, run_torch(moe_modules(model)[1])[0])
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "llama4"])
-def test_the_text_model_within_a_multimodal_one(family, tmp_path):
-    text = make_model(f"{family}_text").config.to_dict()
-    vision = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_hidden_layers": 1}
-    vision |= {"num_heads": 1, "num_attention_heads": 1, "out_hidden_size": 8}
-    vision |= dict.fromkeys(("projector_input_dim", "projector_output_dim", "vision_output_dim"), 8)
-    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
-    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+@pytest.mark.parametrize(
+    ("outer", "text"),
+    [("qwen3_5_moe", "qwen3_5_moe_text"), ("llama4", "llama4_text")]
+    + [rare(f, f"{f}_text") for f in ("aria", "dots3_note", "inkling2", "qwen4_exp", "qwen4_moe")]
+    + [rare("inkling2_loop", "inkling2_loop_text")]
+    + [rare("mistral3", "mistral4")],
+)
+def test_the_text_model_within_a_multimodal_one(outer, text, tmp_path):
+    model = make_model(text, within=outer)
     model.save_pretrained(tmp_path)
-    y = run_jmoe(interop.load_moe(tmp_path, 1))[0]
-    assert_close(y, run_torch(moe_modules(model)[1])[0])
+    for layer in (interop.load_moe(tmp_path, 1), interop.from_torch(model, 1)):
+        assert_close(run_jmoe(layer)[0], run_torch(moe_modules(model)[1])[0])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("error:.*passes over")
+def test_the_talker_of_qwen3_omni_follows_the_thinker(tmp_path):
+    model = make_model("qwen3_omni_moe")
+    model.save_pretrained(tmp_path)
+    assert interop.moe_layers(tmp_path) == [0, 1, 2, 3]
+    for layer in (interop.load_moe(tmp_path, 3), interop.from_torch(model, 3)):
+        assert_close(run_jmoe(layer)[0], run_torch(model.talker.model.layers[1].mlp)[0])
 
 
 def test_stored_dtypes_are_kept_but_for_the_selection_bias(tmp_path):

@@ -1,12 +1,14 @@
 """A tiny random transformers model of each family."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
 import tiny_settings
 from flax import nnx
 from helpers import rare
-from tiny_settings import COMMON, E
+from tiny_settings import COMMON, TOWER, E
 from torch_helpers import torch, transformers
 
 transformers.logging.disable_progress_bar()
@@ -22,26 +24,54 @@ def each_family(*quick):
     return pytest.mark.parametrize("family", [rare(f, unless=f in quick) for f in SETTINGS])
 
 
-def make_model(family, **settings):
+def config_of(family, text, within=None):
+    """Returns a config whose text model has the keys `text`. `within` names a model around it."""
+    outer = transformers.CONFIG_MAPPING[within or family]
+    if "attn_config" in outer.sub_configs or not outer.sub_configs:  # DBRX's parts are no towers.
+        return outer(**text)
+    return outer(**_tiny_parts(outer(), text | ({"model_type": family} if within else {})))
+
+
+def _tiny_parts(config, text):
+    """Returns tiny sizes for a multimodal config and for all configs within it."""
+    parts = {key: value for key, value in TOWER.items() if key in vars(config)}
+    if "Talker" in type(config).__name__:  # Qwen3-Omni's talker has no default for this key.
+        parts["spatial_merge_size"] = 2
+    for name in config.sub_configs:
+        if (part := getattr(config, name)) is not None:
+            parts[name] = dict(text) if name == "text_config" else _tiny_parts(part, text)
+    return parts
+
+
+def _auto_class(config):
+    """Returns the class of transformers that builds the whole model for a config."""
+    heads = ["CausalLM", "ImageTextToText", "Seq2SeqLM", "TokenClassification"]
+    if config.get_text_config() is not config:
+        heads = ["ImageTextToText", "TextToWaveform", *heads]
+    classes = (getattr(transformers, f"AutoModelFor{head}") for head in heads)
+    return next((c for c in classes if type(config) in c._model_mapping), transformers.AutoModel)
+
+
+def make_model(family, *, within=None, **settings):
     """Returns a family's tiny model in evaluation mode, with `settings` added to its config.
 
     Every weight is redrawn, since transformers leaves some biases and routers at zero, where a
     wrong formula would pass.
     """
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **COMMON | SETTINGS[family] | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    config = config_of(family, COMMON | SETTINGS[family] | settings, within)
+    model = _auto_class(config).from_config(config, experts_implementation="eager")
     for name, tensor in model.state_dict().items():
         if name.endswith("tid2eid"):
             tensor.copy_(torch.rand(len(tensor), E).argsort()[:, :2])
-        elif "norm" not in name:
+        elif "norm" not in name and tensor.is_floating_point():
             tensor.normal_(std=0.2)
     return model.eval()
 
 
 def reload(folder, **keywords):
     """Loads a folder in transformers, and checks that no tensor was missing or unexpected."""
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    model, report = _auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder,
         dtype=torch.float32,
         experts_implementation="eager",
@@ -55,6 +85,7 @@ def reload(folder, **keywords):
 def moe_modules(model):
     """Returns the MoE module of each decoder layer that has one, by index."""
     found = [(name, module) for name, module in model.named_modules() if hasattr(module, "experts")]
+    found = [(name, module) for name, module in found if not re.search("vision|talker", name)]
     return {int(name.split(".")[-2]): module for name, module in found}
 
 

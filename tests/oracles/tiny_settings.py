@@ -17,6 +17,28 @@ FIRST = {"first_k_dense_replace": 1}
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "v_head_dim": 8}
 LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
 INDEXED = LATENT | {"index_n_heads": 2, "index_head_dim": 16}
+SECOND = {"mlp_layer_types": ["dense", "sparse"]}
+QWEN4 = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "hc_lowrank": 8}
+INKLING = DEEPSEEK | {"mlp_gate_softcap": 1.5, "mlp_up_softcap": 2.5}
+INKLING |= {"unpadded_vocab_size": VOCABULARY, "head_dim": 16, "swa_head_dim": 16}
+LOOP = {"loop_layer_index_start": 1, "loop_layer_index_end": 2, "loop_gate_rank": 8}
+LOOP |= {"n_layers_per_attn_res_block": 1}
+
+# The sizes of the other parts of a multimodal model, such as its vision tower, which are never run.
+TOWER = dict.fromkeys(("depth", "num_hidden_layers", "encoder_layers", "num_quantizers"), 1)
+TOWER |= dict.fromkeys(("num_heads", "num_attention_heads", "num_key_value_heads"), 2)
+TOWER |= dict.fromkeys(("encoder_attention_heads", "num_code_groups", "patch_size"), 2)
+TOWER |= dict.fromkeys(
+    """hidden_size intermediate_size out_hidden_size output_dim d_model encoder_ffn_dim mlp_dim
+    head_dim vocab_size image_size output_channels downsample_hidden_size num_position_embeddings
+    projection_intermediate_size projector_hidden_size projection_hidden_size projection_hidden_dim
+    thinker_hidden_size text_hidden_size codebook_size decoder_dim moe_intermediate_size
+    adapter_in_dim adapter_out_dim adapter_input_size projector_input_dim projector_output_dim
+    vision_output_dim""".split(),  # noqa: SIM905
+    H,
+)
+TOWER |= {"downsample_channels": [H, H], "deepstack_visual_indexes": []}
+TOWER |= {"mlp_layer_types": ["dense"]}
 
 # By `model_type`, the settings of its config beyond `COMMON`.
 SETTINGS = {
@@ -62,9 +84,55 @@ SETTINGS = {
     | GROUPS
     | {"layers_block_type": ["full_attention", "moe"], "moe_shared_expert_intermediate_size": 40},
     "lfm2_moe": FINE | FULL | {"num_dense_layers": 1, "routed_scaling_factor": 2.5},
+    "axk2": V3 | INDEXED,
+    "beam": FINE | GROUPS | SECOND | {"head_dim": 16},
+    "dots3_note_text": V3 | INDEXED | {"shared_experts_intermediate_size": 20},
+    "exaone_moe": FINE | GROUPS | {"num_shared_experts": 2},
+    "glm4v_moe": V3,
+    "glm5_next": V3 | INDEXED | SECOND | {"swiglu_limit": 1.5, "qk_rope_head_dim": 0},
+    "hy_v3": FINE | {"num_shared_experts": 2, "head_dim": 16},
+    "kimi_linear": {"num_experts": E, "num_experts_per_token": 2, "num_shared_experts": 2}
+    | {"moe_intermediate_size": WIDTH, "intermediate_size": 16, "moe_renormalize": False}
+    | {"num_expert_group": 4, "topk_group": 2}
+    | LATENT
+    | FULL,
+    "mimo_v2_flash": DEEPSEEK | GROUPS | {"intermediate_size": 16},
+    "minicpm5_moe": V3,
+    "param2moe": V3,
+    "sarvam_mla": V3 | LATENT,
+    "sarvam_moe": V3,
+    "solar_open": V3,
+    "deepseek_ocr2": V3 | SECOND | {"topk_method": "group_limited_greedy"},
+    "unlimited_ocr": DEEPSEEK | {"intermediate_size": 16},
+    "mellum": FINE,
+    "qwen3_omni_moe": QWEN,
+    "qwen3_vl_moe": FINE | {"mlp_only_layers": [0]},
+    "qwen4_exp_text": QWEN | QWEN4,
+    "qwen4_moe_text": QWEN | QWEN4,
+    "granitemoe_swa": MIXTRAL,
+    "aria_text": {"moe_num_experts": E, "moe_topk": 2, "intermediate_size": WIDTH},
+    "flint": QWEN | {"mlp_only_layers": [0]},
+    "laguna": QWEN | {"moe_routed_scaling_factor": 2.5, "moe_router_logit_softcapping": 1.5},
+    "lara_mini": QWEN,
+    "longcat_flash": {"n_routed_experts": E, "moe_topk": 2, "zero_expert_num": 4}
+    | {
+        "expert_ffn_hidden_size": WIDTH,
+        "ffn_hidden_size": 16,
+        "num_layers": 2,
+        "num_hidden_layers": 4,
+    }
+    | LATENT,
+    "minimax_m3_vl": MIXTRAL
+    | {"shared_intermediate_size": 2 * WIDTH, "dense_intermediate_size": 16, "swiglu_limit": 1.5},
+    "mistral4": V3 | LATENT,
+    "openai_privacy_filter": MIXTRAL | {"swiglu_limit": 1.5, "head_dim": 16},
+    "inkling2_text": INKLING,
+    "inkling2_loop_text": INKLING | LOOP | {"scoring_func": "sqrtsoftplus"},
 }
 
 # One family for each distinct kind of block. The others run with --exhaustive.
 QUICK = {"mixtral", "minimax_m2", "qwen2_moe", "qwen3_moe", "deepseek_v2", "deepseek_v3"}
 QUICK |= {"deepseek_v4", "gpt_oss", "llama4_text", "phimoe", "granitemoe", "ernie4_5_moe"}
 QUICK |= {"hunyuan_v1_moe", "afmoe", "dbrx", "jamba", "nemotron_h", "lfm2_moe"}
+QUICK |= {"hy_v3", "kimi_linear", "mimo_v2_flash", "qwen3_vl_moe", "aria_text", "laguna"}
+QUICK |= {"longcat_flash", "minimax_m3_vl", "mistral4", "inkling2_text", "flint"}

@@ -1,11 +1,12 @@
 """The model families that jmoe knows. A family is one `model_type` of transformers.
 
-The first four files each hold the families of one kind. There, a function that is named after a
-family is its `Family.config`, and a key that is absent has the default that transformers gives it.
+The files above `builtin.py` each hold the families of one kind. There, a function that is named
+after a family is its `Family.config`, and an absent key has the default that transformers gives it.
 
 like_mixtral.py   routed experts alone
 like_qwen.py      a softmax router, and perhaps a gated shared expert
 like_deepseek.py  a shared expert, and mostly a sigmoid router with a selection bias
+after_deepseek.py those layers in the models of other makers
 shared_expert.py  the other families with a shared expert
 builtin.py        the table that joins those
 model_types.py    the other names of families, and the families that are refused

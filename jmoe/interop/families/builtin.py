@@ -4,12 +4,19 @@ To add a family, give it an entry in its kind's `FAMILIES`, and a tiny model in
 `tests/oracles/tiny_settings.py`, which the tests compare with transformers.
 """
 
-from jmoe.interop.families import like_deepseek, like_mixtral, like_qwen, shared_expert
+from jmoe.interop.families import (
+    after_deepseek,
+    like_deepseek,
+    like_mixtral,
+    like_qwen,
+    shared_expert,
+)
 from jmoe.interop.family import Family
 
 BUILTIN_FAMILIES: dict[str, Family] = {
     **like_mixtral.FAMILIES,
     **like_qwen.FAMILIES,
     **like_deepseek.FAMILIES,
+    **after_deepseek.FAMILIES,
     **shared_expert.FAMILIES,
 }

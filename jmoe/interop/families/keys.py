@@ -107,3 +107,13 @@ def groups(hf: HFConfig, num_groups: int, top_groups: int, score: str) -> dict[s
             f"enough groups of {size} to supply {num_chosen(hf)} experts"
         )
     return {"num_groups": num_groups, "top_groups": top_groups, "group_score": score}
+
+
+def require_silu(hf: HFConfig) -> None:
+    """Checks `hidden_act` for a family in which only the shared expert follows it."""
+    choose(hf, "hidden_act", "silu", {"silu": None, "swish": None})
+
+
+def clamped_swiglu(hf: HFConfig) -> GLU:
+    """Returns the activation that gpt-oss introduced."""
+    return GLU(limit=limit(hf, 7.0), alpha=hf.number("swiglu_alpha", 1.702), up_offset=1.0)

@@ -2,10 +2,9 @@
 
 import dataclasses
 
-from jmoe.activations import GLU, Activation
 from jmoe.config import MoEConfig
 from jmoe.interop.families import keys, namings, sparse_layers
-from jmoe.interop.families.functions import Rescaled
+from jmoe.interop.families.functions import Rescaled, SoftCappedSwiGLU
 from jmoe.interop.family import Family
 from jmoe.interop.files.hf_config import HFConfig
 from jmoe.routing import RoutingMethod, SparseMixer
@@ -37,13 +36,11 @@ def jamba(hf: HFConfig, layer: int) -> MoEConfig:
 
 
 def gpt_oss(hf: HFConfig, layer: int) -> MoEConfig:
-    limit, alpha = keys.limit(hf, 7.0), hf.number("swiglu_alpha", 1.702)
-    activation: Activation = GLU(limit=limit, alpha=alpha, up_offset=1.0)
     return keys.moe_config(
         hf,
         keys.top_k(hf),
         "intermediate_size",
-        activation=activation,
+        activation=keys.clamped_swiglu(hf),
         expert_bias=True,
         router_bias=True,
     )
@@ -83,6 +80,25 @@ def lfm2(hf: HFConfig, layer: int) -> MoEConfig:
     )
 
 
+def longcat(hf: HFConfig, layer: int) -> MoEConfig:
+    keys.refuse(hf, "router_bias", "router whose bias is stored and never added")
+    hf = hf.with_aliases(("expert_ffn_hidden_size", keys.MOE_SIZE))
+    routing = keys.top_k(hf, normalize=False, scale=hf.number("routed_scaling_factor", 6.0))
+    count = hf.integer("zero_expert_num", 256, minimum=0)
+    return keys.moe_config(hf, routing, selection_bias=True, num_zero_experts=count)
+
+
+def inkling2(hf: HFConfig, layer: int) -> MoEConfig:
+    hf = hf.with_aliases(
+        ("route_scale", "routed_scaling_factor"), (keys.MOE_SIZE, "intermediate_size")
+    )
+    score = keys.choose(hf, "scoring_func", "sigmoid", keys.SCORES)
+    routing = keys.top_k(hf, score=score, scale=hf.number("route_scale", 8.0))
+    caps = hf.number("mlp_gate_softcap", 4.0), hf.number("mlp_up_softcap", 25.0)
+    return keys.moe_config(hf, routing, activation=SoftCappedSwiGLU(*caps), selection_bias=True)
+
+
+_INKLING2 = Family(config=inkling2, namings=namings.INKLING2, root="model.llm.")
 _MIXTRAL = Family(config=mixtral, namings=namings.MIXTRAL)
 _OLMOE = Family(config=olmoe, namings=namings.OLMOE)
 _GRANITE = Family(config=granite, namings=namings.GRANITE, sparse_layers=sparse_layers.granite)
@@ -95,7 +111,16 @@ FAMILIES = {
     "olmoe": _OLMOE,
     "flex_olmo": _OLMOE,
     "gpt_oss": Family(config=gpt_oss, namings=namings.GPT_OSS, returns_pair=True),
+    "openai_privacy_filter": Family(
+        config=gpt_oss, namings=namings.PRIVACY_FILTER, returns_pair=True
+    ),
+    "longcat_flash": Family(
+        config=longcat, namings=namings.LONGCAT, sparse_layers=sparse_layers.longcat
+    ),
+    "inkling2": _INKLING2,
+    "inkling2_loop": _INKLING2,
     "granitemoe": _GRANITE,
+    "granitemoe_swa": dataclasses.replace(_GRANITE, namings=namings.GRANITE[::-1]),
     "granitemoeshared": _GRANITE,
     "granitemoehybrid": _GRANITE,
     "dbrx": Family(

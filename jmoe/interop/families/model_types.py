@@ -18,3 +18,7 @@ FIRST_RELEASE = frozenset(
     hunyuan_v1_moe jamba lfm2_moe llama4 minimax minimax_m2 mixtral nemotron_h olmoe phimoe
     qwen2_moe qwen3_5_moe qwen3_moe qwen3_next""".split()  # noqa: SIM905
 )
+
+# What transformers 5.27.1 saves in place of a family's `layer_prefix`. It undoes the renaming of
+# Kimi K2.5's vision blocks in the decoder too.
+SAVED_LAYER_PREFIXES = {"kimi_k25": "blocks.{layer}."}

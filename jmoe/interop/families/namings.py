@@ -5,6 +5,8 @@ naming comes first. In memory, and with `save_original_format=False`, transforme
 experts and fuses gate with up.
 """
 
+import dataclasses
+
 from jmoe.interop.family import Naming
 from jmoe.weights import MATRICES
 
@@ -71,6 +73,32 @@ LFM2 = per_expert_or_fused(router("gate.weight", "expert_bias"), "feed_forward",
 DEEPSEEK_ROUTER_AND_SHARED = router("gate.weight", f"gate.{CORRECTION}") | SHARED_EXPERTS
 DEEPSEEK = per_expert_or_fused(DEEPSEEK_ROUTER_AND_SHARED)
 
+
+def _like_deepseek(published: Names, module: str = "mlp") -> list[Naming]:
+    """Returns the namings of a family that is DeepSeek's in memory, but for `published` names."""
+    return [Naming(module, {**DEEPSEEK[0].tensors, **published}), *DEEPSEEK]
+
+
+_SELECTION_BIAS = "router.selection_bias"
+EXAONE = _like_deepseek({_SELECTION_BIAS: CORRECTION})
+SARVAM = _like_deepseek({_SELECTION_BIAS: "gate.expert_bias"})
+LAGUNA = _like_deepseek({_SELECTION_BIAS: f"experts.{CORRECTION}"} | mlp("shared", "shared_expert"))
+KIMI_LINEAR = _like_deepseek(NUMBERED_EXPERTS, "block_sparse_moe")
+HY_V3 = [
+    Naming(
+        "mlp",
+        router("router.gate.weight", "expert_bias") | mlp("shared", "shared_mlp") | PROJ_EXPERTS,
+    ),
+    *per_expert_or_fused(router("gate.weight", CORRECTION) | SHARED_EXPERTS),
+]
+LONGCAT = per_expert_or_fused(router("router.classifier.weight", f"router.{CORRECTION}"))
+
+_FUSED_SHARED = mlp("shared", "shared_experts", ("gate_up_proj", "gate_up_proj", "down_proj"))
+MINIMAX_M3 = [
+    Naming("block_sparse_moe", {**MINIMAX_M2[0].tensors, **SHARED_EXPERTS}),
+    Naming("mlp", DEEPSEEK_ROUTER_AND_SHARED | FUSED_EXPERTS | _FUSED_SHARED),
+]
+
 _HASH_TABLE = {"router.table": "gate.tid2eid"}
 _V4_PUBLISHED = router("gate.weight", "gate.bias") | mlp("shared", "shared_experts", NUMBERED)
 DEEPSEEK_V4 = [
@@ -102,6 +130,25 @@ GPT_OSS = [
         transposed=EXPERT_MATRICES,
         interleaved=True,
     )
+]
+
+PRIVACY_FILTER = [dataclasses.replace(GPT_OSS[0], interleaved=False)]
+
+# Qwen3-VL is published transposed, and transformers saves it as it holds it, under the same names.
+QWEN3_VL = [Naming("mlp", GATE | FUSED_EXPERTS, transposed=EXPERT_MATRICES), *QWEN3]
+MISTRAL4 = DEEPSEEK[::-1]
+LARA = QWEN2[::-1]
+INKLING2 = [
+    Naming(
+        "mlp",
+        router("gate.weight", "gate.bias") | fused("experts.w13_weight", "experts.w2_weight"),
+        interleaved=True,
+    ),
+    DEEPSEEK[1],
+]
+ARIA = [
+    Naming("mlp", ROUTER | SHARED_EXPERTS | experts, transposed=EXPERT_MATRICES)
+    for experts in (fused("experts.fc1.weight", "experts.fc2.weight"), FUSED_EXPERTS)
 ]
 
 _LLAMA4 = ROUTER | mlp("shared", "shared_expert")

@@ -17,6 +17,8 @@ _SCORES = {"sqrt_softplus": "sqrtsoftplus"}
 
 def warn_of_passed_over_keys(source: str, hf: HFConfig, config: MoEConfig) -> None:
     """Warns of each key whose value is not what the layer's top-k router does."""
+    if config.shared_gate and "talker_config" in hf:  # Qwen3-Omni's talker has keys of its own.
+        hf = HFConfig(hf.section("talker_config"))
     found = [
         f"{key}={reprlib.repr(hf[key])}"
         for keys, honoured in _honoured_values(hf, config).items()

@@ -4,7 +4,7 @@ Each rule takes config.json and returns one flag for each decoder layer, as `Fam
 requires. The defaults are those of transformers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from jmoe.interop.files.hf_config import MOST_LAYERS, HFConfig
 
@@ -28,16 +28,33 @@ def by_layer_type(otherwise: Rule) -> Rule:
     return rule
 
 
-def all_but_first(hf: HFConfig) -> list[bool]:
-    return [i > 0 for i in _indices(hf)]
+def all_but_first(hf: HFConfig, count: int = 1) -> list[bool]:
+    return [i >= count for i in _indices(hf)]
+
+
+def all_layers(hf: HFConfig) -> list[bool]:
+    return all_but_first(hf, 0)
+
+
+def by_frequency(hf: HFConfig, among: Rule = all_layers) -> list[bool]:
+    """Keeps those layers of `among` that `moe_layer_freq` picks: a period, or a flag for each."""
+    if isinstance(hf.get("moe_layer_freq"), list | tuple):
+        flags = hf.optional_list("moe_layer_freq") or []
+        if len(flags) < len(_indices(hf)):
+            raise hf.error("moe_layer_freq", "must have an entry for each layer")
+    else:
+        flags = [i % hf.integer("moe_layer_freq", 1) == 0 for i in _indices(hf)]
+    return [bool(flags[i]) and is_sparse for i, is_sparse in enumerate(among(hf))]
 
 
 def granite(hf: HFConfig) -> list[bool]:
     return [hf.integer("num_experts", minimum=0) > 0 for _ in _indices(hf)]
 
 
-def qwen(hf: HFConfig) -> list[bool]:
-    dense, step = hf.layer_indices("mlp_only_layers") or (), hf.integer("decoder_sparse_step", 1)
+def qwen(hf: HFConfig, dense: Collection[int] = ()) -> list[bool]:
+    """`dense` is the default of `mlp_only_layers`."""
+    listed, step = hf.layer_indices("mlp_only_layers"), hf.integer("decoder_sparse_step", 1)
+    dense = dense if listed is None else listed
     has_experts = hf.integer("num_experts", minimum=0) > 0
     return [has_experts and i not in dense and (i + 1) % step == 0 for i in _indices(hf)]
 
@@ -58,6 +75,11 @@ def jamba(hf: HFConfig) -> list[bool]:
     period = hf.integer("expert_layer_period", 2)
     offset = hf.integer("expert_layer_offset", 1, minimum=0)
     return [hf.integer("num_experts") > 1 and i % period == offset for i in _indices(hf)]
+
+
+def longcat(hf: HFConfig) -> list[bool]:
+    # `num_hidden_layers` counts the two attention blocks of each layer.
+    return [True] * hf.integer("num_layers", hf.integer("num_hidden_layers", 56) // 2)
 
 
 def nemotron_h(hf: HFConfig) -> list[bool]:

@@ -1,5 +1,6 @@
 """A model's config.json, read the same way whichever aliases its keys use."""
 
+import copy
 import reprlib
 from collections.abc import Mapping
 from typing import Any
@@ -9,8 +10,10 @@ import numpy as np
 MOST_LAYERS, MOST_EXPERTS, _LARGEST_SIZE = 1024, 65_536, 2**24
 _MAXIMA = {
     "num_hidden_layers": MOST_LAYERS,
+    "num_layers": MOST_LAYERS,
     "num_hash_layers": MOST_LAYERS,
     "num_experts": MOST_EXPERTS,
+    "zero_expert_num": MOST_EXPERTS,
 }
 _FLOAT32 = np.finfo(np.float32)
 
@@ -22,6 +25,8 @@ _ALIASES = (
     ("num_experts_per_tok", "moe_k", "moe_topk", "moe_top_k"),
     ("layers_block_type", "layer_types"),
 )
+# Where multimodal models keep the config of their text model.
+_TEXT_CONFIGS = (("text_config",), ("language_config",), ("thinker_config", "text_config"))
 
 
 class HFConfig(dict[str, Any]):
@@ -37,22 +42,32 @@ class HFConfig(dict[str, Any]):
     _spellings: Mapping[str, str] = {}  # From each alias to the key that the file has.
 
     def __init__(self, content: Mapping[str, Any]) -> None:
-        text = content.get("text_config")
-        text = text if isinstance(text, Mapping) else {}
+        text = _text_config(content)
         super().__init__(content)
         self.update({key: value for key, value in text.items() if value is not None})
         self.model_types = [part["model_type"] for part in (content, text) if "model_type" in part]
         self._spellings = {}
         for keys in _ALIASES:
-            given = _given(text, keys) or _given(content, keys)
-            values = list(given.values())
-            if any(value != values[0] for value in values):
-                raise ValueError(
-                    f"config.json has {reprlib.repr(given)}, which must agree; keep the right one"
-                )
-            if values:
-                self.update(dict.fromkeys(keys, values[0]))
-                self._spellings |= dict.fromkeys(keys, next(iter(given)))
+            self._join(keys, _given(text, keys) or _given(content, keys))
+
+    def with_aliases(self, *aliases: tuple[str, ...]) -> "HFConfig":
+        """Returns a copy in which the keys of each tuple give one value, as in some one family."""
+        joined = copy.copy(self)
+        for keys in aliases:
+            joined._join(keys, _given(self, keys))
+        return joined
+
+    def _join(self, keys: tuple[str, ...], given: dict[str, Any]) -> None:
+        """Gives all `keys` the value of the `given` ones."""
+        values = list(given.values())
+        if any(value != values[0] for value in values):
+            raise ValueError(
+                f"config.json has {reprlib.repr(given)}, which must agree; keep the right one"
+            )
+        if values:
+            self.update(dict.fromkeys(keys, values[0]))
+            spelled = self._spellings.get(first := next(iter(given)), first)
+            self._spellings = {**self._spellings, **dict.fromkeys(keys, spelled)}
 
     def __getitem__(self, key: str) -> Any:
         if self.get(key) is None:
@@ -120,6 +135,17 @@ def as_hf_config(config: Mapping[str, Any]) -> HFConfig:
             "such as a transformers config's to_dict()"
         )
     return HFConfig(config)
+
+
+def _text_config(content: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns the config of a multimodal model's text model, or an empty one."""
+    for path in _TEXT_CONFIGS:
+        part: Any = content
+        for key in path:
+            part = part.get(key) if isinstance(part, Mapping) else None
+        if isinstance(part, Mapping):
+            return part
+    return {}
 
 
 def _given(content: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:

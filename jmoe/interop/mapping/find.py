@@ -102,6 +102,7 @@ class StoredLayer:
         candidates, prefixes = candidate_prefixes(tensors, index), owned_prefixes(tensors, index)
         present = {name for name in tensors.names if name.startswith(prefixes)}
         self.prefix, self.naming = max(candidates, key=lambda pair: _num_matches(present, *pair))
+        self.naming = self._oriented(family.namings)
         self.slices = {
             path: make_slice(self.naming, path, shape, self.prefix)
             for path, shape in array_shapes(self.config).items()
@@ -133,6 +134,24 @@ class StoredLayer:
         for array in self.arrays.values():
             if isinstance(array, QuantizedArray):
                 check_weight_scales(array)
+
+    def _oriented(self, namings: Sequence[Naming]) -> Naming:
+        """Of the namings that have `self.naming`'s names, returns the one that the shapes fit.
+
+        One matrix may be square, but up and down are not both, since up is fused with gate.
+        """
+        block, names = self.naming.block, self.naming.tensors
+        alike = [each for each in namings if (each.block, each.tensors) == (block, names)]
+        shapes = array_shapes(self.config)
+
+        def fits(naming: Naming, path: str) -> bool:
+            where = make_slice(naming, path, shapes[path], self.prefix)
+            name = where.names[0]
+            return name in self.tensors.names and where.fits(self.tensors.read(name).shape)
+
+        if len(alike) == 1:
+            return self.naming
+        return max(alike, key=lambda each: fits(each, "experts.up") + fits(each, "experts.down"))
 
     def _is_plain(self, present: set[str]) -> bool:
         """Returns whether all tensors in `present` have the names of a float layer's."""
