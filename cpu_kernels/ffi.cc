@@ -1,8 +1,8 @@
 // The handlers that XLA calls. This is the only file that includes its headers.
 //
 // Every handler takes `sizes [E]` and `tokens [M]`, and then three buffers for each operand: its
-// values, scales and global scales. Attributes that begin with "0.", "1." and so on describe
-// those. jmoe/backends/cpu/calls.py is the other side.
+// values, scales and global scales. Its zero points follow, if its element has any. Attributes that
+// begin with "0.", "1." and so on describe those. jmoe/backends/cpu/calls.py is the other side.
 #include "xla/ffi/api/ffi.h"
 
 #include <exception>
@@ -43,7 +43,10 @@ Element element_of(const ffi::Dictionary& attributes, const std::string& prefix 
                           {"e4m3", Element::kE4m3},
                           {"e5m2", Element::kE5m2},
                           {"e2m1", Element::kE2m1},
-                          {"int4", Element::kInt4}});
+                          {"int4", Element::kInt4},
+                          {"int8", Element::kInt8},
+                          {"uint4", Element::kUint4},
+                          {"uint8", Element::kUint8}});
 }
 
 Format format_of(const ffi::Dictionary& attributes, const std::string& prefix) {
@@ -108,6 +111,7 @@ Arguments arguments_of(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Rem
                        format_of(attributes, prefix),
                        checked(attributes.get<Index>(prefix + "columns")),
                        std::nullopt};
+    if (has_zero_point(operand.format.element)) operand.zero_points = next();
     if (attributes.contains(prefix + "rounding.element")) {
       operand.rounding = format_of(attributes, prefix + "rounding.");
     }

@@ -25,6 +25,7 @@ struct Matrix {
 
   const std::uint8_t* values = nullptr;
   const std::uint8_t* scales = nullptr;
+  const std::uint8_t* zero_points = nullptr;  // One for each scale.
   Index scales_per_row = 0;
   const float* global_scales = nullptr;
   bool has_global_scale_per_row = false;  // For each row of blocks, and not for the matrix.

@@ -32,7 +32,10 @@ Index scale_bytes(const Format& format) { return format.scale == ScaleKind::kFlo
 Matrix first_matrix(const Operand& operand, Index rank) {
   const Format& format = operand.format;
   check_format(format);
-  if (operand.rounding) check_format(*operand.rounding);
+  if (operand.rounding) {
+    check_format(*operand.rounding);
+    require(!has_zero_point(operand.rounding->element), "no kernel chooses zero points");
+  }
   std::vector<Index> shape = operand.values.shape;
   require(std::ssize(shape) == rank, "an operand of shape ", spelled(shape), " needs ", rank,
           " axes");
@@ -54,6 +57,10 @@ Matrix first_matrix(const Operand& operand, Index rank) {
   shape.back() = matrix.scales_per_row = ceil_div(columns, format.block_columns);
   operand.scales.require_shape("scales", shape, scale_bytes(format));
   matrix.scales = static_cast<const std::uint8_t*>(operand.scales.data);
+  if (has_zero_point(format.element)) {
+    operand.zero_points.require_shape("zero points", shape, 1);
+    matrix.zero_points = static_cast<const std::uint8_t*>(operand.zero_points.data);
+  }
   if (format.scale != ScaleKind::kE4m3) return matrix;
 
   // There is one global scale for the matrix, or one for each row of blocks.
@@ -108,6 +115,7 @@ std::vector<Matrix> matrices_of(const Operand& weights, const Groups& groups) {
   for (Index expert = 0; Matrix& matrix : matrices) {
     matrix.values += expert * first.rows * first.row_bytes();
     matrix.scales += expert * block_rows * first.scales_per_row * scale_bytes(first.format);
+    if (first.zero_points) matrix.zero_points += expert * block_rows * first.scales_per_row;
     if (first.global_scales) {
       matrix.global_scales += expert * (first.has_global_scale_per_row ? block_rows : 1);
     }

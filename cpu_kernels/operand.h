@@ -27,6 +27,7 @@ struct Operand {
   Format format;
   Index columns = 0;
   std::optional<Format> rounding;  // A format to round each expert's part to, as it is read.
+  Array zero_points = {};
 };
 
 // The rows of a grouped GEMM, sorted by expert.

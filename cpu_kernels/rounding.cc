@@ -9,7 +9,7 @@ namespace jmoe {
 namespace {
 
 constexpr float kSmallestScale = 0x1p-126f;
-constexpr float kSmallestE4m3Scale = 0x1p-6f;
+constexpr float kSmallestE4m3Scale = range_of(Element::kE4m3).step;
 constexpr float kLargestE4m3Scale = range_of(Element::kE4m3).highest;
 constexpr int kMantissaBits = 23;
 
@@ -27,11 +27,14 @@ float power_of_two_scale(float maximum, float target, bool rounds_up) {
 }
 
 float e4m3_scale(float maximum, float target) {
-  constexpr int kDropped = kMantissaBits - range_of(Element::kE4m3).mantissa_bits;
-  const int bits = std::bit_cast<int>(
-      std::clamp(float32_scale(maximum, target), kSmallestE4m3Scale, kLargestE4m3Scale));
-  const int half_to_even = (1 << (kDropped - 1)) - 1 + (bits >> kDropped & 1);
-  return std::bit_cast<float>((bits + half_to_even) >> kDropped << kDropped);
+  constexpr int kBits = range_of(Element::kE4m3).mantissa_bits;
+  const float scale =
+      std::clamp(float32_scale(maximum, target), kSmallestE4m3Scale, kLargestE4m3Scale);
+  const float binade = std::bit_cast<float>(std::bit_cast<int>(scale) & 0x7F800000);
+  const float step = std::max(binade / (1 << kBits), kSmallestE4m3Scale);
+  // Adding a number whose last bit is worth one step rounds to such steps, with ties to even.
+  const float large = step * 0x1.8p23f;
+  return (scale + large) - large;
 }
 
 // Returns the largest of the blocks' maxima, which `roundings` hold in place of their scales.

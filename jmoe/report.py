@@ -14,6 +14,7 @@ from jmoe.ops import moe
 from jmoe.ops.calibration import Activations, expert_sets, observe, recipes_of
 from jmoe.ops.parameters import Parameters
 from jmoe.ops.plan import Options
+from jmoe.quant.array import spread_zero_points
 from jmoe.quant.elements import ELEMENTS
 from jmoe.quant.formats import Format, has_global_scale, is_per_tensor
 from jmoe.quant.fused import fused_scale
@@ -225,6 +226,9 @@ def _clipped_and_flushed(
     x: jax.Array, format: Format, static: jax.Array | None, amax: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     """Counts the values that clip and that round to zero. It takes what `divide_by_scales` does."""
-    element, ratios = ELEMENTS[format.element], divide_by_scales(x, format, static, amax).ratios
-    clipped = (ratios > element.highest * _SLACK) | (ratios < element.lowest * _SLACK)
-    return clipped.sum(), ((ratios != 0) & (element.round(ratios) == 0)).sum()
+    element, scaled = ELEMENTS[format.element], divide_by_scales(x, format, static, amax)
+    ratios, zero_points = scaled.ratios, spread_zero_points(scaled.zero_points)
+    zero = 0 if zero_points is None else zero_points
+    lowest, highest = element.lowest - zero, element.highest - zero
+    clipped = (ratios > highest * _SLACK) | (ratios < lowest * _SLACK)
+    return clipped.sum(), ((ratios != 0) & (scaled.centered_codes(format) == 0)).sum()

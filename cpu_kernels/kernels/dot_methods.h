@@ -26,8 +26,10 @@ Method method_for(const Matrix& weights) {
   if (bits_of(element) == 4) {
     const bool fits = is_one_block || std::has_single_bit(static_cast<std::uint64_t>(block));
     if (!fits || block < kCodesPerLane) return Method::kCopy;
-    return Dot::kPerWord == 2 ? Method::kNibblePairs : Method::kInt16;
+    const bool has_pairs = Dot::kPerWord == 2 && !has_zero_point(element);
+    return has_pairs ? Method::kNibblePairs : Method::kInt16;
   }
+  if (has_zero_point(element)) return Method::kCopy;
   const bool has_split = element == Element::kBfloat16 || element == Element::kE4m3;
   if (has_split && (is_one_block || block % (2 * kDecoded) == 0)) {
     return Dot::kPerWord == 2 ? Method::kPairs : Method::kSplit;
@@ -37,7 +39,7 @@ Method method_for(const Matrix& weights) {
 
 // What a kernel's sums must be multiplied by.
 inline float unit_of(Method method, Element element) {
-  if (method == Method::kInt16) return kInt16Unit;
+  if (method == Method::kInt16) return int16_unit(element);
   return method == Method::kPairs ? 1 : decoded_unit(element);
 }
 
@@ -66,6 +68,10 @@ DotKernel dot_kernel(Method method, Element element) {
       return float_dots<InOrder<Element::kE4m3>, kRows>;
     case Element::kE5m2:
       return float_dots<InOrder<Element::kE5m2>, kRows>;
+    case Element::kInt8:
+      return float_dots<InOrder<Element::kInt8>, kRows>;
+    case Element::kUint4:
+      return nibble_dots<Int16Products<Element::kUint4>, kRows>;
     case Element::kE2m1:
       return nibble_dots<Int16Products<Element::kE2m1>, kRows>;
     default:

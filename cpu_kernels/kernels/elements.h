@@ -25,6 +25,12 @@ JMOE_INLINE void with_element(Element element, Function function) {
       return function(ElementTag<Element::kE2m1>{});
     case Element::kInt4:
       return function(ElementTag<Element::kInt4>{});
+    case Element::kInt8:
+      return function(ElementTag<Element::kInt8>{});
+    case Element::kUint4:
+      return function(ElementTag<Element::kUint4>{});
+    case Element::kUint8:
+      return function(ElementTag<Element::kUint8>{});
   }
 }
 
@@ -37,6 +43,10 @@ constexpr std::uint8_t kE2m1Floats[16] = {0x00, 0x38, 0x3C, 0x3E, 0x40, 0x42, 0x
                                           0x80, 0xB8, 0xBC, 0xBE, 0xC0, 0xC2, 0xC4, 0xC6};
 constexpr std::uint8_t kInt4Floats[16] = {0xC8, 0xC7, 0xC6, 0xC5, 0xC4, 0xC2, 0xC0, 0xBC,
                                           0x00, 0x3C, 0x40, 0x42, 0x44, 0x45, 0x46, 0x47};
+
+// An unsigned 4-bit code is decoded as INT4, which is this much less. Its zero point makes up for
+// that.
+constexpr float decoded_offset(Element element) { return element == Element::kUint4 ? 8 : 0; }
 
 constexpr int kDecoded = 2 * kLanes;
 
@@ -60,6 +70,12 @@ JMOE_INLINE void decode(const std::uint8_t* from, Floats (&out)[2]) {
     // An e5m2 code is the top byte of a float16. A stored infinity reads as NaN.
     const HalfWords bits = HalfWords(load_signed_bytes(from)) << 8;
     upcast_float16(Shorts(bits) | ((bits & 0x7C00) == 0x7C00), out);
+  } else if constexpr (bits_of(kElement) == 8) {
+    JMOE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Ints bytes = load_bytes(from + half * kLanes);
+      out[half] = to_floats(kElement == Element::kInt8 ? (bytes ^ 0x80) - 0x80 : bytes);
+    }
   } else {
     const Words pairs = Words(load_bytes(from));
     const Ints indices = Ints(((pairs << 8 | pairs << 20) & 0x0F000F00) | 0x00800080);

@@ -28,11 +28,18 @@ inline void point_at_copy(const Matrix& weights, const Chunk& chunk, Dots& dots)
 inline void point_at_scales(const Matrix& weights, const Chunk& chunk, Dots& dots) {
   const Index block_rows = weights.format.block_rows, per_row = weights.scales_per_row;
   const Index room = dots.num_columns * per_row + kDecoded + kLanes;
-  float* decoded = scratch(Scratch::kScales, kStreams * room);
+  dots.zero_points_offset = weights.zero_points ? kStreams * room : 0;
+  float* decoded = scratch(Scratch::kScales, kStreams * room + dots.zero_points_offset);
   for (int s = 0; s < kStreams; ++s, decoded += room) {
     const Range blocks = blocks_of(chunk[s], block_rows);
     decode_scales(weights, blocks.begin * per_row, blocks.size() * per_row, 1, decoded);
     prefetch_scales(weights, blocks.end * per_row, blocks.size() * per_row);
+    if (weights.zero_points) {
+      decode_zero_points(weights, blocks.begin * per_row, blocks.size() * per_row,
+                         decoded + dots.zero_points_offset,
+                         [&](Ints zero_points) { return Floats(Words(zero_points) * 0x01010101); });
+      prefetch_bytes(weights.zero_points + blocks.end * per_row, blocks.size() * per_row);
+    }
     const float* scales = decoded;
     for (Index i = 0, within = chunk[s].begin - blocks.begin * block_rows; i < dots.num_columns;
          ++i) {

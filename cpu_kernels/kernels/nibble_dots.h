@@ -7,6 +7,17 @@
 namespace jmoe {
 namespace {
 
+// `blocks` says which of the `scales` each lane has.
+template <class Products>
+JMOE_INLINE NibbleStep load_step(const Dots& dots, const std::uint8_t* codes, const float* scales,
+                                 Ints blocks) {
+  NibbleStep step = {load<Words>(codes), permute(load(scales), blocks)};
+  if constexpr (Products::kHasZeroPoints) {
+    step.zero_points = Bytes(permute(load(scales + dots.zero_points_offset), blocks));
+  }
+  return step;
+}
+
 template <class Products, int kRows, int kCount>
 JMOE_INLINE void add_nibble_rows(const Dots& dots, WeightRows<kCount>& rows,
                                  Floats (&sums)[kRows][kCount]) {
@@ -19,9 +30,9 @@ JMOE_INLINE void add_nibble_rows(const Dots& dots, WeightRows<kCount>& rows,
     rows.template prefetch_step<kStep, kVectorBytes>();
     JMOE_UNROLL
     for (int j = 0; j < kCount; ++j) {
-      const Floats scale = permute(load(rows.scales[j] + (k >> shift)), blocks);
-      const Words nibbles = load<Words>(rows.weights[j] + (k >> 1));
-      Products::add(lhs, lhs_stride, nibbles, scale, j, sums);
+      const NibbleStep step = load_step<Products>(dots, rows.weights[j] + (k >> 1),
+                                                  rows.scales[j] + (k >> shift), blocks);
+      Products::add(lhs, lhs_stride, step, j, sums);
     }
   }
   if (k < depth) [[unlikely]] {
@@ -33,8 +44,9 @@ JMOE_INLINE void add_nibble_rows(const Dots& dots, WeightRows<kCount>& rows,
     }
     JMOE_UNROLL
     for (int j = 0; j < kCount; ++j) {
-      const Ints scale = Ints(permute(load(rows.scales[j] + (k >> shift)), blocks)) & is_inside;
-      Products::add(lhs, lhs_stride, load<Words>(padded[j]), Floats(scale), j, sums);
+      NibbleStep step = load_step<Products>(dots, padded[j], rows.scales[j] + (k >> shift), blocks);
+      step.scale = Floats(Ints(step.scale) & is_inside);
+      Products::add(lhs, lhs_stride, step, j, sums);
     }
   }
 }

@@ -15,6 +15,13 @@ constexpr Index kCodesPerLane = 8;
 constexpr Index kStep = kCodesPerLane * kLanes;
 constexpr Index kPackedStep = 5 * kLanes;
 
+// One step of a row of the weights, with the scale and any zero point of each lane's codes.
+struct NibbleStep {
+  Words nibbles;
+  Floats scale;
+  Bytes zero_points = {};
+};
+
 // Sets `x[j]` to value j of each lane. `values` is one step, with room for a vector more.
 JMOE_INLINE void load_by_lane(const float* values, Floats (&x)[kCodesPerLane]) {
   for (int first = 0; first < kCodesPerLane; first += kLanes) {
@@ -35,7 +42,9 @@ JMOE_INLINE void load_by_lane(const float* values, Floats (&x)[kCodesPerLane]) {
 constexpr std::int8_t kE2m1Doubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 constexpr std::int8_t kInt4Doubled[16] = {-16, -14, -12, -10, -8, -6, -4, -2,
                                           0,   2,   4,   6,   8,  10, 12, 14};
-constexpr float kInt16Unit = 1.0f / 512;
+
+// What one step of those 16 bits is worth. Codes with a zero point are not doubled.
+constexpr float int16_unit(Element element) { return has_zero_point(element) ? 0x1p-8f : 0x1p-9f; }
 
 inline void pack_int16_step(const float* values, Index planes, float* out, Index plane_stride) {
   Floats x[kCodesPerLane];
@@ -65,13 +74,24 @@ inline void pack_int16_step(const float* values, Index planes, float* out, Index
 
 template <Element kElement>
 struct Int16Products {
-  // Adds the products of one step of one stream. `scale` holds that of each lane's codes.
+  static constexpr bool kHasZeroPoints = has_zero_point(kElement);
+
+  // Turns the low four bits of each byte into a signed byte.
+  static JMOE_INLINE HalfWords integers(Words nibbles, Bytes zero_points) {
+    if constexpr (kHasZeroPoints) {
+      return HalfWords(Bytes(nibbles & 0x0F0F0F0F) - zero_points);
+    } else {
+      const auto* table = kElement == Element::kE2m1 ? kE2m1Doubled : kInt4Doubled;
+      return HalfWords(lookup(table, Ints(nibbles & 0x0F0F0F0F)));
+    }
+  }
+
+  // Adds the products of one step of one stream.
   template <int kRows, int kCount>
-  static JMOE_INLINE void add(const float* lhs, Index lhs_stride, Words nibbles, Floats scale,
+  static JMOE_INLINE void add(const float* lhs, Index lhs_stride, const NibbleStep& step,
                               int stream, Floats (&sums)[kRows][kCount]) {
-    const auto* table = kElement == Element::kE2m1 ? kE2m1Doubled : kInt4Doubled;
-    const auto even = HalfWords(lookup(table, Ints(nibbles & 0x0F0F0F0F)));
-    const auto odd = HalfWords(lookup(table, Ints(nibbles >> 4 & 0x0F0F0F0F)));
+    const HalfWords even = integers(step.nibbles, step.zero_points);
+    const HalfWords odd = integers(step.nibbles >> 4, step.zero_points);
     const HalfWords codes[4] = {even << 8, odd << 8, even & 0xFF00, odd & 0xFF00};
     JMOE_UNROLL
     for (int i = 0; i < kRows; ++i, lhs += lhs_stride) {
@@ -80,7 +100,7 @@ struct Int16Products {
       for (int j = 0; j < 4; ++j) {
         dot += multiply_pairs(Shorts(codes[j]), load<Shorts>(lhs + j * kLanes));
       }
-      const Floats both_scales = scale * load(lhs + 4 * kLanes);
+      const Floats both_scales = step.scale * load(lhs + 4 * kLanes);
       sums[i][stream] = multiply_add(to_floats(dot), both_scales, sums[i][stream]);
     }
   }
@@ -107,19 +127,21 @@ inline void pack_bfloat16_step(const float* values, float* out) {
 
 template <class Dot, Element kElement>
 struct Bfloat16Products {
+  static constexpr bool kHasZeroPoints = false;
+
   template <int kRows, int kCount>
-  static JMOE_INLINE void add(const float* lhs, Index lhs_stride, Words nibbles, Floats scale,
+  static JMOE_INLINE void add(const float* lhs, Index lhs_stride, const NibbleStep& step,
                               int stream, Floats (&sums)[kRows][kCount]) {
     const auto* table = kElement == Element::kE2m1 ? kE2m1Bfloats : kInt4Bfloats;
     Floats codes[4];
     JMOE_UNROLL
-    for (int j = 0; j < 4; ++j) codes[j] = Dot::lookup_nibbles(table, nibbles >> 4 * j);
+    for (int j = 0; j < 4; ++j) codes[j] = Dot::lookup_nibbles(table, step.nibbles >> 4 * j);
     JMOE_UNROLL
     for (int i = 0; i < kRows; ++i, lhs += lhs_stride) {
       Floats dot = {};
       JMOE_UNROLL
       for (int j = 0; j < 4; ++j) dot = Dot::accumulate(codes[j], load(lhs + j * kLanes), dot);
-      sums[i][stream] = multiply_add(dot, scale, sums[i][stream]);
+      sums[i][stream] = multiply_add(dot, step.scale, sums[i][stream]);
     }
   }
 };

@@ -12,6 +12,13 @@ inline void apply_scales(const Matrix& matrix, Index row, Range columns, float* 
   const Range blocks = blocks_of(columns, format.block_columns);
   const Index first = block_of(matrix.stored_row(row), format.block_rows) * matrix.scales_per_row;
   alignas(kCacheLine) float scales[kRunRoom];
+  if (matrix.zero_points) {
+    const float offset = decoded_offset(format.element);
+    decode_zero_points(matrix, first + blocks.begin, blocks.size(), scales,
+                       [=](Ints zero_points) { return to_floats(zero_points) - offset; });
+    map_with_scales(values, columns, scales, format.block_columns,
+                    [&](Floats codes, Floats zero_point) { return codes - zero_point; });
+  }
   decode_scales(matrix, first + blocks.begin, blocks.size(),
                 decoded_unit(format.element) * global_scale(matrix, row), scales);
   map_with_scales(values, columns, scales, format.block_columns,

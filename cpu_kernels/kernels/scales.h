@@ -1,4 +1,4 @@
-// Reading the stored scales of a matrix.
+// Reading the stored scales and zero points of a matrix.
 #pragma once
 
 #include "kernels/elements.h"
@@ -33,6 +33,18 @@ inline void decode_scales(const Matrix& matrix, Index first, Index count, float 
     };
     convert_groups<8>(matrix.scales + first, count, out, convert);
   }
+}
+
+// Writes `convert(zero points)` for `count` of a matrix's from the `first` on, with the room that
+// `convert_groups` needs.
+template <class Convert>
+void decode_zero_points(const Matrix& matrix, Index first, Index count, float* out,
+                        Convert convert) {
+  const auto convert_group = [=](const std::uint8_t* from, Floats(&group)[2]) {
+    group[0] = convert(load_bytes(from));
+    group[1] = convert(load_bytes(from + kLanes));
+  };
+  convert_groups<8>(matrix.zero_points + first, count, out, convert_group);
 }
 
 // Fetches `count` of a matrix's scales from the `first` on. They may reach past its last.

@@ -86,7 +86,7 @@ def _let_scales_follow_codes(layer: MoE, parallel: ExpertParallel) -> None:
         if isinstance(node, Codes) and (names := node.values.get_metadata("out_sharding", None)):
             matrix = (*spec_for(parallel, name), None, None, None)[1:3]
             spec = PartitionSpec(*[None] * (node.values.ndim - 2), *matrix)
-            for scales in (node.scales, node.global_scale):
+            for scales in (node.scales, node.global_scale, node.zero_points):
                 if scales is not None:
                     _set_names(scales, _fitted(names, spec, scales.shape, parallel.mesh))
 
@@ -121,7 +121,7 @@ def _replace(variable: nnx.Variable, sharding: dict[str, Any]) -> None:
 def _variables(layer: MoE) -> Iterator[tuple[str, nnx.Variable]]:
     """Yields each variable of the routed experts, after the name of its field."""
     for name, node in vars(layer.experts).items():
-        parts = (node.values, node.scales, node.global_scale) if isinstance(node, Codes) else [node]
+        parts = vars(node).values() if isinstance(node, Codes) else [node]
         yield from ((name, part) for part in parts if isinstance(part, nnx.Variable))
 
 

@@ -74,9 +74,13 @@ class SlotTable(nnx.Variable):
 class Codes(nnx.Module):
     """A `QuantizedArray` as a module, because Flax's tools expect one array in each variable."""
 
+    zero_points: FrozenWeight | None = None  # Only a format that has them adds the attribute.
+
     def __init__(self, q: QuantizedArray) -> None:
         self.values, self.scales = FrozenWeight(q.values), FrozenWeight(q.scales)
         self.global_scale = None if q.global_scale is None else FrozenWeight(q.global_scale)
+        if q.zero_points is not None:
+            self.zero_points = FrozenWeight(q.zero_points)
         self.format, self.num_columns = q.format, q.shape[-1]
 
     def get_value(self) -> QuantizedArray:
@@ -86,6 +90,7 @@ class Codes(nnx.Module):
             value_of(self.scales),
             self.format,
             global_scale=value_of(self.global_scale),
+            zero_points=value_of(self.zero_points),
             num_columns=self.num_columns,
         )
 

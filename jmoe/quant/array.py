@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jmoe.quant import blocks
 from jmoe.quant.elements import ELEMENTS, inf_as_nan
-from jmoe.quant.formats import Format, has_global_scale
+from jmoe.quant.formats import Format, has_global_scale, has_zero_point
 from jmoe.quant.scales import SCALE_KINDS
 from jmoe.utils.checks import check_array, check_float_dtype
 from jmoe.utils.meshes import sharded_alike
@@ -31,13 +31,15 @@ class QuantizedArray:
     such as those of a checkpoint.
 
     Args:
-      values: The codes. FP8 codes are `[..., N, K]` in their own dtype. 4-bit codes are uint8
+      values: The codes. 8-bit codes are `[..., N, K]` in their own dtype. 4-bit codes are uint8
         `[..., N, ceil(K / 2)]`, with the even column in the low four bits.
       scales: One scale for each block `(n, k)` of the format, `[..., ceil(N / n), ceil(K / k)]`.
         They are float32, uint8 exponents with a bias of 127, or `float8_e4m3fn`, as the format
         says.
       format: The format of the codes and the scales.
       global_scale: For NVFP4, float32 `[..., 1, 1]` or `[..., N, 1]`, which multiplies the scales.
+      zero_points: For the elements `"uint4"` and `"uint8"`, uint8 in the shape of `scales`. Each is
+        the code that stands for zero, and is subtracted from the codes of its block.
       num_columns: K. It is needed only when 4-bit codes have an odd number of columns.
 
     Example:
@@ -48,6 +50,8 @@ class QuantizedArray:
       [[0.5, 1.0], [30.0, 40.0]]
     """
 
+    zero_points: jax.Array | None = None  # The first release's pickles lack this attribute.
+
     def __init__(
         self,
         values: jax.Array,
@@ -56,6 +60,7 @@ class QuantizedArray:
         *,
         global_scale: jax.Array | None = None,
         num_columns: int | None = None,
+        zero_points: jax.Array | None = None,
     ) -> None:
         check_format(format)
         check_array("values", values)
@@ -65,7 +70,7 @@ class QuantizedArray:
         per_byte = ELEMENTS[format.element].per_byte
         stored_columns = values.shape[-1] * per_byte
         self.values, self.scales, self.global_scale = values, scales, global_scale
-        self.format = format
+        self.format, self.zero_points = format, zero_points
         # The number of unused codes at the end of a row: 1 for 4-bit codes with an odd K.
         self._padding = 0 if num_columns is None else stored_columns - num_columns
         if not 0 <= self._padding < per_byte:
@@ -80,7 +85,7 @@ class QuantizedArray:
 
     @property
     def nbytes(self) -> int:
-        """The number of bytes in the codes and all scales."""
+        """The number of bytes in the codes, all scales and any zero points."""
         return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self))
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
@@ -90,7 +95,7 @@ class QuantizedArray:
           dtype: The dtype of the result. A value past its range saturates.
 
         Returns:
-          `code * scale`, in the shape `[..., N, K]`.
+          `code * scale`, or `(code - zero point) * scale`, in the shape `[..., N, K]`.
         """
         check_float_dtype("dtype", dtype)
         return sharded_alike(lambda q: _dequantize_jit(q, jnp.dtype(dtype)), self)
@@ -100,7 +105,7 @@ class QuantizedArray:
         return f"QuantizedArray({shape}, {self.format})"
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Format, int]]:
-        names = ("values", "scales", "global_scale")
+        names = ("values", "scales", "global_scale", "zero_points")
         parts = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
         return parts, (self.format, self._padding)
 
@@ -109,7 +114,7 @@ class QuantizedArray:
         # Transformations put arbitrary objects in the leaves, so this skips the checks.
         self = object.__new__(cls)
         self.format, self._padding = static
-        self.values, self.scales, self.global_scale = parts
+        self.values, self.scales, self.global_scale, self.zero_points = parts
         return self
 
     def _check_parts(self) -> None:
@@ -133,6 +138,12 @@ class QuantizedArray:
         if getattr(self.global_scale, "shape", self.global_scale) not in allowed:
             wanted = f"of shape {list(allowed[0])}" if allowed[0] else "None"
             raise ValueError(f"format '{format}' needs global_scale to be {wanted}")
+        zero_points = self.zero_points
+        if not has_zero_point(format) and zero_points is not None:
+            raise ValueError(f"format '{format}' needs zero_points to be None")
+        found = getattr(zero_points, "shape", None), getattr(zero_points, "dtype", None)
+        if has_zero_point(format) and found != (grid, jnp.uint8):
+            raise ValueError(f"format '{format}' needs zero_points of uint8 and shape {list(grid)}")
 
 
 def check_format(format: object, name: str = "format") -> None:
@@ -152,8 +163,29 @@ def scale_factors(
     return factors if global_scale is None else (*factors, inf_as_nan(global_scale))
 
 
+def spread_zero_points(zero_points: jax.Array | None) -> jax.Array | None:
+    """Returns any zero points as float32 that broadcasts over what `blocks.split` gives."""
+    return None if zero_points is None else blocks.spread(zero_points.astype(jnp.float32))
+
+
+def centered_codes(q: QuantizedArray) -> jax.Array:
+    """Returns the codes less any zero points, as float32 in the shape that `blocks.split` gives."""
+    codes = blocks.split(ELEMENTS[q.format.element].load(q.values, q.shape[-1]), q.format.block)
+    zero_points = spread_zero_points(q.zero_points)
+    return codes if zero_points is None else codes - zero_points
+
+
+def stored_codes(
+    centered: jax.Array, zero_points: jax.Array | None, format: Format, shape: tuple[int, ...]
+) -> jax.Array:
+    """Undoes `centered_codes`, and returns the `values` of an array of `shape`."""
+    spread = spread_zero_points(zero_points)
+    codes = centered if spread is None else centered + spread
+    return ELEMENTS[format.element].store(blocks.join(codes, shape))
+
+
 def apply_scales(codes: jax.Array, factors: tuple[jax.Array, ...], dtype: DTypeLike) -> jax.Array:
-    """Multiplies float32 codes, as `blocks.split` gives them, by their `scale_factors`."""
+    """Multiplies `centered_codes` by their `scale_factors`."""
     for factor in factors:
         codes = codes * blocks.spread(factor)
     # A value near the top of the dtype's range may have been rounded up past that range.
@@ -166,9 +198,8 @@ def dequantize(q: QuantizedArray, dtype: DTypeLike) -> jax.Array:
 
     The caller must make sure that this function is never differentiated.
     """
-    codes = ELEMENTS[q.format.element].load(q.values, q.shape[-1])
-    factors = scale_factors(q.scales, q.global_scale, q.format)
-    return blocks.join(apply_scales(blocks.split(codes, q.format.block), factors, dtype), q.shape)
+    codes, factors = centered_codes(q), scale_factors(q.scales, q.global_scale, q.format)
+    return blocks.join(apply_scales(codes, factors, dtype), q.shape)
 
 
 _dequantize_jit = jax.jit(

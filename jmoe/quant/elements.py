@@ -21,6 +21,8 @@ class Element:
       mantissa_bits: From `step * 2**mantissa_bits` on, the spacing doubles at each power of two.
       to_nibbles: For a 4-bit type, maps float32 codes to their bit patterns, from 0 to 15.
       from_nibbles: The inverse of `to_nibbles`.
+      has_zero_point: Whether each block has a zero point: the code that stands for zero. `target`
+        is then what the distance from a block's least value to its greatest is scaled to.
     """
 
     dtype: DTypeLike
@@ -31,14 +33,20 @@ class Element:
     mantissa_bits: int
     to_nibbles: Callable[[jax.Array], jax.Array] | None = None
     from_nibbles: Callable[[jax.Array], jax.Array] | None = None
+    has_zero_point: bool = False
 
     @property
     def per_byte(self) -> int:
         """The number of codes that share one byte."""
         return 1 if self.to_nibbles is None else 2
 
-    def round(self, x: jax.Array) -> jax.Array:
-        """Rounds float32 values to the nearest code, ties to even and saturating, as float32."""
+    def round(self, x: jax.Array, zero_points: jax.Array | None = None) -> jax.Array:
+        """Rounds float32 values to the nearest code, ties to even and saturating, as float32.
+
+        With float32 `zero_points`, the result is each code less its zero point.
+        """
+        if zero_points is not None:
+            return jnp.clip(jnp.round(x), self.lowest - zero_points, self.highest - zero_points)
         x = jnp.clip(x, self.lowest, self.highest)
         evenly_spaced = jnp.abs(x) < self.step * 2**self.mantissa_bits
         return jnp.where(
@@ -52,10 +60,11 @@ class Element:
 
         The even column of a pair takes the low four bits.
         """
+        if jnp.issubdtype(self.dtype, jnp.integer):
+            codes = jnp.where(jnp.isnan(codes), 0, codes)  # Only the block's scale records NaN.
         if self.to_nibbles is None:
             return codes.astype(self.dtype)
-        # Four bits cannot hold NaN, so only the block's scale records it.
-        nibbles = self.to_nibbles(jnp.where(jnp.isnan(codes), 0, codes)).astype(jnp.uint8)
+        nibbles = self.to_nibbles(codes).astype(jnp.uint8)
         nibbles = jnp.pad(nibbles, [(0, 0)] * (codes.ndim - 1) + [(0, codes.shape[-1] % 2)])
         pairs = nibbles.reshape(*codes.shape[:-1], nibbles.shape[-1] // 2, 2)
         return pairs[..., 0] | (pairs[..., 1] << 4)
@@ -101,6 +110,7 @@ def _e2m1_from_nibbles(nibbles: jax.Array) -> jax.Array:
 
 
 FP8_ELEMENTS = ("e4m3", "e5m2")
+INTEGER_ELEMENTS = ("int4", "int8", "uint4", "uint8")
 ELEMENTS = {
     "e4m3": Element(jnp.float8_e4m3fn, -448, 448, target=448, step=2**-9, mantissa_bits=3),
     "e5m2": Element(jnp.float8_e5m2, -57344, 57344, target=57344, step=2**-16, mantissa_bits=2),
@@ -126,4 +136,17 @@ ELEMENTS = {
         to_nibbles=lambda codes: codes.astype(jnp.int32) + 8,
         from_nibbles=lambda nibbles: (nibbles - 8).astype(jnp.float32),
     ),
+    "int8": Element(jnp.int8, -128, 127, target=127.5, step=1, mantissa_bits=7),
+    "uint4": Element(
+        jnp.uint8,
+        0,
+        15,
+        target=15,
+        step=1,
+        mantissa_bits=4,
+        to_nibbles=lambda codes: codes.astype(jnp.int32),
+        from_nibbles=lambda nibbles: nibbles.astype(jnp.float32),
+        has_zero_point=True,
+    ),
+    "uint8": Element(jnp.uint8, 0, 255, target=255, step=1, mantissa_bits=8, has_zero_point=True),
 }

@@ -14,7 +14,9 @@ class Format:
     """A way to store a matrix as `code * scale`, with one scale for each block of codes.
 
     Attributes:
-      element: The type of the codes: `"e4m3"` or `"e5m2"` for FP8, `"e2m1"` for FP4, or `"int4"`.
+      element: The type of the codes: `"e4m3"` or `"e5m2"` for FP8, `"e2m1"` for FP4, `"int4"` or
+        `"int8"`. With `"uint4"` or `"uint8"`, each block also has a zero point, and a value is
+        `(code - zero point) * scale`. Those two need blocks of one row, and float32 scales.
       block: The extent of a block along the last two axes. `None` spans the whole axis. Blocks at
         the edges may be partial. No block spans a leading axis, such as that of the experts.
       scale: The kind of the scales. `"float32"` maps a block's largest magnitude to the largest
@@ -29,7 +31,7 @@ class Format:
       int4 1x32
     """
 
-    element: Literal["e4m3", "e5m2", "e2m1", "int4"]
+    element: Literal["e4m3", "e5m2", "e2m1", "int4", "int8", "uint4", "uint8"]
     block: tuple[int | None, int | None]
     scale: Literal["float32", "ue8m0", "ue8m0_floor", "e4m3"] = "float32"
 
@@ -43,10 +45,20 @@ class Format:
                 "integers, with None for a whole axis, such as (1, 128)"
             )
         object.__setattr__(self, "block", tuple(self.block))
+        if has_zero_point(self) and (self.block[0] != 1 or self.scale != "float32"):
+            raise ValueError(
+                f"element={self.element!r} has zero points, so it cannot have block={self.block} "
+                f"with scale={self.scale!r}; use float32 scales and blocks of one row, as (1, 128)"
+            )
 
     def __str__(self) -> str:
         block = "x".join("all" if n is None else str(n) for n in self.block)
         return f"{self.element} {block}" + ("" if self.scale == "float32" else f" {self.scale}")
+
+
+def has_zero_point(format: Format) -> bool:
+    """Returns whether each block has a zero point, which is subtracted from its codes."""
+    return ELEMENTS[format.element].has_zero_point
 
 
 FP8_TENSOR = Format("e4m3", (None, None))

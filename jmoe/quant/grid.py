@@ -12,9 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmoe.quant import blocks
-from jmoe.quant.array import QuantizedArray, apply_scales, scale_factors
+from jmoe.quant.array import (
+    QuantizedArray,
+    apply_scales,
+    centered_codes,
+    scale_factors,
+    spread_zero_points,
+    stored_codes,
+)
 from jmoe.quant.elements import ELEMENTS
-from jmoe.quant.formats import has_global_scale, takes_static_scale
+from jmoe.quant.formats import Format, has_global_scale, takes_static_scale
 from jmoe.quant.fused import FusedScale, fused_scale, shares_scale
 from jmoe.quant.rounding import divide_by_scales, static_scale
 from jmoe.utils.tracing import standard_promotion
@@ -28,7 +35,7 @@ _SLACK = 1 + 2**-7
 def straight_through(x: jax.Array, grid: QuantizedArray) -> jax.Array:
     """Rounds `x` to the nearest values of a grid, and passes its gradient through unchanged."""
     exact, grid = jax.lax.stop_gradient((x, grid))
-    codes = ELEMENTS[grid.format.element].round(_ratios(exact, grid))
+    codes = _nearest_codes(_ratios(exact, grid), grid)
     rounded = blocks.join(apply_scales(codes, _factors(grid), x.dtype), x.shape)
     return rounded + (x - exact)
 
@@ -41,6 +48,7 @@ def requantize(
     *,
     keeps_near: bool,
     scale_dtype: np.dtype,
+    fixed_scale: jax.Array | None = None,
 ) -> list[QuantizedArray]:
     """Quantizes one fused set, and keeps the old scale of each block whose floats lie on its grid.
 
@@ -50,30 +58,47 @@ def requantize(
       keeps_near: Whether a block whose floats still round to the old codes is kept too, and an old
         scale of the whole set while it covers the floats.
       scale_dtype: A float dtype that must be able to hold the new float32 scales.
+      fixed_scale: The scale of the whole set, if it is also that of matrices that are not here.
     """
     format = old[0].format
     fits = [_fits(x, q, keeps_near) for x, q in zip(matrices, old, strict=True)]
     all_fit = jnp.stack([fit.all() for fit in fits]).all()
     scale = fused_scale(matrices, format)
-    if takes_static_scale(format) and keeps_near:
+    if fixed_scale is not None:
+        scale = FusedScale(static=fixed_scale)
+        fits = [fit & (matrix_scale(q) == fixed_scale) for q, fit in zip(old, fits, strict=True)]
+        all_fit = jnp.zeros((), bool)
+    elif takes_static_scale(format) and keeps_near:
         scale, fits = _under_old_scale(matrices, old, fits, scale)
     elif shares_scale(format):
         fits = [jnp.zeros_like(fit) for fit in fits]
 
     def encode(x: jax.Array, q: QuantizedArray, fit: jax.Array) -> QuantizedArray:
-        _, scales, global_scale = divide_by_scales(x, format, *scale)
+        _, scales, global_scale, zero_points = divide_by_scales(x, format, *scale)
+        is_kept = fit | all_fit
         if format.scale == "float32":
             scales = _rounded_up(scales, scale_dtype)
         if global_scale is not None:
             global_scale = jnp.where(all_fit, matrix_scale(q), global_scale)
-        scales = jnp.where(fit | all_fit, q.scales, scales)
-        grid = QuantizedArray(q.values, scales, format, global_scale=global_scale)
-        values = ELEMENTS[format.element].store(
-            blocks.join(_codes(x, grid, fit | all_fit), x.shape)
+        if zero_points is not None and q.zero_points is not None:
+            zero_points = jnp.where(is_kept, q.zero_points, zero_points)
+        with_values = functools.partial(
+            QuantizedArray,
+            scales=jnp.where(is_kept, q.scales, scales),
+            format=format,
+            global_scale=global_scale,
+            zero_points=zero_points,
         )
-        return QuantizedArray(values, scales, format, global_scale=global_scale)
+        codes = _codes(x, with_values(q.values), is_kept)
+        return with_values(stored_codes(codes, zero_points, format, x.shape))
 
     return list(map(encode, matrices, old, fits))
+
+
+def covering_scale(amax: float, old: float, format: Format) -> jax.Array:
+    """Returns the `old` scale of whole matrices if it covers `amax`, and else one that does."""
+    needed = static_scale(jnp.float32(amax), format)
+    return jnp.where(needed <= old * _SLACK, jnp.float32(old), needed)
 
 
 def matrix_scale(q: QuantizedArray) -> jax.Array:
@@ -93,13 +118,14 @@ def _ratios(x: jax.Array, grid: QuantizedArray) -> jax.Array:
     return jnp.where(split == 0, split, ratios)
 
 
-def _stored_codes(q: QuantizedArray) -> jax.Array:
-    return blocks.split(ELEMENTS[q.format.element].load(q.values, q.shape[-1]), q.format.block)
+def _nearest_codes(ratios: jax.Array, grid: QuantizedArray) -> jax.Array:
+    """Rounds `_ratios` to codes, and returns those less any zero points."""
+    return ELEMENTS[grid.format.element].round(ratios, spread_zero_points(grid.zero_points))
 
 
 def _codes(x: jax.Array, grid: QuantizedArray, is_kept: jax.Array) -> jax.Array:
     """Rounds the blocks of `x` to codes. A kept block keeps its own spelling of zero."""
-    new, old = ELEMENTS[grid.format.element].round(_ratios(x, grid)), _stored_codes(grid)
+    new, old = _nearest_codes(_ratios(x, grid), grid), centered_codes(grid)
     is_void = functools.reduce(jnp.logical_or, [factor == 0 for factor in _factors(grid)])
     is_same = (new == old) | blocks.spread(is_void)
     return jnp.where(is_same & blocks.spread(is_kept), old, new)
@@ -108,7 +134,7 @@ def _codes(x: jax.Array, grid: QuantizedArray, is_kept: jax.Array) -> jax.Array:
 def _fits(x: jax.Array, q: QuantizedArray, keeps_near: bool) -> jax.Array:
     """Returns whether each block of `x` lies on the grid of `q` or, if asked, near its values."""
     element, ratios = ELEMENTS[q.format.element], _ratios(x, q)
-    codes, split = element.round(ratios), blocks.split(x, q.format.block)
+    codes, split = _nearest_codes(ratios, q), blocks.split(x, q.format.block)
     # Bits are compared, since XLA may leave out a rounding to 16 bits that a comparison follows.
     bits = f"uint{8 * x.dtype.itemsize}"
     is_equal = apply_scales(codes, _factors(q), x.dtype).view(bits) == split.view(bits)
@@ -118,7 +144,7 @@ def _fits(x: jax.Array, q: QuantizedArray, keeps_near: bool) -> jax.Array:
     if not keeps_near:
         return is_on_grid
     widest_step = max(element.step, 2.0 ** (int(np.log2(element.highest)) - element.mantissa_bits))
-    is_near = (codes == _stored_codes(q)) & (jnp.abs(ratios - codes) <= widest_step / 2)
+    is_near = (codes == centered_codes(q)) & (jnp.abs(ratios - codes) <= widest_step / 2)
     # A block of zeros may have any scale, under which small floats would round to zero too.
     uses_range = jnp.abs(codes).max(blocks.WITHIN_BLOCK) >= element.highest / 4
     return is_on_grid | (jnp.all(is_near, blocks.WITHIN_BLOCK) & uses_range)

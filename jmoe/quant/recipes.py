@@ -24,7 +24,7 @@ class Recipe:
     Attributes:
       weights: The format of each expert's matrices.
       activations: The format of the input and of the hidden activation. Its blocks must lie within
-        one token, or span the whole tensor.
+        one token, or span the whole tensor, and have no zero points.
       gradients: The format of the cotangents, under the same rule. If it is set, every format of
         the recipe must have FP8 codes and no global scale.
 
@@ -49,6 +49,11 @@ class Recipe:
                 raise ValueError(
                     f"{name}='{format}' has blocks that span several tokens; use blocks of one "
                     "row, such as FP8_TILE, or FP8_TENSOR"
+                )
+            if name != "weights" and formats.has_zero_point(format):
+                raise ValueError(
+                    f"{name}='{format}' has zero points, which only weights may have; "
+                    "use a signed element, such as 'int8'"
                 )
             is_fp8 = format.element in FP8_ELEMENTS and not formats.has_global_scale(format)
             if self.gradients is not None and not is_fp8:

@@ -12,7 +12,14 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jmoe.quant import blocks, scales
-from jmoe.quant.array import QuantizedArray, apply_scales, check_format, scale_factors
+from jmoe.quant.array import (
+    QuantizedArray,
+    apply_scales,
+    check_format,
+    scale_factors,
+    spread_zero_points,
+    stored_codes,
+)
 from jmoe.quant.elements import ELEMENTS
 from jmoe.quant.formats import Format, has_global_scale, is_per_tensor, takes_static_scale
 from jmoe.utils.checks import check_floats, known_values
@@ -25,12 +32,17 @@ class Scaled(NamedTuple):
 
     Attributes:
       ratios: float32, in the shape that `blocks.split` gives.
-      scales, global_scale: As in `QuantizedArray`.
+      scales, global_scale, zero_points: As in `QuantizedArray`.
     """
 
     ratios: jax.Array
     scales: jax.Array
     global_scale: jax.Array | None
+    zero_points: jax.Array | None
+
+    def centered_codes(self, format: Format) -> jax.Array:
+        """Rounds the ratios to codes, and returns those less any zero points."""
+        return ELEMENTS[format.element].round(self.ratios, spread_zero_points(self.zero_points))
 
 
 @jax.transfer_guard("allow")
@@ -113,8 +125,12 @@ def divide_by_scales(
         static = jnp.broadcast_to(static, x.shape[:-2])[..., None, None]
         static = jnp.maximum(static, static_scale(jnp.zeros((), jnp.float32), format))
 
-    finite, global_scale = jnp.isfinite(amax), None
-    if has_global_scale(format):
+    finite, global_scale, zero_points = jnp.isfinite(amax), None, None
+    if element.has_zero_point:
+        low, high = (end(split, blocks.WITHIN_BLOCK, initial=0) for end in (jnp.min, jnp.max))
+        stored = jnp.where(finite, scales.scale_for_range(low, high, element), jnp.nan)
+        zero_points = scales.zero_point(low, stored, element)
+    elif has_global_scale(format):
         top = jnp.max(amax, (-2, -1), where=finite, initial=0, keepdims=True)
         global_scale = scales.global_scale(top, element) if static is None else static
         relative = jnp.minimum(amax * (1 / global_scale), jnp.finfo(jnp.float32).max)
@@ -126,18 +142,21 @@ def divide_by_scales(
 
     for factor in reversed(scale_factors(stored, global_scale, format)):
         split = split * blocks.spread(1 / factor)
-    return Scaled(split, stored, global_scale)
+    return Scaled(split, stored, global_scale, zero_points)
 
 
 def encode(
     x: jax.Array, format: Format, static: jax.Array | None = None, amax: jax.Array | None = None
 ) -> QuantizedArray:
     """Quantizes `x [..., N, K]`. The arguments are those of `divide_by_scales`."""
-    element = ELEMENTS[format.element]
     scaled = divide_by_scales(x, format, static, amax)
-    values = element.store(blocks.join(element.round(scaled.ratios), x.shape))
     return QuantizedArray(
-        values, scaled.scales, format, global_scale=scaled.global_scale, num_columns=x.shape[-1]
+        stored_codes(scaled.centered_codes(format), scaled.zero_points, format, x.shape),
+        scaled.scales,
+        format,
+        global_scale=scaled.global_scale,
+        zero_points=scaled.zero_points,
+        num_columns=x.shape[-1],
     )
 
 
@@ -150,7 +169,7 @@ def round_trip(
 ) -> jax.Array:
     """Returns `x` quantized and then dequantized to `dtype`, without packing the codes between."""
     scaled = divide_by_scales(x, format, static, amax)
-    codes = ELEMENTS[format.element].round(scaled.ratios)
+    codes = scaled.centered_codes(format)
     factors = scale_factors(scaled.scales, scaled.global_scale, format)
     return blocks.join(apply_scales(codes, factors, dtype), x.shape)
 

@@ -19,7 +19,7 @@ from jmoe.quant.elements import ELEMENTS, Element, inf_as_nan
 
 SMALLEST_SCALE = 2.0**-126  # The smallest normal float32. XLA flushes anything below to zero.
 _E4M3 = ELEMENTS["e4m3"]
-_SMALLEST_E4M3_SCALE = 2.0**-6
+_SMALLEST_E4M3_SCALE = _E4M3.step  # A subnormal number, as in ModelOpt and TensorRT-LLM.
 _UE8M0_NAN = 255
 _MANTISSA_BITS = 23
 
@@ -58,6 +58,20 @@ def global_scale(amax: jax.Array, element: Element) -> jax.Array:
     """Returns the global scale under which a block with this `amax` gets the largest e4m3 scale."""
     scale = amax * np.float32(1 / (element.target * _E4M3.highest))
     return jnp.maximum(scale, SMALLEST_SCALE / _SMALLEST_E4M3_SCALE)
+
+
+def scale_for_range(low: jax.Array, high: jax.Array, element: Element) -> jax.Array:
+    """Returns the float32 scale that spreads the values from `low` to `high` over all codes."""
+    # Each end is scaled alone, since their distance can overflow. The maximum of each keeps the
+    # compiler from fusing a product into the sum, which would round it otherwise.
+    below, above = (_float32_scale(end, element) for end in (-low, high))
+    return below + above
+
+
+def zero_point(low: jax.Array, scale: jax.Array, element: Element) -> jax.Array:
+    """Returns the uint8 zero point under which `low`, a block's least value or 0, is code 0."""
+    code = element.round(-low * (1 / scale))
+    return jnp.where(jnp.isnan(code), 0, code).astype(jnp.uint8)
 
 
 def _ue8m0_scale(amax: jax.Array, element: Element, *, round_up: bool) -> jax.Array:

@@ -12,7 +12,9 @@ _FLOATS = {
     "e2m1": ml_dtypes.float4_e2m1fn,
 }
 # The value that a block's largest magnitude is scaled to.
-_TARGETS = {"e4m3": 448.0, "e5m2": 57344.0, "e2m1": 6.0, "int4": 7.5}
+_TARGETS = {"e4m3": 448.0, "e5m2": 57344.0, "e2m1": 6.0, "int4": 7.5, "int8": 127.5}
+_SIGNED = {"int4": (-8, 7), "int8": (-128, 127)}  # The least and the greatest code.
+_UNSIGNED = {"uint4": 15, "uint8": 255}  # The greatest code of the types that have a zero point.
 _ONE = np.float32(1)
 
 
@@ -60,31 +62,45 @@ def _round(values: np.ndarray, format: Format, static: np.ndarray | None) -> np.
         return values
     with np.errstate(all="ignore"):
         amax = _block_maxima(values, format)
-        codes, scales = values, _scales(amax, format, static)
-        for factor in reversed(scales):
-            codes = codes * (_ONE / factor)
-        result = _nearest(codes, format.element)
-        for factor in scales:
-            result = result * factor
+        if format.element in _UNSIGNED:
+            result = _round_around_zero_points(values, format)
+        else:
+            codes, scales = values, _scales(amax, format, static)
+            for factor in reversed(scales):
+                codes = codes * (_ONE / factor)
+            result = _nearest(codes, format.element)
+            for factor in scales:
+                result = result * factor
     limit = np.finfo(np.float32).max
     return np.where(np.isfinite(amax), np.clip(result, -limit, limit), np.nan).astype(np.float32)
 
 
+def _round_around_zero_points(x: np.ndarray, format: Format) -> np.ndarray:
+    """Spreads each block's range, widened to include zero, over all the codes."""
+    top = _UNSIGNED[format.element]
+    below, above = (_block_maxima(np.maximum(side, 0), format) for side in (-x, x))
+    scale = sum(np.maximum(end * np.float32(1 / top), 2.0**-126) for end in (below, above))
+    zero_point = np.clip(np.rint(below * (_ONE / scale)), 0, top)
+    codes = np.clip(np.rint(x * (_ONE / scale)) + zero_point, 0, top)
+    return (codes - zero_point) * scale
+
+
 def decode(q: QuantizedArray) -> np.ndarray:
-    """Returns `code * scale` as a float32 NumPy array, as `q.dequantize()` does."""
+    """Returns the values of `q` as a float32 NumPy array, as `q.dequantize()` does."""
     codes, scales = np.asarray(q.values), np.asarray(q.scales).astype(np.float64)
-    if codes.dtype == np.uint8:
-        nibbles = np.stack([codes & 15, codes >> 4], axis=-1).reshape(*codes.shape[:-1], -1)
-        is_int = q.format.element == "int4"
-        codes = nibbles.astype(int) - 8 if is_int else nibbles.view(ml_dtypes.float4_e2m1fn)
+    if (element := q.format.element) in ("e2m1", "int4", "uint4"):
+        codes = np.stack([codes & 15, codes >> 4], axis=-1).reshape(*codes.shape[:-1], -1)
+    codes = codes.view(ml_dtypes.float4_e2m1fn) if element == "e2m1" else codes
+    codes = codes[..., : q.shape[-1]].astype(np.float64) - (8 if element == "int4" else 0)
+    if q.zero_points is not None:
+        codes = codes - _expand(np.asarray(q.zero_points), q.shape, q.format)
     if q.format.scale in ("ue8m0", "ue8m0_floor"):
         scales = np.where(scales == 255, np.nan, 2 ** (scales - 127))
     elif q.format.scale not in ("float32", "e4m3"):
         raise _unknown_scale(q.format)
     if q.global_scale is not None:
         scales = scales * np.asarray(q.global_scale)
-    values = codes[..., : q.shape[-1]].astype(np.float64) * _expand(scales, q.shape, q.format)
-    return values.astype(np.float32)
+    return (codes * _expand(scales, q.shape, q.format)).astype(np.float32)
 
 
 def _unknown_scale(format: Format) -> ValueError:
@@ -116,8 +132,8 @@ def _block_maxima(x: np.ndarray, format: Format) -> np.ndarray:
 
 def _nearest(x: np.ndarray, element: str) -> np.ndarray:
     """Rounds to the nearest code of an element type, saturating, and returns float32."""
-    if element == "int4":
-        return np.clip(np.rint(x), -8, 7)
+    if element in _SIGNED:
+        return np.clip(np.rint(x), *_SIGNED[element])
     return np.clip(x, -_TARGETS[element], _TARGETS[element]).astype(_FLOATS[element]).astype("f4")
 
 
@@ -130,8 +146,8 @@ def _scales(amax: np.ndarray, format: Format, static: np.ndarray | None) -> list
     if format.scale == "e4m3":
         top = np.where(np.isfinite(amax), amax, 0).max(axis=(-2, -1), keepdims=True)
         outer = top * np.float32(1 / (448 * target)) if static is None else static
-        outer = np.maximum(outer, np.float32(2.0**-120))
-        inner = np.maximum(amax * (_ONE / outer) * np.float32(1 / target), 2.0**-6)
+        outer = np.maximum(outer, np.float32(2.0**-117))
+        inner = np.maximum(amax * (_ONE / outer) * np.float32(1 / target), 2.0**-9)
         return [_nearest(inner, "e4m3"), outer]
     amax64 = amax.astype(np.float64)
     if format.scale == "ue8m0":

@@ -19,6 +19,7 @@ constexpr Format kFp8Block = {Element::kE4m3, ScaleKind::kFloat32, 16, 128};
 constexpr Format kFp8Tile = {Element::kE4m3, ScaleKind::kFloat32, 1, 128};
 constexpr Format kMxfp4 = {Element::kE2m1, ScaleKind::kUe8m0, 1, 32};
 constexpr Format kNvfp4 = {Element::kE2m1, ScaleKind::kE4m3, 1, 16};
+constexpr Format kInt8Rows = {Element::kInt8, ScaleKind::kFloat32, 1, kWhole};
 constexpr Format kCodeFormats[] = {
     kFp8Block,
     kMxfp4,
@@ -30,6 +31,14 @@ constexpr Format kCodeFormats[] = {
     {Element::kInt4, ScaleKind::kFloat32, 1, 128},
     {Element::kInt4, ScaleKind::kFloat32, 2, kWhole},
     {Element::kInt4, ScaleKind::kFloat32, 1, 24},
+    {Element::kInt8, ScaleKind::kFloat32, 1, 64},
+};
+constexpr Format kUint4 = {Element::kUint4, ScaleKind::kFloat32, 1, 32};
+constexpr Format kZeroPointFormats[] = {
+    kUint4,
+    {Element::kUint4, ScaleKind::kFloat32, 2, kWhole},
+    {Element::kUint4, ScaleKind::kFloat32, 1, 24},
+    {Element::kUint8, ScaleKind::kFloat32, 1, 128},
 };
 
 // An operand, and the numbers that each of its matrices stands for.
@@ -100,12 +109,18 @@ class Inputs {
       operand.global_scales = blank(shaped(down, 1), 4);
       globals = fill_scales(operand.global_scales, ScaleKind::kFloat32);
     }
+    std::vector<double> zero_points(scales.size());
+    if (has_zero_point(format.element)) {
+      operand.zero_points = blank(shaped(down, across), 1);
+      zero_points = fill_codes(operand.zero_points, format.element);
+    }
     std::vector<Table> matrices(count, Table(rows));
     for (Index row = 0; row < count * rows; ++row) {
       const Index block = row / rows * down + row % rows / format.block_rows;
       for (Index j = 0; j < columns; ++j) {
-        const double scale = scales[block * across + j / format.block_columns] * globals[block];
-        matrices[row / rows][row % rows].push_back(scale * fill_value(operand, row, j));
+        const Index index = block * across + j / format.block_columns;
+        const double code = fill_value(operand, row, j) - zero_points[index];
+        matrices[row / rows][row % rows].push_back(code * scales[index] * globals[block]);
       }
     }
     return {operand, matrices};
@@ -132,6 +147,15 @@ class Inputs {
       set_bits(values, row * operand.columns + column, bits);
     }
     return value_of(operand.format.element, bits);
+  }
+
+  std::vector<double> fill_codes(const Array& array, Element element) {
+    std::vector<double> codes;
+    for (Index i = 0; i < array.size(); ++i) {
+      set_bits(array, i, random_bits(element));
+      codes.push_back(get_bits(array, i));
+    }
+    return codes;
   }
 
   std::vector<double> fill_scales(const Array& array, ScaleKind kind) {

@@ -39,14 +39,19 @@ inline double value_of(Element element, std::uint32_t bits) {
       return (bits >> 2) % 32 == 31 ? kNan : small_float(bits, 5, 2);
     case Element::kE2m1:
       return small_float(bits, 2, 1);
-    default:
+    case Element::kInt4:
       return static_cast<double>(bits) - 8;
+    case Element::kInt8:
+      return static_cast<std::int8_t>(bits);
+    default:
+      return bits;
   }
 }
 
 // The nearest code or 16-bit float, with ties to even, by bisection over its positive bits.
 inline double nearest(Element element, double x) {
   if (element == Element::kInt4) return std::clamp(std::nearbyint(x), -8.0, 7.0);
+  if (element == Element::kInt8) return std::clamp(std::nearbyint(x), -128.0, 127.0);
   std::uint32_t low = 0, high = (1u << (bits_of(element) - 1)) - 1;
   while (high - low > 1) {
     const std::uint32_t middle = (low + high) / 2;
@@ -77,7 +82,7 @@ inline double scale_for(ScaleKind kind, double maximum, double target, double gl
     case ScaleKind::kUe8m0Floor:
       return std::exp2(std::ilogb(maximum) - std::ilogb(target));
     case ScaleKind::kE4m3:
-      return global * nearest(Element::kE4m3, std::max(maximum / target / global, 0x1p-6));
+      return global * nearest(Element::kE4m3, std::max(maximum / target / global, 0x1p-9));
     default:
       return 1;
   }

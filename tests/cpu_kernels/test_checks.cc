@@ -54,6 +54,7 @@ TEST_CASE("shapes and types") {
   check_refused("scales must", [](auto& a) { a.w.format.block_columns = 8; });
   check_refused("scales must", [](auto& a) { a.x.scales.item_bytes = 1; });
   check_refused("global scales must", [](auto& a) { a.w.global_scales.shape = {2, 3, 1}; });
+  check_refused("zero points must", [](auto& a) { a.w.format.element = Element::kUint4; });
   check_refused("do not fit", [](auto& a) { a.x = a.sample(kFloat32, {3, 39}).operand; });
   check_refused("has 4 rows", [](auto& a) { a.rows = a.sample(kFloat32, {4, 40}).operand; });
   check_refused("a result must", [](auto& a) { a.by_row.shape = {4, 6}; });
@@ -69,6 +70,7 @@ TEST_CASE("formats") {
   check_refused("codes need scales", [](auto& a) { a.x.format.scale = ScaleKind::kNone; });
   check_refused("cannot be 0 long", [](auto& a) { a.w.format.block_rows = 0; });
   check_refused("codes need scales", [](auto& a) { a.rows.rounding = Format{Element::kInt4}; });
+  check_refused("chooses zero points", [](auto& a) { a.rows.rounding = kUint4; });
   force_instruction_set(instruction_sets().size());
   CHECK_THROWS_WITH(chosen_kernels(), doctest::Contains("this CPU lacks"));
   force_instruction_set(0);

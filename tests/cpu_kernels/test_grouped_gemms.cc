@@ -167,6 +167,7 @@ TEST_CASE("every number of rows, in both forms") {
 TEST_CASE("weights in every format, along either axis") {
   std::vector<Format> formats = {kFloat32, kBfloat16, kFloat16};
   formats.insert(formats.end(), std::begin(kCodeFormats), std::end(kCodeFormats));
+  formats.insert(formats.end(), std::begin(kZeroPointFormats), std::end(kZeroPointFormats));
   for (const Format& format : formats) {
     for (bool is_transposed : {true, false}) {
       check_gather_gemm(
@@ -183,8 +184,14 @@ TEST_CASE("every width at which the streams of weights overlap") {
   }
 }
 
+TEST_CASE("zero points in every pass of the dot kernel") {
+  for (Precision precision : {Precision::kFloat32, Precision::kInt16}) {
+    check_gemm_combine({{1, 2, 3, 4, 9}, 420, 70, kFloat32, kUint4, precision}, 1, true);
+  }
+}
+
 TEST_CASE("quantized rows") {
-  for (const Format& format : {kFp8Tile, kMxfp4, kNvfp4}) {
+  for (const Format& format : {kFp8Tile, kMxfp4, kNvfp4, kInt8Rows}) {
     check_gather_gemm({{2, 51}, 147, 20, format, format});
     check_gemm_combine({{2, 51}, 147, 20, format, kFp8Block, Precision::kBfloat16}, 1, true);
   }
@@ -216,8 +223,9 @@ TEST_CASE("master weights are rounded as they are read") {
   std::vector<Format> formats = {kBfloat16, kFloat16};
   formats.insert(formats.end(), std::begin(kCodeFormats), std::end(kCodeFormats));
   for (Format format : formats) {
-    // A block's largest magnitude scales to 7.5, a tie that the last bit of the scale decides.
-    if (format.element == Element::kInt4) format.scale = ScaleKind::kUe8m0;
+    // A block's largest magnitude scales to 7.5 or 127.5, a tie that the scale's last bit decides.
+    const bool is_integer = format.element == Element::kInt4 || format.element == Element::kInt8;
+    if (is_integer) format.scale = ScaleKind::kUe8m0;
     for (bool is_transposed : {true, false}) {
       check_gather_gemm(
           {{2, 0, 51}, 141, 35, kFloat32, kFloat32, Precision::kFloat32, is_transposed, format});

@@ -19,7 +19,8 @@ Table multiply(const InstructionSet& set, const Operand& x, const Operand& w, Pr
 }
 
 TEST_CASE("every code reads as its exact value") {
-  for (Element element : {Element::kE4m3, Element::kE5m2, Element::kE2m1, Element::kInt4}) {
+  for (Element element :
+       {Element::kE4m3, Element::kE5m2, Element::kE2m1, Element::kInt4, Element::kInt8}) {
     Inputs inputs;
     const Index count = Index{1} << bits_of(element);
     const Operand w =
@@ -46,7 +47,7 @@ TEST_CASE("every code reads as its exact value") {
 
 TEST_CASE("a bad token spoils its row alone, and a bad scale its column") {
   constexpr Index kDepth = 200, kBadRow = 1, kBadColumn = 4;
-  for (const Format& format : {kFp8Tile, kMxfp4, kNvfp4}) {
+  for (const Format& format : {kFp8Tile, kMxfp4, kNvfp4, kUint4}) {
     for (Index rows : {3, 51}) {
       for (std::uint32_t bad_token : {0x7F800000u, 0x7F800001u}) {
         Inputs inputs;

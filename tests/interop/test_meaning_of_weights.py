@@ -21,7 +21,15 @@ def group(targets="Linear", **weights):
 @pytest.mark.parametrize(
     ("tensors", "settings", "message"),
     [
-        (CODES, {"quant_method": "awq"}, "quant_method='awq'"),
+        (CODES, {"quant_method": "hqq"}, "quant_method='hqq'"),
+        (CODES, {"quant_method": "awq", "version": "gemv"}, "version='gemv'"),
+        (
+            CODES,
+            {"quant_method": "gptq", "checkpoint_format": "marlin"},
+            "checkpoint_format='marlin'",
+        ),
+        (CODES, {"quant_method": "quark", "algo_config": [{"name": "rotation"}]}, "algo_config="),
+        (CODES, {"zero_point": True}, "zero_point=True"),
         (TENSORS, {"quant_method": "fp_quant"}, "quant_method='fp_quant'"),
         (CODES, {"rotation_config": {"block_size": 32}}, "rotation_config="),
         (TENSORS, transforms("input"), "transform_config="),
@@ -44,6 +52,8 @@ def test_a_config_that_changes_the_weights_is_refused_by_name(tensors, settings,
     [
         (CODES, transforms("weight_input") | {"rotation_config": None, "version": "1"}),
         (CODES, group("re:.*self_attn.*", symmetric=False)),
+        (CODES, {"fmt": "float8_e4m3fn"}),
+        (CODES, {"quant_method": "quark", "algo_config": [{"name": "autosmoothquant"}]}),
         (TENSORS, {"quant_method": "gptq", "desc_act": True}),
     ],
 )

@@ -70,6 +70,12 @@ def test_static_scales_of_activations_load_and_save(source, tmp_path):
     save_checkpoint(static, tmp_path / "out", {1: layer})
     saved, name = read(tmp_path / "out"), f"{PREFIX}experts.2.down_proj.input_scale"
     assert (changed(saved, tensors), saved[name]) == ({name}, 5 / 64)
+
+    # Engines give every expert the largest. A layer that is saved untouched keeps the stored ones.
+    served = load_moe(tmp_path / "out", 1, recipe="fp8_tensor")
+    np.testing.assert_array_equal(served.experts.hidden_scale[...], [5 / 64] * E)
+    save_checkpoint(tmp_path / "out", tmp_path / "again", {1: served})
+    assert not changed(read(tmp_path / "again"), saved)
     with pytest.raises(ValueError, match=r"calibrated, but .* has no static scale"):
         save_checkpoint(tmp_path / "dynamic", tmp_path / "refused", {1: layer})
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jmoe import quant, reference
-from jmoe.quant import Format, QuantizedArray, Recipe, elements, quantize
+from jmoe.quant import Format, QuantizedArray, Recipe, quantize
 from jmoe.quant.scales import SCALE_KINDS
 from jmoe.reference import fake_quantize
 
@@ -22,6 +22,9 @@ FORMATS = {
     **{name: f for name in quant.__all__ if isinstance(f := getattr(quant, name), Format)},
     "MXFP8_floor": dataclasses.replace(quant.MXFP8, scale="ue8m0_floor"),
     "e5m2_tile": Format("e5m2", (1, 128)),
+    "int8_channel": Format("int8", (1, None)),
+    "uint4": Format("uint4", (1, 128)),
+    "uint8": Format("uint8", (1, 32)),
     "odd_blocks": Format("e4m3", (3, 50)),
 }
 each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
@@ -75,6 +78,9 @@ def test_round_trip_error_is_bounded(format, seed, exponent, spread):
         "e5m2": (2**-3, 2**-17 / 57344),
         "e2m1": (2**-2, 2**-2 / 6),
         "int4": (0, 0.5 / 7.5),
+        "int8": (0, 0.5 / 127.5),
+        "uint4": (0, 0.5 * 2 / 15),  # A block's range is at most twice its largest magnitude.
+        "uint8": (0, 0.5 * 2 / 255),
     }[format.element]
     amax = block_maxima(x, format).astype(float)
     if format.scale == "e4m3":
@@ -115,11 +121,39 @@ def test_nan_and_inf_spoil_their_own_block_alone(format):
         (quant.MXFP4, 32768 + 2048),
         (quant.NVFP4, 32768 + 4096 + 4),
         (quant.INT4, 32768 + 4 * 512),
+        (FORMATS["uint4"], 32768 + 4 * 512 + 512),
     ],
 )
 def test_storage_is_real(format, nbytes):
     q = quantize(normal(256, 256), format)
     assert q.nbytes == sum(part.on_device_size_in_bytes() for part in jax.tree.leaves(q)) == nbytes
+
+
+def test_zero_points_spread_a_lopsided_block_over_all_codes():
+    x = np.float32([[-1, 0, 6.4, 14], [0, 15, 3.4, 7], [-30, -2, -14.9, -8]]) / 4
+    q = quantize(x, Format("uint4", (1, 4)))
+    assert q.zero_points.tolist() == [[1], [0], [15]]
+    assert q.values.tolist() == [[0x10, 0xF7], [0xF0, 0x73], [0xE0, 0xB8]]
+    expected = [[-1, 0, 6, 14], [0, 15, 3, 7], [-30, -2, -14, -8]]
+    np.testing.assert_allclose(4 * q.dequantize(), expected, rtol=1e-6)
+    np.testing.assert_array_equal(reference.rounding.decode(q), q.dequantize())
+
+
+def test_nvfp4_block_scales_go_down_to_the_smallest_subnormal():
+    codes = np.float32([0.5, 1, 1.5, 2, 3, 4, 6, 0] * 2)
+    scales = np.float32([448, 2**-6, 7 * 2**-9, 3 * 2**-9, 2**-9])
+    x = (scales[:, None] * codes).reshape(1, -1)
+    np.testing.assert_array_equal(quantize(x, quant.NVFP4).scales.astype(np.float32), [scales])
+    np.testing.assert_allclose(quantize(x, quant.NVFP4).dequantize(), x, rtol=1e-6)
+    np.testing.assert_allclose(fake_quantize(x, quant.NVFP4), x, rtol=1e-6)
+
+
+def test_a_floor_under_a_ue8m0_block_would_move_no_value_by_more_than_the_docs_say():
+    x = normal(64, 128) * np.logspace(-12, -5, 64, dtype=np.float32)[:, None]
+    scale = np.float32(2 ** np.ceil(np.log2(1e-4 / 448)))  # That of a largest magnitude of 1e-4.
+    floored = (x / scale).astype(ml_dtypes.float8_e4m3fn).astype(np.float32) * scale
+    difference = np.abs(quantize(x, quant.FP8_TILE_UE8M0).dequantize() - floored)
+    assert 0 < difference.max() <= 2**-32
 
 
 def test_static_scale_saturates_and_keeps_inf_visible():
@@ -149,6 +183,7 @@ def test_autodiff_through_codes_is_refused():
 
 
 CODES, ONES = np.ones((200, 128), ml_dtypes.float8_e4m3fn), np.ones((2, 1), np.float32)
+BYTES, UINT8 = np.ones((2, 1), np.uint8), FORMATS["uint8"]
 
 
 @pytest.mark.parametrize(
@@ -163,6 +198,20 @@ CODES, ONES = np.ones((200, 128), ml_dtypes.float8_e4m3fn), np.ones((2, 1), np.f
             "None",
         ),
         (lambda: QuantizedArray(CODES, ONES, quant.FP8_BLOCK, num_columns=127), ValueError, "128"),
+        (
+            lambda: QuantizedArray(BYTES, ONES, UINT8),
+            ValueError,
+            r"zero_points of uint8 .*\[2, 1\]",
+        ),
+        (lambda: QuantizedArray(BYTES, ONES, UINT8, zero_points=ONES), ValueError, "of uint8"),
+        (
+            lambda: QuantizedArray(CODES, ONES, quant.FP8_BLOCK, zero_points=BYTES),
+            ValueError,
+            "zero_points to be None",
+        ),
+        (lambda: Format("uint4", (None, None)), ValueError, "blocks of one row"),
+        (lambda: Format("uint4", (1, 32), "ue8m0"), ValueError, "use float32 scales"),
+        (lambda: Recipe(activations=UINT8), ValueError, "only weights may have"),
         (lambda: quantize(ONES, "fp8_block"), TypeError, "not a Format"),
         (lambda: quantize(ONES[0], quant.MXFP8), ValueError, r"expected \[..., N, K\]"),
         (lambda: quantize(ONES, quant.MXFP8, scale=1), ValueError, "no single scale"),
@@ -189,9 +238,7 @@ def test_rows_that_are_sharded_over_an_explicit_axis_stay_so():
     np.testing.assert_array_equal(rounded, quant.quantize(x, quant.FP8_BLOCK).dequantize())
 
 
-def test_a_byte_for_each_code_does_not_make_a_format_fp8(monkeypatch):
-    int8 = elements.Element(jnp.int8, -127, 127, target=127, step=1, mantissa_bits=7)
-    monkeypatch.setitem(elements.ELEMENTS, "int8", int8)
+def test_a_byte_for_each_code_does_not_make_a_format_fp8():
     with pytest.raises(ValueError, match=r"weights='int8 1x32' cannot take part .* needs FP8"):
         quant.Recipe(quant.Format("int8", (1, 32)), gradients=quant.FP8_TILE)
 

@@ -1,4 +1,4 @@
-"""Turns an operand into what the kernels take: three buffers, and attributes that describe them."""
+"""Turns an operand into what the kernels take: its buffers, and attributes that describe them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmoe.quant.array import QuantizedArray
-from jmoe.quant.formats import Format
-from jmoe.quant.operands import LazyQuantized, Operand, Transposed, View
+from jmoe.quant.formats import Format, has_zero_point
+from jmoe.quant.operands import LazyQuantized, Operand, Transposed, View, materialize
 
 # The names that cpu_kernels/ffi.cc knows.
-ELEMENTS = ("e4m3", "e5m2", "e2m1", "int4")
+ELEMENTS = ("e4m3", "e5m2", "e2m1", "int4", "int8", "uint4", "uint8")
 SCALES = ("float32", "ue8m0", "ue8m0_floor", "e4m3")
 
 _WHOLE_AXIS = 2**30  # The extent of a block that spans its whole axis.
@@ -21,9 +21,9 @@ Attributes = dict[str, str | np.int64]
 
 
 class FfiOperand(NamedTuple):
-    """The values, scales and global scales, and what `cpu_kernels/ffi.cc` is told about them."""
+    """The values, scales, global scales and any zero points, and what the kernels are told."""
 
-    buffers: tuple[jax.Array, jax.Array, jax.Array]
+    buffers: list[jax.Array]
     attributes: Attributes
 
 
@@ -44,14 +44,17 @@ def describe(operand: Operand, dtype: np.dtype, rounding: Format | None = None) 
     `LazyQuantized`, or to `dtype`.
     """
     if isinstance(operand, LazyQuantized):
+        if has_zero_point(operand.format):  # The kernels read zero points, and XLA chooses them.
+            return describe(materialize(operand), dtype)
         return describe(operand.master, dtype, operand.format)
     attributes: Attributes = {"columns": np.int64(operand.shape[-1])}
     if isinstance(operand, QuantizedArray):
-        buffers = operand.values, operand.scales, or_empty(operand.global_scale)
+        buffers = [operand.values, operand.scales, or_empty(operand.global_scale)]
+        buffers += [] if operand.zero_points is None else [operand.zero_points]
         attributes |= _codes(operand.format)
     else:
         assert not isinstance(operand, View | Transposed)
-        buffers = operand, or_empty(None), or_empty(None)
+        buffers = [operand, or_empty(None), or_empty(None)]
         attributes |= _floats(operand.dtype)
         if dtype not in (operand.dtype, jnp.float32):
             attributes |= prefixed("rounding", _floats(dtype))

@@ -27,9 +27,10 @@ from jmoe.pallas_kernels.base import (
     TileSchedule,
 )
 from jmoe.pallas_kernels.tuning import tuned
-from jmoe.quant.formats import Format
+from jmoe.quant.formats import Format, has_zero_point
 from jmoe.quant.operands import MaybeQuantized, Operand
 
+_ELEMENTS = ("e4m3", "e5m2", "e2m1", "int4")  # No kernel reads another, or takes a zero point.
 _INTERPRETED_CORES = 2  # So few that each thread block takes several tiles of a small problem.
 
 
@@ -104,6 +105,10 @@ class PallasGemm(GroupedGemm):
             return "its kernel cannot fuse a custom activation (use a named one, or a GLU)"
         if len(set(spec.weight_formats)) > 1:
             return "it needs all of an expert's matrices in one format (quantize all or none)"
+        for format in filter(None, (spec.recipe.activations, *spec.weight_formats)):
+            if format.element not in _ELEMENTS:
+                zero_points = " and their zero points" if has_zero_point(format) else ""
+                return f"it has no kernel for {format.element} codes{zero_points}"
         if reason := self.unsupported_formats(spec.recipe.activations, spec.weight_formats[0]):
             return reason
         if spec.recipe.activations is None and spec.dtype.name not in self.dtypes:

@@ -6,9 +6,15 @@ tensor may hold both gate and up.
 
 find.py              StoredLayer: finds and checks the tensors of one MoE layer
 slices.py            where an array lies in its tensors, and reading it lazily
-quantized.py         recognizes the codes and scales of a quantized matrix
+lookup.py            looks up the tensors that a slice names
+layouts.py           the ways in which tools store a quantized matrix
+declared.py          the layouts that a quantization config allows
 quantizer_config.py  refuses a quantization config that changes what the weights mean
-scale_blocks.py      the block shapes that a quantization config allows
+quantized.py         checks the tensors of a quantized matrix against those layouts
+stored_scales.py     finds its scales
+matrix_shapes.py     the shapes of quantized matrices that no config gives, such as attention's
+packing.py           unpacks and packs codes that are not stored as jmoe holds them
+derived.py           arrays that are computed from stored ones, such as a reordered matrix
 scale_values.py      refuses scales such as NaN
 read.py              from stored tensors to a layer
 write.py             from a layer to the tensors that must change

@@ -10,7 +10,9 @@ from jmoe.config import num_choices
 from jmoe.interop.family import ROOTS, Naming, block_prefix, family_of, layer_place, own_prefixes
 from jmoe.interop.files.checkpoint import TensorSource
 from jmoe.interop.files.hf_config import MOST_EXPERTS
-from jmoe.interop.mapping.quantized import common_dtype, find_quantization, missing_tensor_error
+from jmoe.interop.mapping.derived import DecodedMatrix
+from jmoe.interop.mapping.lookup import common_dtype, missing_tensor_error
+from jmoe.interop.mapping.quantized import check_not_quantized, find_quantization
 from jmoe.interop.mapping.quantizer_config import check_quantizer_config
 from jmoe.interop.mapping.scale_values import check_weight_scales
 from jmoe.interop.mapping.slices import LazyArray, TensorSlice, array_shapes, make_slice
@@ -84,6 +86,7 @@ class StoredLayer:
       arrays: Each array, as a `LazyArray` or as a `QuantizedArray` whose leaves are `LazyArray`s.
         One of the `PROJECTIONS` that is quantized has a leading axis of 1.
       input_scales: For a quantized matrix, the static scale `[E]` of its input, if one is stored.
+      input_elements: The type of the codes that each of those scales is for.
       names: The names of all its tensors.
     """
 
@@ -109,6 +112,7 @@ class StoredLayer:
         }
         self.arrays: dict[str, LazyArray | QuantizedArray] = {}
         self.input_scales: dict[str, LazyArray] = {}
+        self.input_elements: dict[str, str | None] = {}
         self.names: set[str] = set()
         check_quantizer_config(tensors, is_plain=self._is_plain(present))
         self._check_no_extra_experts(present)
@@ -122,7 +126,7 @@ class StoredLayer:
     @property
     def is_quantized(self) -> bool:
         """Whether any of the layer's matrices is quantized."""
-        return any(isinstance(array, QuantizedArray) for array in self.arrays.values())
+        return any(isinstance(a, QuantizedArray | DecodedMatrix) for a in self.arrays.values())
 
     def format_of(self, path: str) -> Format | None:
         """Returns the format of the array at `path`, or `None` if it is stored as floats."""
@@ -132,8 +136,8 @@ class StoredLayer:
     def check_scales(self) -> None:
         """Reads the scales of the layer's weights, and requires that they can be used."""
         for array in self.arrays.values():
-            if isinstance(array, QuantizedArray):
-                check_weight_scales(array)
+            if isinstance(array, QuantizedArray | DecodedMatrix):
+                check_weight_scales(array.codes if isinstance(array, DecodedMatrix) else array)
 
     def _oriented(self, namings: Sequence[Naming]) -> Naming:
         """Of the namings that have `self.naming`'s names, returns the one that the shapes fit.
@@ -170,8 +174,9 @@ class StoredLayer:
             self.names |= quantization.names
             if quantization.input_scale is not None:
                 self.input_scales[path] = quantization.input_scale
+                self.input_elements[path] = quantization.input_element
             return
-        self._check_no_codes_without_scales(where)
+        check_not_quantized(self.tensors, where)
         dtype = common_dtype(self.tensors, where)
         if dtype.name not in FLOAT_DTYPES:
             raise ValueError(
@@ -187,12 +192,6 @@ class StoredLayer:
         dtype = np.dtype(np.float32) if is_selection_bias else dtype
         self.arrays[path] = LazyArray(self.tensors, where, dtype, exact=is_selection_bias)
         self.names.update(where.names)
-
-    def _check_no_codes_without_scales(self, where: TensorSlice) -> None:
-        """Names the missing scales of packed codes, where the floats would be reported missing."""
-        for codes, scales in (("_packed", "_scale"), ("_blocks", "_scales")):
-            if (name := where.names[0]) + codes in self.tensors.names:
-                raise missing_tensor_error(self.tensors, name + scales, repr(name + codes))
 
     def _check_no_extra_experts(self, present: set[str]) -> None:
         """Names an expert beyond the config's count, which is clearer than a router's shape."""
@@ -225,6 +224,7 @@ class StoredLayer:
 def _num_matches(present: set[str], prefix: str, naming: Naming) -> int:
     """Counts the entries of `naming` that have a tensor in `present`, under `prefix`."""
     names = tuple(prefix + name.replace("{expert}", "0") for name in naming.tensors.values())
-    # Only the start of a name must match, since quantized tensors add suffixes.
+    # Only the start of a name must match, since quantized tensors add suffixes or replace "weight".
+    names = tuple(name.removesuffix("weight") for name in names)
     matches = [name for name in present if name.startswith(names)]
     return sum(any(match.startswith(name) for match in matches) for name in names)

@@ -1,7 +1,7 @@
-"""Checks that a `quantization_config` says nothing that makes a weight more than `code * scale`.
+"""Checks that a `quantization_config` says nothing about the weights that jmoe does not implement.
 
-The tensors' dtypes and shapes give a format, but cannot show that the weights were rotated, or that
-their codes are in another order. Only the config says so.
+`declared.py` reads the keys that choose a layout. Another key may say that the weights were
+rotated, or that their codes are in another order, and the tensors would not show it.
 """
 
 import re
@@ -11,24 +11,37 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jmoe.interop.files.checkpoint import TensorSource
+from jmoe.interop.mapping.declared import MODELOPT_ALGORITHMS, quant_method
 
 _METHODS = ["fp8", "mxfp8", "mxfp4", "fbgemm_fp8", "compressed-tensors", "auto-round"]
 _METHODS += ["modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mxfp8", "modelopt_mixed"]
+_METHODS += ["awq", "gptq", "quark", "w4afp8"]
 # jmoe cannot read the codes of these methods, but they leave the modules that they skip as floats.
-_OTHER_METHODS = ["awq", "gptq", "bitsandbytes", "eetq", "hqq", "quanto", "quark", "torchao"]
-_FP8_ALGORITHMS = ["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"]
-_FP4_ALGORITHMS = ["NVFP4", "MXFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8", "W4A8_MXFP4_FP8"]
+_OTHER_METHODS = ["bitsandbytes", "eetq", "hqq", "quanto", "torchao"]
 _PACKINGS = ["float-quantized", "naive-quantized", "pack-quantized", "mxfp8-quantized", "dense"]
 _PACKINGS += ["mxfp4-pack-quantized", "nvfp4-pack-quantized", "mixed-precision", "fakequant"]
+_PACKINGS += ["int-quantized"]
+_AUTO_ROUND = ["llm_compressor", "fp8", "auto_gptq", "gptq", "gptqmodel", "auto_awq", "awq"]
+_Values = dict[str, list[str] | None]
 # The values that jmoe reads, for the keys that say how codes and scales are stored.
-_VALUES = {
-    "fmt": ["e4m3", "e5m2", "e4m3fn"],
+_VALUES: _Values = {
+    "fmt": ["e4m3", "e5m2", "e4m3fn", "float8_e4m3fn", "float8_e5m2"],
     "scale_fmt": ["ue8m0", "float", "float32"],
     "format": _PACKINGS,
-    "quant_algo": [*_FP8_ALGORITHMS, *_FP4_ALGORITHMS, "MIXED_PRECISION"],
-    "data_type": ["mx_fp", "mx_fp4", "mx_fp8", "nv_fp", "nv_fp4", "fp", "fp8"],
-    "packing_format": ["auto_round:llm_compressor", "auto_round:fp8", "llm_compressor"],
+    "quant_algo": MODELOPT_ALGORITHMS,
+    "moe_quant_algo": MODELOPT_ALGORITHMS,
+    "data_type": ["mx_fp", "mx_fp4", "mx_fp8", "nv_fp", "nv_fp4", "fp", "fp8", "int"],
+    "packing_format": ["auto_round", "llm_compressor", *(f"auto_round:{n}" for n in _AUTO_ROUND)],
     "actorder": ["weight", "static"],  # These reorder the calibration, and not the stored columns.
+    "pack_dtype": ["int32"],
+}
+_AWQ_KERNELS, _GPTQ_VERSIONS = ["gemm", "GEMM"], ["gptq", "gptq_v2"]
+# For some methods, the values that replace those. `None` is for a key that may have any value.
+_INTEGERS: _Values = dict.fromkeys(("sym", "zero_point", "desc_act", "pack_impl"))
+_OWN_VALUES: dict[str, _Values] = {
+    "awq": _INTEGERS | dict.fromkeys(("version", "format", "checkpoint_format"), _AWQ_KERNELS),
+    "gptq": _INTEGERS | dict.fromkeys(("format", "checkpoint_format"), _GPTQ_VERSIONS),
+    "auto-round": _INTEGERS,
 }
 # Keys that act on the input of a matrix, and so matter even if the matrix is stored as floats.
 _TRANSFORM = re.compile(
@@ -36,7 +49,7 @@ _TRANSFORM = re.compile(
 )
 _STORAGE = re.compile(
     "zero_?point|offset|desc_act|act_?order|reorder|swizzl|shuffl|interleav|transpos|layout"
-    "|pack(?!ed_modules)|codebook|spars|lora|low_?rank|outlier|invert|inverse|reciprocal|double_quant",
+    "|marlin|pack(?!ed_modules)|codebook|spars|lora|low_?rank|outlier|invert|inverse|reciprocal|double_quant",
     re.I,
 )
 # Keys that say which modules are quantized, how the scales were chosen, or what the tensors show.
@@ -47,6 +60,14 @@ _HARMLESS = re.compile(
     "|(input|output)_activations|act(ivation)?_.*|kv_cache_.*|observer(_kwargs)?|(.*_)?version"
     "|global_compression_ratio|dequantize|iters|nsamples|seqlen|batch_size|block_name_to_quantize"
     "|packed_modules_mapping|run_compressed"
+    # Those of AWQ, GPTQ and AutoRound.
+    "|w_bit|q_group_size|backend|do_fuse|fuse_max_seq_len|modules_to_fuse|(use_)?exllama(_config)?"
+    "|damp_.*|static_groups|true_sequential|lm_head|meta|method|model_(name_or_path|file_base_name)"
+    "|modules_in_block_to_quantize|dataset|cache_block_outputs|model_seqlen|use_cuda_fp16|provider"
+    "|extra_config|to_quant_block_names|enable_.*|(minmax_)?lr|amp|low_gpu_mem_usage"
+    "|gradient_accumulate_steps"
+    # Those of Quark.
+    "|(global|layer|layer_type)_quant_config|export|quant_mode|softmax_quant_spec"
 )
 
 
@@ -61,12 +82,13 @@ def check_quantizer_config(tensors: TensorSource, *, is_plain: bool) -> None:
         does not matter.
     """
     config, unknown = tensors.quantization, set()
-    method = config.get("quant_method")
-    method = getattr(method, "value", method)  # In memory, transformers holds an enum.
+    method = quant_method(config)
     methods = _METHODS + _OTHER_METHODS if is_plain else _METHODS
     if method is not None and method not in methods:
         raise _refusal(tensors, "quant_method", method, _METHODS)
-    for key, value in _settings(config):
+    for key, value, values in _settings(config, method):
+        if key in values and values[key] is None:
+            continue
         if key in ("symmetric", "sym") and value is False and not is_plain:
             raise _refusal(tensors, key, value)
         if not value or _FOLDED.get(key, lambda _: False)(value):
@@ -75,9 +97,9 @@ def check_quantizer_config(tensors: TensorSource, *, is_plain: bool) -> None:
             raise _refusal(tensors, key, value)
         if is_plain:
             continue
-        if key in _VALUES:
-            if value not in _VALUES[key]:
-                raise _refusal(tensors, key, value, _VALUES[key])
+        if known := values.get(key):
+            if value not in known:
+                raise _refusal(tensors, key, value, known)
         elif _STORAGE.search(key):
             raise _refusal(tensors, key, value)
         elif not _HARMLESS.fullmatch(key):
@@ -90,16 +112,24 @@ def check_quantizer_config(tensors: TensorSource, *, is_plain: bool) -> None:
         )
 
 
-def _settings(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Yields the keys and values of a config, and of its sections that describe weights."""
-    yield from config.items()
+def _settings(config: dict[str, Any], method: str | None) -> Iterator[tuple[str, Any, _Values]]:
+    """Yields the keys and values of a config, and of its sections that describe weights.
+
+    Each comes with the values that jmoe reads in its section.
+    """
+    values = {**_VALUES, **_OWN_VALUES.get(method or "", {})}
+    if config.get("type") == "int":  # The weights of a group of compressed-tensors.
+        values |= dict.fromkeys(("symmetric", "actorder"))
+    if config.get("quant_algo") in ("W4A16_AWQ", "NVFP4_AWQ") or "weights" in config:
+        values["pre_quant_scale"] = None  # Its tensors are applied, or else refused as unused.
+    yield from ((key, value, values) for key, value in config.items())
     sections = [config.get("quantization"), config.get("weights")]
     for key in ("config_groups", "quantized_layers"):
         if isinstance(named := config.get(key), dict):
             sections += [part for name, part in named.items() if _may_hold_experts(name, part)]
     for section in sections:
         if isinstance(section, dict):
-            yield from _settings(section)
+            yield from _settings(section, method)
 
 
 def _may_hold_experts(name: str, section: Any) -> bool:
@@ -119,9 +149,18 @@ def _is_folded_into_weights(transforms: Any) -> bool:
         return False
 
 
-# Keys of compressed-tensors, each with the test for a value that leaves nothing to do on loading.
+def _only_changed_weights(algorithms: Any) -> bool:
+    """Returns whether each of Quark's algorithms is one that leaves a plain model behind."""
+    plain = ("awq", "gptq", "gptaq", "qronos", "smooth", "autosmoothquant")
+    return isinstance(algorithms, list) and all(
+        isinstance(each, dict) and each.get("name") in plain for each in algorithms
+    )
+
+
+# Some keys, each with the test for a value that leaves nothing to do on loading.
 _FOLDED: dict[str, Callable[[Any], bool]] = {
     "transform_config": _is_folded_into_weights,
+    "algo_config": _only_changed_weights,
     "sparsity_config": lambda value: isinstance(value, dict) and value.get("format") == "dense",
 }
 

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from jmoe.config import MoEConfig
 from jmoe.interop.families.passed_over import warn_of_passed_over_keys
+from jmoe.interop.mapping.derived import DecodedMatrix
 from jmoe.interop.mapping.find import PROJECTIONS, StoredLayer
 from jmoe.interop.mapping.scale_values import check_static_scales
 from jmoe.interop.mapping.slices import LazyArray
@@ -21,6 +22,7 @@ from jmoe.nn.parts import fork_routing_stream, write_weights
 from jmoe.nn.precision import recipes_of
 from jmoe.parallel.expert_parallel import ExpertParallel, initial_slots, size_of
 from jmoe.quant.array import QuantizedArray
+from jmoe.quant.elements import INTEGER_ELEMENTS
 from jmoe.quant.formats import takes_static_scale
 from jmoe.quant.recipes import Recipe, RecipeLike
 from jmoe.sharding.specs import check_blocks, spec_for
@@ -69,8 +71,9 @@ def read_layer(
     sources: Arrays = stored.arrays | _static_scales(stored, recipes)
     if not dequantize:
         _check_formats(stored, recipes, parallel)
+        _warn_of_decoded_matrices(stored)
     else:
-        _warn_of_new_int4_scales(stored, recipes)
+        _warn_of_new_integer_scales(stored, recipes)
     if parallel is not None and layer.slot_experts is not None:
         sources["slot_experts"] = initial_slots(parallel, stored.config.num_experts)
     arrays = {}
@@ -160,26 +163,33 @@ def _check_formats(
         )
 
 
-def _warn_of_new_int4_scales(stored: StoredLayer, recipes: dict[str, Recipe]) -> None:
+def _warn_of_decoded_matrices(stored: StoredLayer) -> None:
+    """Warns of codes that become floats, and so take several times their memory."""
+    if paths := [path for path, a in stored.arrays.items() if isinstance(a, DecodedMatrix)]:
+        warnings.warn(
+            f"{stored.tensors.source} reorders or scales the columns of {', '.join(paths)} (g_idx "
+            "or pre_quant_scale), which no format of jmoe holds, so those load as floats; choose "
+            "their dtype with param_dtype=, and pass dequantize=True to silence this",
+            stacklevel=2,
+        )
+
+
+def _warn_of_new_integer_scales(stored: StoredLayer, recipes: dict[str, Recipe]) -> None:
     """Warns of a recipe that looks like the stored format, and yet changes every weight."""
     for path in stored.arrays:
         recipe, format = recipes.get(path.partition(".")[0]), stored.format_of(path)
-        if recipe and format and format.element == "int4" and format == recipe.weights:
+        if recipe and format and format.element in INTEGER_ELEMENTS and format == recipe.weights:
             warnings.warn(
-                f"recipe '{recipe}' chooses its scales anew, which moves the INT4 weights of "
-                f"{stored.tensors.source} by several percent; to train under the stored scales, "
-                "use jmoe.round_to_grid",
+                f"recipe '{recipe}' chooses its scales anew, which moves the "
+                f"{format.element.upper()} weights of {stored.tensors.source} by up to several "
+                "percent; to train under the stored scales, use jmoe.round_to_grid",
                 stacklevel=2,
             )
             return
 
 
 def _static_scales(stored: StoredLayer, recipes: dict[str, Recipe]) -> Arrays:
-    """Reads the static activation scales `[E]` that each part's recipe can use.
-
-    A checkpoint's scale is for activations of the same element type as the matrix's codes. Gate and
-    up each store one for the same input, and the layer takes the larger.
-    """
+    """Reads the static activation scales `[E]` that each part's recipe can use."""
     scales = {}
     for part, recipe in recipes.items():
         if (format := recipe.activations) is None or not takes_static_scale(format):
@@ -188,15 +198,23 @@ def _static_scales(stored: StoredLayer, recipes: dict[str, Recipe]) -> Arrays:
             found = [
                 stored.input_scales[path]
                 for path in (f"{part}.{matrix}" for matrix in matrices)
-                if path in stored.input_scales
-                and (stored_format := stored.format_of(path))
-                and stored_format.element == format.element
+                if stored.input_elements.get(path) == format.element
             ]
             for each in found:
                 check_static_scales(each)
             if found:
-                scales[f"{part}.{name}"] = np.max([each.materialize() for each in found], axis=0)
+                scales[f"{part}.{name}"] = served_scale(name, found)
     return scales
+
+
+def served_scale(name: str, stored: list[LazyArray]) -> np.ndarray:
+    """Returns the static scale `[E]` that an engine makes of those of the `SCALED_INPUTS[name]`.
+
+    That is the largest, over the matrices and over all experts. Each call takes the largest
+    `input_scale` itself, so that one keeps each expert's own.
+    """
+    by_expert = np.max([each.materialize() for each in stored], axis=0)
+    return by_expert if name == "input_scale" else np.full_like(by_expert, by_expert.max())
 
 
 def to_devices(

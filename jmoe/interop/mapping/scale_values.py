@@ -4,29 +4,37 @@ A quantizer that never reached an expert can leave it a scale of 0, inf or NaN. 
 could report that, and one such static scale spoils the tokens of every expert.
 """
 
+from typing import Any
+
 import jax
 import numpy as np
 
-from jmoe.interop.mapping.quantized import powers_of_two
+from jmoe.interop.mapping.declared import quant_method
+from jmoe.interop.mapping.derived import read_expert
 from jmoe.interop.mapping.slices import LazyArray
-from jmoe.quant.array import QuantizedArray
-from jmoe.quant.elements import ELEMENTS
+from jmoe.interop.mapping.stored_scales import powers_of_two
+from jmoe.quant import blocks
+from jmoe.quant.array import QuantizedArray, centered_codes
+from jmoe.quant.elements import INTEGER_ELEMENTS
 from jmoe.quant.scales import SMALLEST_SCALE
 
 
 def check_weight_scales(matrix: QuantizedArray) -> None:
     """Requires usable scales of a stored matrix, whose leaves are `LazyArray`s.
 
-    Some tools give a block of zeros a scale of zero, and some give INT4 blocks a negative one.
+    Some tools give a block of zeros a scale of zero, and some give integers a negative one.
     """
-    codes, *all_scales = jax.tree.leaves(matrix)
-    for scales in all_scales:
+    all_scales: list[Any] = [matrix.scales, matrix.global_scale]
+    is_float = matrix.format.element not in INTEGER_ELEMENTS
+    for scales in filter(None, all_scales):
         for expert in range(scales.shape[0]):
             values = _values(scales, expert)
-            is_bad = ~np.isfinite(values) | ((values < 0) & (matrix.format.element != "int4"))
-            if is_bad.any() or not (values.any() or _is_zero(matrix, codes[expert])):
+            is_bad = ~np.isfinite(values) | ((values < 0) & is_float)
+            if is_bad.any() or not (values.any() or _is_zero(matrix, expert)):
                 problem = "NaN, inf, zero or a negative number"
-                raise _error(scales, expert, problem, "quantize the model again")
+                method = quant_method(scales.tensors.quantization)
+                remedy = "quantize the model again" + (f" with {method}" if method else "")
+                raise _error(scales, expert, problem, remedy)
 
 
 def check_static_scales(scales: LazyArray) -> None:
@@ -43,14 +51,16 @@ def _values(scales: LazyArray, expert: int) -> np.ndarray:
         return powers_of_two(values) if values.dtype == np.uint8 else values.astype(np.float32)
 
 
-def _is_zero(matrix: QuantizedArray, codes: np.ndarray) -> bool:
-    element = ELEMENTS[matrix.format.element]
-    return not element.load(jax.device_put(codes), matrix.shape[-1]).any()
+def _is_zero(matrix: QuantizedArray, expert: int) -> bool:
+    q = jax.device_put(read_expert(matrix, expert))
+    return not blocks.join(centered_codes(q), q.shape).any()
 
 
 def _error(scales: LazyArray, expert: int, problem: str, remedy: str) -> ValueError:
     name = scales.where.name.replace("{expert}", str(expert))
-    which = "" if scales.where.is_per_expert or scales.shape[0] == 1 else f" for expert {expert}"
+    which = (
+        "" if scales.where.is_per_expert or scales.where.shape[0] == 1 else f" for expert {expert}"
+    )
     return ValueError(
         f"{name!r} of {scales.tensors.source} holds {problem}{which}, and a scale must be finite "
         f"and above zero; {remedy}"

@@ -153,6 +153,16 @@ class LazyArray:
         part = self.select(self.tensors.read(self.where.name.replace("{expert}", str(index))))
         return self.decode(part[0 if self.where.is_per_expert else index, ...])
 
+    def with_values(self, tensor: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Returns a copy of one of the tensors, in which `select` finds `values`."""
+        tensor = tensor.copy()
+        self.select(tensor)[...] = values
+        return tensor
+
+    def as_stored(self, values: np.ndarray) -> "tuple[LazyArray, np.ndarray]":
+        """Returns the array to write, and its values, for this array to come to hold `values`."""
+        return self, values
+
     def materialize(self) -> np.ndarray:
         """Reads the whole array into host memory. It is meant for small arrays, such as scales."""
         return np.array([self[index] for index in range(self.shape[0])], self.dtype)

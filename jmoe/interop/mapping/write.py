@@ -1,5 +1,6 @@
 """Works out how a model's tensors must change to hold the arrays of a `jmoe.MoE`."""
 
+import copy
 import dataclasses
 import warnings
 from collections.abc import Iterator
@@ -12,9 +13,10 @@ from flax import nnx
 
 from jmoe.activations import as_function
 from jmoe.config import MoEConfig, shared_activation_of
+from jmoe.interop.mapping.derived import DecodedMatrix, is_shared_by_experts, read_expert
 from jmoe.interop.mapping.find import PROJECTIONS, StoredLayer
-from jmoe.interop.mapping.quantized import common_dtype
-from jmoe.interop.mapping.read import PARTS, SCALED_INPUTS, Arrays
+from jmoe.interop.mapping.lookup import common_dtype
+from jmoe.interop.mapping.read import PARTS, SCALED_INPUTS, Arrays, served_scale
 from jmoe.interop.mapping.slices import LazyArray
 from jmoe.nn import extras
 from jmoe.nn.layer import MoE
@@ -25,7 +27,7 @@ from jmoe.nn.precision import recipes_of
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import Format
 from jmoe.quant.fused import shares_scale
-from jmoe.quant.grid import matrix_scale, requantize
+from jmoe.quant.grid import covering_scale, matrix_scale, requantize
 from jmoe.quant.recipes import Recipe
 
 # The fields of `MoEConfig` that may differ between a layer and the model that it is saved into.
@@ -69,7 +71,8 @@ def changed_tensors(stored: StoredLayer, layer: MoE) -> dict[str, np.ndarray]:
     """
     check_layer(stored, layer)
     arrays = jax.tree.map(to_host, _layer_arrays(layer))
-    updates = list(_updates(stored, arrays, recipes_of(layer)))
+    pairs = _updates(stored, arrays, recipes_of(layer))
+    updates = [lazy.as_stored(array) for lazy, array in pairs]
     changed: dict[str, np.ndarray] = {}
     for lazy, array in updates:
         for name, values in _split_by_tensor(lazy, array):
@@ -140,6 +143,11 @@ def _updates(
                 f"the layer's {path} has shape {list(arrays[path].shape)}, but "
                 f"{stored.slices[path].names[0]!r} needs {list(old.shape)}; pass a single layer"
             )
+    if any(isinstance(old, DecodedMatrix) for old in stored.arrays.values()):
+        stored = _as_codes(stored, arrays)
+        # No recipe rounds such a matrix as its codes are rounded.
+        routed, shared = (dataclasses.replace(recipe, weights=None) for recipe in recipes)
+        recipes = routed, shared
     for path in singles:
         arrays |= _to_stored_format(stored, {path: arrays[path]}, Recipe())
     for part, recipe in zip(PARTS, recipes, strict=True):
@@ -147,9 +155,20 @@ def _updates(
             paths = [path for m in matrices if (path := f"{part}.{m}") in stored.arrays]
             arrays |= _to_stored_format(stored, {path: arrays[path] for path in paths}, recipe)
             if f"{part}.{scale}" in arrays:
-                yield from _static_scale_updates(stored, paths, arrays[f"{part}.{scale}"])
+                values = arrays[f"{part}.{scale}"]
+                yield from _static_scale_updates(stored, paths, scale, values, recipe)
     for path, old in stored.arrays.items():
         yield from zip(jax.tree.leaves(old), jax.tree.leaves(arrays[path]), strict=True)
+
+
+def _as_codes(stored: StoredLayer, arrays: Arrays) -> StoredLayer:
+    """Replaces each `DecodedMatrix` by its codes, and its floats in `arrays` by theirs."""
+    stored = copy.copy(stored)
+    for path, old in stored.arrays.items():
+        if isinstance(old, DecodedMatrix) and not isinstance(arrays[path], QuantizedArray):
+            arrays[path] = old.as_floats_of_codes(arrays[path])
+            stored.arrays = stored.arrays | {path: old.codes}
+    return stored
 
 
 def _to_stored_format(stored: StoredLayer, matrices: Arrays, recipe: Recipe) -> Arrays:
@@ -204,27 +223,34 @@ def _quantize_each_expert(stored: StoredLayer, matrices: Arrays, *, is_trained: 
     scale_dtype = np.dtype(np.float32)
     if not is_trained and old[0].format.scale == "float32":
         scale_dtype = common_dtype(stored.tensors, old[0].scales.where)
+    for path, stack in matrices.items():
+        for w in stack:
+            check_finite(path, w)
+    options: dict[str, Any] = {"keeps_near": not is_trained, "scale_dtype": scale_dtype}
+    if is_shared_by_experts(shared := matrix_scale(old[0])):
+        amax = max(float(np.abs(w).max()) for stack in matrices.values() for w in stack)
+        options["fixed_scale"] = covering_scale(amax, shared[0].item(), old[0].format)
     experts = []
     for index, floats in enumerate(zip(*matrices.values(), strict=True)):
-        for path, w in zip(matrices, floats, strict=True):
-            check_finite(path, w)
-        grids = jax.tree.map(lambda lazy, i=index: np.asarray(lazy[i], lazy.dtype), old)
-        new = requantize(list(floats), grids, keeps_near=not is_trained, scale_dtype=scale_dtype)
-        experts.append(jax.device_get(new))
+        grids = [read_expert(q, index) for q in old]
+        experts.append(jax.device_get(requantize(list(floats), grids, **options)))
     stacked = jax.tree.map(lambda *parts: np.stack(parts), *experts)
     return dict(zip(matrices, stacked, strict=True))
 
 
-def _static_scale_updates(stored: StoredLayer, paths: list[str], scale: np.ndarray) -> list[Update]:
-    """Stores the layer's static activation `scale [E]` with each of the matrices at `paths`."""
-    if not all(path in stored.input_scales for path in paths):
+def _static_scale_updates(
+    stored: StoredLayer, paths: list[str], name: str, scale: np.ndarray, recipe: Recipe
+) -> list[Update]:
+    """Stores the layer's static `scale [E]`, called `name`, with each matrix at `paths`."""
+    element = recipe.activations and recipe.activations.element
+    if not all(stored.input_elements.get(path, "") == element for path in paths):
         raise ValueError(
             f"the layer is calibrated, but {stored.slices[paths[0]].names[0]!r} has no static "
-            "scale to hold the result; drop the scales with jmoe.apply_recipe(layer, None)"
+            f"scale for {element} codes; drop the scales with jmoe.apply_recipe(layer, None)"
         )
     old = [stored.input_scales[path] for path in paths]
-    # Loading took the larger of gate's and up's scales. If that is unchanged, both stay as stored.
-    if np.array_equal(np.max([lazy.materialize() for lazy in old], axis=0), scale):
+    # Loading took the largest of several scales. If that is unchanged, all stay as stored.
+    if np.array_equal(served_scale(name, old), scale):
         return []
     return [(lazy, scale) for lazy in old]
 
@@ -254,9 +280,7 @@ def _with_values(lazy: LazyArray, name: str, tensor: np.ndarray, values: np.ndar
             f"{name!r} is stored as {tensor.dtype.name}, and the layer has values past its range; "
             "use a source with a wider dtype"
         )
-    tensor = tensor.copy()
-    lazy.select(tensor)[...] = rounded
-    return tensor
+    return lazy.with_values(tensor, rounded)
 
 
 def _check_not_overwritten(
