@@ -107,6 +107,7 @@ def test_load_train_and_save(family, index, tmp_path):
         rare("longcat_flash", {"zero_expert_num": 0}),
         rare("laguna", {"moe_router_logit_softcapping": 0.0}),
         rare("mistral4", {"norm_topk_prob": False}),
+        rare("mistral_large4", {"norm_topk_prob": False}),
         rare("qwen3_vl_moe", {"norm_topk_prob": False}),
         rare("dots3_note_text", {"moe_shared_expert_intermediate_size": 12}),
     ],
@@ -122,7 +123,7 @@ def test_other_settings(family, settings):
     [("qwen3_5_moe", "qwen3_5_moe_text"), ("llama4", "llama4_text")]
     + [rare(f, f"{f}_text") for f in ("aria", "dots3_note", "inkling2", "qwen4_exp", "qwen4_moe")]
     + [rare("inkling2_loop", "inkling2_loop_text")]
-    + [rare("mistral3", "mistral4")],
+    + [rare("kimi_k25", "deepseek_v3"), rare("mistral3", "mistral4")],
 )
 def test_the_text_model_within_a_multimodal_one(outer, text, tmp_path):
     model = make_model(text, within=outer)

@@ -125,7 +125,16 @@ SETTINGS = {
     "minimax_m3_vl": MIXTRAL
     | {"shared_intermediate_size": 2 * WIDTH, "dense_intermediate_size": 16, "swiglu_limit": 1.5},
     "mistral4": V3 | LATENT,
+    "mistral_large4": V3 | INDEXED,
     "openai_privacy_filter": MIXTRAL | {"swiglu_limit": 1.5, "head_dim": 16},
+    "kolibri1": QWEN,
+    "kolibri1_1": QWEN
+    | {
+        "mlp_only_layers": [0],
+        "mlp_only_intermediate_size": 16,
+        "index_num_heads": 1,
+        "norm_topk_prob": True,
+    },
     "inkling2_text": INKLING,
     "inkling2_loop_text": INKLING | LOOP | {"scoring_func": "sqrtsoftplus"},
 }
@@ -135,4 +144,4 @@ QUICK = {"mixtral", "minimax_m2", "qwen2_moe", "qwen3_moe", "deepseek_v2", "deep
 QUICK |= {"deepseek_v4", "gpt_oss", "llama4_text", "phimoe", "granitemoe", "ernie4_5_moe"}
 QUICK |= {"hunyuan_v1_moe", "afmoe", "dbrx", "jamba", "nemotron_h", "lfm2_moe"}
 QUICK |= {"hy_v3", "kimi_linear", "mimo_v2_flash", "qwen3_vl_moe", "aria_text", "laguna"}
-QUICK |= {"longcat_flash", "minimax_m3_vl", "mistral4", "inkling2_text", "flint"}
+QUICK |= {"longcat_flash", "minimax_m3_vl", "mistral4", "inkling2_text", "flint", "kolibri1"}

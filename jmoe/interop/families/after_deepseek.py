@@ -111,6 +111,9 @@ FAMILIES = {
     "mistral4": _family(
         mistral4, sparse_layers.after_dense("first_k_dense_replace", 0), namings.MISTRAL4
     ),
+    "mistral_large4": _family(
+        partial(mistral4, always_normalizes=True), _OR_FIRST_K, namings.MISTRAL_LARGE4
+    ),
     "param2moe": _family(partial(like_v3, scale=2.5, num_shared=2), _FIRST_K, namings.SARVAM),
     "sarvam_mla": _family(_SCALED, _FIRST_K),
     "sarvam_moe": _family(_SCALED, _FIRST_K, namings.SARVAM),

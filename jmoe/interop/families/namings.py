@@ -91,6 +91,13 @@ HY_V3 = [
     ),
     *per_expert_or_fused(router("gate.weight", CORRECTION) | SHARED_EXPERTS),
 ]
+# These two publish a layer's tensors in several modules of the decoder layer.
+_IN_MLP = {path: f"mlp.{name}" for path, name in DEEPSEEK[0].tensors.items()}
+KOLIBRI = [Naming("", _IN_MLP | {_SELECTION_BIAS: "moe.router.expert_bias"}), *DEEPSEEK]
+MISTRAL_LARGE4 = [
+    Naming("", GATE | NUMBERED_EXPERTS | mlp("shared", "shared_experts", NUMBERED)),
+    *DEEPSEEK,
+]
 LONGCAT = per_expert_or_fused(router("router.classifier.weight", f"router.{CORRECTION}"))
 
 _FUSED_SHARED = mlp("shared", "shared_experts", ("gate_up_proj", "gate_up_proj", "down_proj"))

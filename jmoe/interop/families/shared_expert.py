@@ -107,6 +107,8 @@ FAMILIES = {
         namings=namings.LAGUNA,
         sparse_layers=sparse_layers.by_layer_type(sparse_layers.all_but_first),
     ),
+    "kolibri1": Family(config=kolibri, namings=namings.KOLIBRI),
+    "kolibri1_1": Family(config=kolibri, namings=namings.KOLIBRI, sparse_layers=_TWO_DENSE),
     "minimax_m3_vl": Family(
         config=minimax_m3,
         namings=namings.MINIMAX_M3,

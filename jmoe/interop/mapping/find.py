@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jmoe.config import num_choices
+from jmoe.interop.families.model_types import SAVED_LAYER_PREFIXES
 from jmoe.interop.family import ROOTS, Naming, block_prefix, family_of, layer_place, own_prefixes
 from jmoe.interop.files.checkpoint import TensorSource
 from jmoe.interop.files.hf_config import MOST_EXPERTS
@@ -61,7 +62,9 @@ def layer_indices(layer: int | Sequence[int]) -> list[int]:
 def candidate_prefixes(tensors: TensorSource, index: int) -> list[tuple[str, Naming]]:
     """Returns each prefix that the tensors of MoE layer `index` could have, with its naming."""
     prefix, namings = layer_place(tensors.hf_config, index)
-    return [(root + prefix + block_prefix(naming), naming) for root in ROOTS for naming in namings]
+    saved = SAVED_LAYER_PREFIXES.get(str(tensors.hf_config.model_types[0]))
+    prefixes = [prefix, saved.format(layer=index)] if saved else [prefix]
+    return [(root + p + block_prefix(n), n) for root in ROOTS for p in prefixes for n in namings]
 
 
 def owned_prefixes(tensors: TensorSource, *indices: int) -> tuple[str, ...]:
