@@ -22,6 +22,8 @@ from jmoe.utils.checks import check_count
 # The share of tokens that may choose other experts. Rounding decides between nearly equal scores,
 # and a bfloat16 model in transformers computes its scores in bfloat16, where jmoe uses float32.
 _MAX_REROUTED = {"float32": 0.01, "bfloat16": 0.15}
+# The kinds of model that run on text alone. Some families have only a multimodal one.
+_HEADS = ("CausalLM", "ImageTextToText", "TokenClassification", "TextToWaveform")
 
 
 class _Recording:
@@ -29,6 +31,7 @@ class _Recording:
 
     x: np.ndarray  # [T, H]
     expert_ids: np.ndarray | None = None  # [T, k]
+    is_from_router = False
     y: np.ndarray  # [T, H]
 
 
@@ -120,12 +123,15 @@ def _run_transformers(
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, **safely)
     if not (token_ids := tokenizer(text, verbose=False).input_ids[:tokens]):
         raise ValueError(f"the text gives no tokens; check it, and that {source} has a tokenizer")
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    config = transformers.AutoConfig.from_pretrained(source, **safely)
+    heads = (getattr(transformers, f"AutoModelFor{head}") for head in _HEADS)
+    auto = next((h for h in heads if type(config) in h._model_mapping), transformers.AutoModel)
+    model = auto.from_pretrained(
         source, dtype=dtype, use_safetensors=True, experts_implementation="eager", **safely
     )
     recordings = [_attach_hooks(model, stored) for stored in stored_layers]
     with torch.no_grad():
-        model(torch.tensor([token_ids]), use_cache=False)
+        getattr(model, "thinker", model)(torch.tensor([token_ids]), use_cache=False)
     return np.array(token_ids, np.int32), recordings
 
 
@@ -155,6 +161,10 @@ def _attach_hooks(model: Any, stored: StoredLayer) -> _Recording:
     last.register_forward_hook(on_output)
     for child in module.children():
         child.register_forward_hook(functools.partial(_record_experts, recording))
+    if stored.config.num_zero_experts and not stored.config.router_mlp_size:
+        # The experts receive real ids in place of those of the zero experts.
+        router = getattr(module, naming.tensors["router.weight"].partition(".")[0])
+        router.register_forward_hook(functools.partial(_record_router, recording))
     return recording
 
 
@@ -164,12 +174,19 @@ def _record_experts(recording: _Recording, module: Any, arguments: Any, output: 
     Most families call their experts with `(x, expert_ids, weights)`. Llama 4 does not, but its
     router returns scores `[T, E]` in which those of the unchosen experts are masked.
     """
+    if recording.is_from_router:
+        return
     if len(arguments) == 3 and not arguments[1].is_floating_point():
         recording.expert_ids = _as_rows(arguments[1])
     elif recording.expert_ids is None and hasattr(module, "top_k") and not is_torch(output):
         scores = output[0]
         if scores.is_floating_point():
             recording.expert_ids = _as_rows(scores.topk(module.top_k).indices)
+
+
+def _record_router(recording: _Recording, module: Any, arguments: Any, output: Any) -> None:
+    """Records the ids that a router returns last, as a forward hook."""
+    recording.expert_ids, recording.is_from_router = _as_rows(output[-1]), True
 
 
 def _as_rows(tensor: TorchTensor) -> np.ndarray:

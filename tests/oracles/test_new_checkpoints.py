@@ -1,6 +1,7 @@
 """Checkpoints that jmoe makes from a config, as transformers writes and loads them."""
 
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,9 @@ from tiny_settings import VOCABULARY, H
 from torch_helpers import torch, transformers
 
 from jmoe import interop
+from jmoe.interop.files.checkpoint import Checkpoint
+from jmoe.interop.mapping.find import StoredLayer
+from jmoe.interop.tensors import published_prefix
 
 TOKENS = np.random.default_rng(0).integers(3, VOCABULARY, (4, 9))
 SIZES = {"hidden_size": H, "intermediate_size": 48, "num_hidden_layers": 2}
@@ -23,11 +27,20 @@ SIZES |= {"vocab_size": VOCABULARY, "num_attention_heads": 4}
 
 @torch.no_grad()
 def logits_of(model):
-    return model(torch.tensor(TOKENS)).logits.numpy()
+    return getattr(model, "thinker", model)(torch.tensor(TOKENS), use_cache=False).logits.numpy()
 
 
 def config_of(folder):
     return json.loads((folder / "config.json").read_text())
+
+
+def root_of(folder, index):
+    """Returns the `root=` that a multimodal model needs, and `None` for any other."""
+    checkpoint = Checkpoint(folder)
+    if len(checkpoint.hf_config.model_types) == 1:
+        return None
+    rest = published_prefix(checkpoint.hf_config, index, "")
+    return StoredLayer(checkpoint, index).prefix.removesuffix(rest)
 
 
 @each_family("mixtral", "gpt_oss", "granitemoe", "dbrx", "ernie4_5_moe", "deepseek_v4")
@@ -37,7 +50,10 @@ def test_a_layer_gives_the_tensors_that_transformers_saves(family, tmp_path):
     config, expected = config_of(source), read(source)
     others, ours = interop.load_tensors(source, skip_moe=True), {}
     for index in interop.moe_layers(source):
-        ours.update(interop.moe_tensors(interop.load_moe(source, index), config, index))
+        layer, root = interop.load_moe(source, index), root_of(source, index)
+        ours.update(interop.moe_tensors(layer, config, index, root=root))
+    if family == "qwen3_vl_moe":  # transformers does not undo the transposition of these.
+        expected |= {n: w.swapaxes(1, 2) for n, w in expected.items() if ".experts." in n}
     assert sorted([*ours, *others]) == sorted(expected)
     for name, tensor in ours.items():
         assert tensor.shape == expected[name].shape, name
@@ -51,7 +67,9 @@ def test_a_layer_gives_the_tensors_that_transformers_saves(family, tmp_path):
     rounded = {name: t.float().numpy() for name, t in sent.items() if t.dtype == torch.bfloat16}
     assert rounded
     for name, tensor in rounded.items():
-        name = next(n for n in ours if n.endswith(name.partition(".")[2]))
+        # A stream keeps the root that it is given, which may differ from the checkpoint's.
+        rest, is_talker = re.search(r"\.\d+\..*", name)[0], name.startswith("talker")
+        name = next(n for n in ours if n.endswith(rest) and n.startswith("talker") == is_talker)
         np.testing.assert_array_equal(tensor, expected[name].astype(jnp.bfloat16), name)
 
 

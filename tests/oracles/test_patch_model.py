@@ -17,7 +17,7 @@ TOKENS = torch.tensor(np.random.default_rng(0).integers(3, VOCABULARY, (2, 7)))
 
 def loss_and_gradients(model, **keywords):
     model.zero_grad()
-    result = model(TOKENS, labels=TOKENS, use_cache=False, **keywords)
+    result = getattr(model, "thinker", model)(TOKENS, labels=TOKENS, use_cache=False, **keywords)
     result.loss.backward()
     gradients = {n: p.grad.numpy() for n, p in model.named_parameters() if p.grad is not None}
     return {"loss": result.loss.item(), "logits": result.logits.detach().numpy()} | gradients

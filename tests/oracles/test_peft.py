@@ -38,15 +38,19 @@ def adapted(model, name="default", **settings):
 @torch.no_grad()
 def module_output(model, index=1):
     modules = {name: module for name, module in model.named_modules() if hasattr(module, "experts")}
-    (module,) = (module for name, module in modules.items() if f".{index}." in name)
+    (module,) = (m for name, m in modules.items() if f".{index}." in name and "talker" not in name)
     y = module(torch.tensor(X))
     return (y[0] if isinstance(y, tuple) else y).reshape(X.shape).numpy()
 
 
 QUICK = ("qwen2_moe", "gpt_oss", "llama4_text")
+# PEFT takes DBRX's experts for one matrix, and cannot load its own adapters for the others.
+BEYOND_PEFT = ("dbrx", "deepseek_ocr2", "unlimited_ocr", "laguna", "mistral_large4")
 
 
-@pytest.mark.parametrize("family", [rare(f, unless=f in QUICK) for f in SETTINGS if f != "dbrx"])
+@pytest.mark.parametrize(
+    "family", [rare(f, unless=f in QUICK) for f in SETTINGS if f not in BEYOND_PEFT]
+)
 @pytest.mark.filterwarnings("error:.*(missing adapter keys|did not match|were not matched)")
 def test_peft_loads_a_saved_adapter_and_jmoe_loads_pefts(family, tmp_path):
     base, ours, theirs = (tmp_path / name for name in ("base", "ours", "theirs"))

@@ -88,7 +88,7 @@ SETTINGS = {
     "beam": FINE | GROUPS | SECOND | {"head_dim": 16},
     "dots3_note_text": V3 | INDEXED | {"shared_experts_intermediate_size": 20},
     "exaone_moe": FINE | GROUPS | {"num_shared_experts": 2},
-    "glm4v_moe": V3,
+    "glm4v_moe": V3 | {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
     "glm5_next": V3 | INDEXED | SECOND | {"swiglu_limit": 1.5, "qk_rope_head_dim": 0},
     "hy_v3": FINE | {"num_shared_experts": 2, "head_dim": 16},
     "kimi_linear": {"num_experts": E, "num_experts_per_token": 2, "num_shared_experts": 2}
@@ -96,7 +96,7 @@ SETTINGS = {
     | {"num_expert_group": 4, "topk_group": 2}
     | LATENT
     | FULL,
-    "mimo_v2_flash": DEEPSEEK | GROUPS | {"intermediate_size": 16},
+    "mimo_v2_flash": DEEPSEEK | GROUPS | {"intermediate_size": 16, "num_key_value_heads": 1},
     "minicpm5_moe": V3,
     "param2moe": V3,
     "sarvam_mla": V3 | LATENT,
@@ -120,13 +120,15 @@ SETTINGS = {
         "ffn_hidden_size": 16,
         "num_layers": 2,
         "num_hidden_layers": 4,
+        "head_dim": 8,
     }
     | LATENT,
     "minimax_m3_vl": MIXTRAL
     | {"shared_intermediate_size": 2 * WIDTH, "dense_intermediate_size": 16, "swiglu_limit": 1.5},
     "mistral4": V3 | LATENT,
     "mistral_large4": V3 | INDEXED,
-    "openai_privacy_filter": MIXTRAL | {"swiglu_limit": 1.5, "head_dim": 16},
+    "openai_privacy_filter": MIXTRAL
+    | {"swiglu_limit": 1.5, "head_dim": 16, "num_labels": VOCABULARY},
     "kolibri1": QWEN,
     "kolibri1_1": QWEN
     | {

@@ -120,7 +120,7 @@ FAMILIES = {
     "inkling2": _INKLING2,
     "inkling2_loop": _INKLING2,
     "granitemoe": _GRANITE,
-    "granitemoe_swa": dataclasses.replace(_GRANITE, namings=namings.GRANITE[::-1]),
+    "granitemoe_swa": dataclasses.replace(_GRANITE, namings=namings.GRANITE[1:]),
     "granitemoeshared": _GRANITE,
     "granitemoehybrid": _GRANITE,
     "dbrx": Family(

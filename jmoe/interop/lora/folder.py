@@ -69,7 +69,8 @@ class PeftAdapter:
             slices = {path: make_slice(naming, path, s, prefix) for path, s in shapes.items()}
             owners = {name.rpartition(".")[0] for where in slices.values() for name in where.names}
             fits.append((sorted(modules.keys() - owners), naming, slices))
-        unknown, naming, slices = min(fits, key=lambda fit: len(fit[0]))
+        # Of two namings with the same names, the later is that of the model in memory.
+        unknown, naming, slices = min(fits[::-1], key=lambda fit: len(fit[0]))
         if unknown:
             raise self._unused(unknown[0])
         loras = []

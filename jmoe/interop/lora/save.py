@@ -28,10 +28,11 @@ from jmoe.nn.lora import has_adapter
 
 _Parts = dict[str, dict[str, Any]]  # As `LayerAdapter.parts`.
 # Roots of checkpoints that transformers renames as it loads them.
-_ROOT_IN_MEMORY = {"": "model.", "backbone.": "model."}
+_ROOT_IN_MEMORY = dict.fromkeys(["", "backbone.", "model.llm."], "model.")
 _ROOT_IN_MEMORY |= dict.fromkeys(
     ["language_model.", "language_model.model."], "model.language_model."
 )
+_ROOT_IN_MEMORY |= {"thinker.model.": "thinker.model.language_model."}
 
 
 @jax.transfer_guard("allow")
@@ -143,13 +144,14 @@ def _warn_of_trained_router(stored: StoredLayer, router: np.ndarray) -> None:
 
 def _in_memory(stored: StoredLayer) -> tuple[str, Naming]:
     """Returns the prefix and the naming of a layer in transformers, whose names PEFT uses."""
-    namings = layer_place(stored.tensors.hf_config, stored.index)[1]
+    layer, namings = layer_place(stored.tensors.hf_config, stored.index)
     stacked = [naming for naming in namings if "{expert}" not in naming.tensors["experts.up"]]
     naming = stacked[-1] if stacked else stored.naming
     root = max(filter(stored.prefix.startswith, ROOTS), key=len)
-    layer = stored.prefix[len(root) :].removesuffix(block_prefix(stored.naming))
-    if naming not in LLAMA4:
+    if naming not in LLAMA4 and not stored.prefix.startswith("talker."):
         root = _ROOT_IN_MEMORY.get(root, root)
+        if root == "model." and stored.tensors.hf_config.get("vision_config"):
+            root = "model.language_model."
     return root + layer + block_prefix(naming), naming
 
 
@@ -210,9 +212,10 @@ def _settings(checkpoint: Checkpoint, loras: list[tuple[Lora, int]]) -> dict[str
         ranks[re.escape(target)] = rank
         alphas[re.escape(target)] = int(alpha) if alpha.is_integer() else alpha
     rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
+    is_classifier = "Classification" in str(checkpoint.hf_config.get("architectures"))
     return {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": None if is_classifier else "CAUSAL_LM",
         "base_model_name_or_path": checkpoint.source,
         "revision": checkpoint.location.revision,
         "r": rank,
