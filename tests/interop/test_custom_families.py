@@ -158,3 +158,11 @@ def test_a_published_name_stands_for_its_family_until_it_is_registered():
     assert model_type_of(config) == "deepseek_v3"
     register_family("kimi_k2", ACME)
     assert family_of(config) is ACME
+
+
+def test_a_family_that_was_built_in_later_gives_way_once():
+    """A program for the first release may register such a name, and passes no `overwrite`."""
+    register_family("longcat_flash", ACME)
+    assert FAMILIES["longcat_flash"] is ACME
+    with pytest.raises(ValueError, match="'longcat_flash' is known; pass overwrite=True"):
+        register_family("longcat_flash", "mixtral")

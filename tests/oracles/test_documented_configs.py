@@ -1,8 +1,7 @@
 """The configs in the table of docs/routing.md describe the transformers models that they name.
 
 `test_families.py` shows that the config that jmoe reads from each tiny model gives the same output
-and gradients as transformers. So a row need only equal that config. LongCat-Flash is not a built-in
-family, and is compared with transformers here.
+and gradients as transformers. So a row need only equal that config.
 """
 
 import dataclasses
@@ -14,7 +13,7 @@ from flax import nnx
 from helpers import ROOT, assert_close, normal
 from tiny_models import make_model
 from tiny_settings import WIDTH, E, H
-from torch_helpers import jax_results, to_torch, torch, torch_results, transformers
+from torch_helpers import to_torch, torch
 
 import jmoe
 from jmoe.activations import as_function
@@ -40,6 +39,7 @@ MODELS = {
     "Llama 4": ("llama4_text", 1, {}),
     "gpt-oss": ("gpt_oss", 1, {}),
     "Phi-3.5-MoE": ("phimoe", 1, {}),
+    "LongCat-Flash": ("longcat_flash", 1, {"c": 6.0, "Z": 4}),
     "Nemotron-H": ("nemotron_h", 1, {"S": 40}),
 }
 # The table describes the published models, from which two tiny ones differ.
@@ -67,35 +67,6 @@ def test_a_documented_config_is_that_of_its_family(name):
     config = jmoe.interop.from_torch(model, index).config
     documented = documented_config(name, table=getattr(config.routing, "table", None), **symbols)
     assert comparable(documented) == comparable(config)
-
-
-def test_the_documented_longcat_flash_matches_in_output_and_gradients():
-    from transformers.models.longcat_flash.modeling_longcat_flash import LongcatFlashMoE
-
-    config = transformers.AutoConfig.for_model("longcat_flash", hidden_size=H)
-    config.update({"n_routed_experts": E, "zero_expert_num": 4, "moe_topk": 2})
-    config.update({"expert_ffn_hidden_size": WIDTH, "routed_scaling_factor": 2.5})
-    config._experts_implementation = "eager"
-    module = LongcatFlashMoE(config).eval()
-    for seed, tensor in enumerate(module.state_dict().values()):
-        tensor.copy_(to_torch(normal(*tensor.shape, seed=seed, scale=0.3)))
-
-    def arrays_of(module, read):
-        gate, up = read(module.experts.gate_up_proj)[:E].chunk(2, dim=1)
-        arrays = {"router.weight": read(module.router.classifier.weight), "experts.gate": gate}
-        arrays |= {"experts.up": up, "experts.down": read(module.experts.down_proj)}
-        return {path: tensor.detach().numpy() for path, tensor in arrays.items()}
-
-    documented = documented_config("LongCat-Flash", Z=4)
-    layer = nnx.eval_shape(lambda: jmoe.MoE(documented, rngs=nnx.Rngs(0)))
-    arrays = arrays_of(module, lambda parameter: parameter)
-    arrays["router.selection_bias"] = module.router.e_score_correction_bias.numpy()
-    for path, variable in nnx.to_flat_state(nnx.state(layer)):
-        variable.set_value(arrays.pop(".".join(path)))
-    assert not arrays
-
-    x = normal(2, 15, H)
-    assert_close(jax_results(layer, x), torch_results(module, x, arrays=arrays_of))
 
 
 def test_balance_loss_is_transformers_divided_by_k():

@@ -145,5 +145,5 @@ SETTINGS = {
 QUICK = {"mixtral", "minimax_m2", "qwen2_moe", "qwen3_moe", "deepseek_v2", "deepseek_v3"}
 QUICK |= {"deepseek_v4", "gpt_oss", "llama4_text", "phimoe", "granitemoe", "ernie4_5_moe"}
 QUICK |= {"hunyuan_v1_moe", "afmoe", "dbrx", "jamba", "nemotron_h", "lfm2_moe"}
-QUICK |= {"hy_v3", "kimi_linear", "mimo_v2_flash", "qwen3_vl_moe", "aria_text", "laguna"}
-QUICK |= {"longcat_flash", "minimax_m3_vl", "mistral4", "inkling2_text", "flint", "kolibri1"}
+QUICK |= {"kimi_linear", "qwen3_vl_moe", "aria_text", "laguna"}
+QUICK |= {"longcat_flash", "minimax_m3_vl", "mistral4", "inkling2_text", "kolibri1"}
