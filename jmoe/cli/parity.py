@@ -119,7 +119,7 @@ def _run_transformers(
         raise ImportError(f"{error}; install it with pip install 'jmoe[torch]'") from None
 
     source = str(checkpoint.folder) if checkpoint.is_local else checkpoint.source
-    safely = {"revision": checkpoint.location.revision, "trust_remote_code": False}
+    safely: dict[str, Any] = {"revision": checkpoint.location.revision, "trust_remote_code": False}
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, **safely)
     if not (token_ids := tokenizer(text, verbose=False).input_ids[:tokens]):
         raise ValueError(f"the text gives no tokens; check it, and that {source} has a tokenizer")

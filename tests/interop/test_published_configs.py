@@ -12,6 +12,7 @@ from small_checkpoint import write
 
 from jmoe import interop
 from jmoe.interop.families.functions import BiasedLogits, SoftCappedSwiGLU
+from jmoe.interop.families.passed_over import warn_of_passed_over_keys
 from jmoe.interop.family import family_of
 from jmoe.interop.files.hf_config import HFConfig
 from jmoe.routing import TopK
@@ -54,6 +55,16 @@ def test_qwen3_vl_loads_and_saves_in_either_orientation(width, is_transposed, tm
 def test_mimo_has_nulls_for_its_scale_and_its_shared_experts():
     _, config = read("mimo_v2_flash", routed_scaling_factor=None, n_shared_experts=None)
     assert (config.routing, config.shared_intermediate_size) == (TopK(2, score="sigmoid"), 0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_kimi_linear_warns_only_of_keys_that_it_does_not_honour():
+    keys = {"num_expert_group": 2, "topk_group": 2, "moe_renormalize": False}
+    _, config = read("kimi_linear", **keys)
+    warn_of_passed_over_keys("kimi", HFConfig(keys), config)
+    other = HFConfig(keys | {"moe_router_activation_func": "softmax"})
+    with pytest.warns(UserWarning, match="has moe_router_activation_func='softmax', which"):
+        warn_of_passed_over_keys("kimi", other, config)
 
 
 def test_unlimited_ocr_keeps_its_text_model_in_language_config():

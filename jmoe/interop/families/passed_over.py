@@ -13,6 +13,7 @@ from jmoe.interop.files.hf_config import HFConfig
 from jmoe.routing import TopK
 
 _SCORES = {"sqrt_softplus": "sqrtsoftplus"}
+_SCORE_KEYS = ("scoring_func", "score_func", "score_function", "moe_router_activation_func")
 
 
 def warn_of_passed_over_keys(source: str, hf: HFConfig, config: MoEConfig) -> None:
@@ -43,8 +44,8 @@ def _honoured_values(hf: HFConfig, config: MoEConfig) -> dict[tuple[str, ...], l
     is_rescaled, has_groups = top_k is not routing, top_k.num_groups > 1
     method = "group_limited_greedy" if has_groups else "greedy"
     values: dict[tuple[str, ...], list[Any]] = {
-        ("norm_topk_prob", "route_norm"): [top_k.normalize or is_rescaled],
-        ("scoring_func", "score_func", "score_function"): [_SCORES.get(top_k.score, top_k.score)],
+        ("norm_topk_prob", "route_norm", "moe_renormalize"): [top_k.normalize or is_rescaled],
+        _SCORE_KEYS: [_SCORES.get(top_k.score, top_k.score)],
         ("routed_scaling_factor", "route_scale"): [getattr(routing, "scale", 1)],
         ("topk_method",): ["noaux_tc"] if config.selection_bias else [method],
         ("use_expert_bias", "use_routing_bias"): [config.selection_bias],
@@ -55,6 +56,6 @@ def _honoured_values(hf: HFConfig, config: MoEConfig) -> dict[tuple[str, ...], l
         if hf.get("topk_method") == "group_limited_greedy":  # With all groups kept, it is greedy.
             values["topk_method",].append("group_limited_greedy")
         if hf.get("topk_method") != "greedy":
-            values["topk_group",] = [hf.get("n_group")]
+            values["topk_group",] = [hf.get("n_group") or hf.get("num_expert_group") or 1]
             values["num_limited_groups",] = [hf.get("num_expert_groups")]
     return values
