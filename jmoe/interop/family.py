@@ -15,7 +15,7 @@ from jmoe.weights import BIASES, MATRICES
 # whether a language model, a multimodal model or a bare decoder was saved.
 ROOTS = ["model.", "backbone.", "transformer."]
 ROOTS += ["model.language_model.", "language_model.model.", "language_model."]
-ROOTS += ["model.llm.", "thinker.model.", "thinker.model.language_model.", ""]
+ROOTS += ["model.decoder.", "model.llm.", "thinker.model.", "thinker.model.language_model.", ""]
 
 _PATHS = ["router.weight", "router.bias", "router.selection_bias", "router.table", "shared_gate"]
 _PATHS += [f"{part}.{name}" for part in ("experts", "shared") for name in MATRICES + BIASES]

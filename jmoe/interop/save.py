@@ -9,7 +9,7 @@ from jmoe.interop.files.locations import Source
 from jmoe.interop.files.writer import check_destination, write_atomically
 from jmoe.interop.lora.attach import under_source_adapter
 from jmoe.interop.mapping.find import StoredLayer
-from jmoe.interop.mapping.write import changed_tensors, check_layer
+from jmoe.interop.mapping.write import changed_tensors, check_layer, check_siblings
 from jmoe.nn.layer import MoE
 
 
@@ -55,6 +55,8 @@ def save_checkpoint(
     pending = {index: StoredLayer(checkpoint, index) for index in layers}
     for index, stored in pending.items():
         check_layer(stored, layers[index])
+    for stored in pending.values():
+        check_siblings(stored, layers)
     layers = under_source_adapter(checkpoint, pending, layers)
 
     shards = checkpoint.shards()
@@ -64,7 +66,7 @@ def save_checkpoint(
             # To bound host memory, a layer is fetched from its devices only when the first shard
             # that holds part of it is written, and each tensor is dropped once it is written.
             for index in [i for i, stored in pending.items() if stored.names & set(shard.names)]:
-                changed |= changed_tensors(pending.pop(index), layers[index])
+                changed |= changed_tensors(pending.pop(index), layers[index], changed)
             if changed.keys().isdisjoint(shard.names):
                 writer.copy_shard(file)
             else:

@@ -18,6 +18,7 @@ from jmoe.interop.files.locations import Source
 from jmoe.interop.lora.folder import warn_of_adapter
 from jmoe.interop.mapping.find import all_moe_layers, layer_indices, owned_prefixes
 from jmoe.interop.mapping.publish import published_tensors
+from jmoe.interop.mapping.siblings import check_alone
 from jmoe.interop.mapping.slices import array_shapes
 from jmoe.interop.mapping.write import differing_field
 from jmoe.nn.layer import MoE
@@ -130,6 +131,7 @@ def moe_tensors(
     family, is_stack = family_of(hf_config), np.ndim(layer) > 0
     prefixes = [published_prefix(hf_config, index, root) for index in indices]
     for index in indices:
+        check_alone(hf_config, index, "moe_tensors", "write them with save_checkpoint")
         _check_config(moe.config, family.config(hf_config, index), index)
     _check_variables(moe, (len(indices),) if is_stack else ())
     moe = jax.tree.map(lambda array: array, moe)  # Later changes to the variables stay out.

@@ -218,16 +218,18 @@ def test_quantization_configs(fuzz, tmp_path):
 
 SIZES = ["hidden_size", "intermediate_size", "moe_intermediate_size", "vocab_size"]
 SIZES += ["shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"]
-SIZES += ["shared_intermediate_size"]
+SIZES += ["shared_intermediate_size", "d_ff", "encoder_ffn_dim", "decoder_ffn_dim"]
 ANY_FAMILY = dict.fromkeys(SIZES, 8) | {"num_experts": 16, "num_experts_per_tok": 2}
-ANY_FAMILY |= {"num_hidden_layers": 4, "hybrid_override_pattern": "MEME"}
+ANY_FAMILY |= {"num_hidden_layers": 4, "hybrid_override_pattern": "MEME", "enable_moe_block": True}
 ANY_FAMILY["ffn_config"] = {"ffn_hidden_size": 8, "moe_num_experts": 16, "moe_top_k": 2}
 ANY_FAMILY["ffn_config"] |= {"ffn_act_fn": {"name": "silu"}, "moe_normalize_expert_weights": 2}
+_OWN_KEYS = {"ernie4_5_vl_moe": {"moe_intermediate_size": [8, 4]}}
 
 
 def keys_that_are_read(family):
     """Returns a sound config of a family, and every key that reading it asks for."""
-    content, asked = ANY_FAMILY | {"model_type": family}, {"text_config", "n_routed_experts"}
+    content = ANY_FAMILY | _OWN_KEYS.get(family, {}) | {"model_type": family}
+    asked = {"text_config", "n_routed_experts"}
 
     class Recording(HFConfig):
         def get(self, key, default=None):

@@ -5,6 +5,8 @@ import re
 
 from helpers import ROOT
 from tiny_models import SETTINGS
+from tiny_settings import H
+from tiny_settings_features import WITHOUT_MODEL
 
 from jmoe.activations import GLU, as_function
 from jmoe.interop.families.model_types import PUBLISHED_NAMES, REFUSED
@@ -14,14 +16,19 @@ from jmoe.routing import TopK
 
 PAGE = ROOT / "docs/families.md"
 _TABLE = re.compile(r"^\| `model_type` \|.*\n(?:\|.*\n)*", re.MULTILINE)
-_CHOICES = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k")
+_CHOICES = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k", "top_k_experts")
 # What a family needs beyond its sizes, as transformers has no default or refuses its own.
 _NEEDED = {"dots1": {"n_shared_experts": 1}, "dbrx": {"d_model": 64}}
 _NEEDED |= {"unlimited_ocr": {"num_attention_heads": 2, "num_key_value_heads": 2}}
+_NEEDED |= {"gemma4_text": {"enable_moe_block": True}, "zaya": {"num_experts_per_tok": 1}}
+_NEEDED |= {"muse_spark": _NEEDED["unlimited_ocr"] | {"hidden_size": H}}
+_NEEDED |= {"switch_transformers": {"num_layers": 6}}
+_NEEDED |= WITHOUT_MODEL
 
 _SCORES = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrt_softplus": "root of softplus"}
 _METHODS = {"Hash": "by token id", "SparseMixer": "SparseMixer", "Rescaled": "normalized"}
 _METHODS |= {"BiasedLogits": "sigmoid, chosen by logits", "SoftCappedSwiGLU": "soft-capped SwiGLU"}
+_METHODS |= {"WithSkip": "may skip"}
 _GATED = {"silu": "SwiGLU", "gelu": "GeGLU", "gelu_tanh": "GeGLU", "relu": "ReGLU"}
 _UNGATED = {"relu2": "squared ReLU", "relu": "ReLU", "gelu": "GELU", "gelu_tanh": "GELU"}
 _IN_OTHER_COLUMNS = {"hidden_size", "intermediate_size", "num_experts", "routing", "activation"}
@@ -31,8 +38,10 @@ _IN_OTHER_COLUMNS |= {"selection_bias", "shared_intermediate_size"}
 def only_sizes(family):
     """Returns a family's config.json with the sizes of its layers, and no other settings."""
     sizes = {"hidden_size": 64, "num_hidden_layers": 6, "vocab_size": 2**18}
-    for key, value in SETTINGS[family].items():
-        if re.search("intermediate_size|ffn_hidden_size|ffn_config|layers_block_type", key):
+    for key, value in SETTINGS.get(family, {}).items():
+        if re.search(
+            "intermediate_size|ffn_hidden_size|ffn_(config|dim)|d_ff|layers_block_type", key
+        ):
             sizes[key] = value
         elif key.endswith("_experts") and "shared" not in key:
             sizes[key] = 64
@@ -95,7 +104,7 @@ def _table(heads, rows):
 def tables():
     """Returns the table of built-in families, a row for each kind, and that of refused ones."""
     kinds = {}
-    for family in sorted(SETTINGS, key=lambda family: family.removesuffix("_text")):
+    for family in sorted(SETTINGS | WITHOUT_MODEL, key=lambda family: family.removesuffix("_text")):
         name = family.removesuffix("_text")
         others = [f" (or `{other}`)" for other, same in PUBLISHED_NAMES.items() if same == name]
         kinds.setdefault(_cells(family), []).append(f"`{name}`{''.join(others)}")

@@ -10,13 +10,15 @@ from flax import nnx
 from helpers import assert_close, normal, rare
 from tiny_models import QUICK, SETTINGS, make_model, moe_modules, reload, state_of
 from tiny_settings import H
+from tiny_settings_features import VARIANTS
 from torch_helpers import to_torch, torch
 
 from jmoe import interop
 from jmoe.testing import relative_error
 
 X, COTANGENT, TOKEN_IDS = normal(2, 9, H), normal(2, 9, H, seed=7), np.arange(18).reshape(2, 9)
-LAYERS = [rare(family, 1, unless=family in QUICK) for family in SETTINGS] + [("deepseek_v4", 0)]
+LAYERS = [rare(family, 1, {}, unless=family in QUICK) for family in SETTINGS]
+LAYERS += [("deepseek_v4", 0, {})] + [rare(*variant) for variant in VARIANTS]
 
 
 @nnx.jit
@@ -50,10 +52,10 @@ def weights_of(folder):
     return (folder / "model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize(("family", "index"), LAYERS)
+@pytest.mark.parametrize(("family", "index", "settings"), LAYERS)
 @pytest.mark.filterwarnings("error:.*passes over")
-def test_load_train_and_save(family, index, tmp_path):
-    model, source = make_model(family), tmp_path / "source"
+def test_load_train_and_save(family, index, settings, tmp_path):
+    model, source = make_model(family, **settings), tmp_path / "source"
     model.save_pretrained(source)
     talker = [2, 3] if hasattr(model, "talker") else []
     assert interop.moe_layers(source) == [*moe_modules(model), *talker]
@@ -64,7 +66,9 @@ def test_load_train_and_save(family, index, tmp_path):
     holder = copy.deepcopy(model)
     interop.to_torch(with_parameters(layer, gradients), holder, index)
     expected = dict(zip(("output", "x"), run_torch(module), strict=True))
-    expected |= {name: p.grad.numpy() for name, p in module.named_parameters() if p.requires_grad}
+    for name, p in module.named_parameters():
+        if p.requires_grad:  # An expert that is a module of its own has no gradient if it is idle.
+            expected[name] = np.zeros(p.shape) if p.grad is None else p.grad.numpy()
     actual = {"output": y, "x": dx} | moe_modules(holder)[index].state_dict()
     errors = {name: relative_error(actual[name], expected[name]) for name in expected}
     print(f"{family}: output {errors['output']:.1e}, worst {max(errors.values()):.1e}")
@@ -76,7 +80,7 @@ def test_load_train_and_save(family, index, tmp_path):
     parameters = jax.device_get(nnx.state(layer, nnx.Param))
     trained = with_parameters(layer, jax.tree.map(lambda w, g: w - 0.01 * g, parameters, gradients))
     if layer.config.selection_bias:
-        trained.update_selection_bias(np.arange(len(layer.router.weight[...])), rate=0.1)
+        trained.update_selection_bias(np.arange(layer.router.selection_bias.size), rate=0.1)
     interop.save_checkpoint(source, tmp_path / "trained", {index: trained})
     after = run_jmoe(trained)[0]
     assert_close(after, run_torch(moe_modules(reload(tmp_path / "trained"))[index])[0])

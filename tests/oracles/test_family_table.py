@@ -5,12 +5,14 @@ import json
 import pytest
 from family_table import documented_tables, layer_configs, only_sizes, tables
 from tiny_models import SETTINGS, config_of
+from tiny_settings_features import WITHOUT_MODEL
 
 from jmoe.interop.families.builtin import BUILTIN_FAMILIES
 
 
 def test_every_family_is_tested():
-    assert {family.removesuffix("_text") for family in SETTINGS} == set(BUILTIN_FAMILIES)
+    tested = SETTINGS | WITHOUT_MODEL
+    assert {family.removesuffix("_text") for family in tested} == set(BUILTIN_FAMILIES)
 
 
 @pytest.mark.parametrize("family", SETTINGS)

@@ -41,8 +41,8 @@ def test_a_layer_with_replicas_goes_to_torch_in_expert_order():
 def test_models_that_cannot_be_read():
     with pytest.raises(ValueError, match="on the meta device"):
         interop.from_torch(make_model("qwen3_moe").to("meta"), 1)
-    with pytest.raises(ValueError, match=r"moe_latent_size=8, and jmoe\.MoE has no projections"):
-        interop.from_torch(make_model("nemotron_h", moe_latent_size=8), 1)
+    with pytest.raises(ValueError, match=r"mlp_bias=True, and jmoe\.MoE has no biases"):
+        interop.from_torch(make_model("nemotron_h", mlp_bias=True), 1)
 
 
 def test_a_selection_bias_is_widened_and_not_rounded():

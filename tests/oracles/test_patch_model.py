@@ -13,6 +13,7 @@ from jmoe import interop
 from jmoe.testing import relative_error
 
 TOKENS = torch.tensor(np.random.default_rng(0).integers(3, VOCABULARY, (2, 7)))
+HOOKED = ("gpt_oss", "mixtral", "jetmoe", "switch_transformers")
 
 
 def loss_and_gradients(model, **keywords):
@@ -20,19 +21,26 @@ def loss_and_gradients(model, **keywords):
     result = getattr(model, "thinker", model)(TOKENS, labels=TOKENS, use_cache=False, **keywords)
     result.loss.backward()
     gradients = {n: p.grad.numpy() for n, p in model.named_parameters() if p.grad is not None}
+    # A softmax ignores the keys' bias, so without rotary embeddings its gradient is only noise.
+    # An idle expert that is a module of its own gets no gradient in torch, and zeros in jmoe.
+    if model.config.is_encoder_decoder:
+        gradients = {n: g for n, g in gradients.items() if g.any() and "k_proj.bias" not in n}
     return {"loss": result.loss.item(), "logits": result.logits.detach().numpy()} | gradients
 
 
 def forbid_torch_experts(model):
     for module in moe_modules(model).values():
-        module.experts.forward = None
+        experts = module.experts if hasattr(module, "experts") else module.input_linear
+        if "jmoe" not in getattr(experts.forward, "func", experts.forward).__module__:
+            experts.forward = None
 
 
-@each_family("gpt_oss", "deepseek_v4")
+# `test_variants.py` has the two that are left out.
+@each_family("gpt_oss", "deepseek_v4", but=("diffusion_gemma", "ernie4_5_vl_moe"))
 def test_patched_model_has_the_same_logits_and_gradients(family):
     model = make_model(family)
     # The balance loss takes the routers' logits from hooks, which must still fire.
-    keywords = {"output_router_logits": True} if family in ("gpt_oss", "mixtral") else {}
+    keywords = {"output_router_logits": True} if family in HOOKED else {}
     expected, names = loss_and_gradients(model, **keywords), list(model.state_dict())
     assert interop.patch_model(model) is model
     forbid_torch_experts(model)

@@ -37,8 +37,7 @@ def adapted(model, name="default", **settings):
 
 @torch.no_grad()
 def module_output(model, index=1):
-    modules = {name: module for name, module in model.named_modules() if hasattr(module, "experts")}
-    (module,) = (m for name, m in modules.items() if f".{index}." in name and "talker" not in name)
+    module = moe_modules(model)[index]
     y = module(torch.tensor(X))
     return (y[0] if isinstance(y, tuple) else y).reshape(X.shape).numpy()
 

@@ -5,7 +5,9 @@ import re
 import jax
 import numpy as np
 import pytest
+import tiny_blocks
 import tiny_settings
+import tiny_settings_features
 from flax import nnx
 from helpers import rare
 from tiny_settings import COMMON, TOWER, E
@@ -14,19 +16,20 @@ from torch_helpers import torch, transformers
 transformers.logging.disable_progress_bar()
 
 # Each of these modules has `SETTINGS` for some families, and the `QUICK` ones among them.
-_TABLES = [tiny_settings]
+_TABLES = [tiny_settings, tiny_settings_features]
 SETTINGS = {family: settings for table in _TABLES for family, settings in table.SETTINGS.items()}
 QUICK = {family for table in _TABLES for family in table.QUICK}
 
 
-def each_family(*quick):
+def each_family(*quick, but=()):
     """Parametrizes a test over the `quick` families, and over all of them with --exhaustive."""
-    return pytest.mark.parametrize("family", [rare(f, unless=f in quick) for f in SETTINGS])
+    families = [rare(f, unless=f in quick) for f in SETTINGS if f not in but]
+    return pytest.mark.parametrize("family", families)
 
 
 def config_of(family, text, within=None):
     """Returns a config whose text model has the keys `text`. `within` names a model around it."""
-    outer = transformers.CONFIG_MAPPING[within or family]
+    outer = transformers.CONFIG_MAPPING[within or family.replace("nllb_", "nllb-")]
     if "attn_config" in outer.sub_configs or not outer.sub_configs:  # DBRX's parts are no towers.
         return outer(**text)
     return outer(**_tiny_parts(outer(), text | ({"model_type": family} if within else {})))
@@ -66,7 +69,11 @@ def make_model(family, *, within=None, **settings):
             tensor.copy_(torch.rand(len(tensor), E).argsort()[:, :2])
         elif "norm" not in name and tensor.is_floating_point():
             tensor.normal_(std=0.2)
-    return model.eval()
+    for module in moe_modules(model).values():
+        for name, tensor in module.state_dict().items():
+            if "norm" in name:
+                tensor += 0.2 * torch.randn(tensor.shape)
+    return tiny_blocks.mended(model).eval()
 
 
 def reload(folder, **keywords):
@@ -79,14 +86,21 @@ def reload(folder, **keywords):
         **keywords,
     )
     assert not any(report.values()), report
-    return model
+    return tiny_blocks.mended(model)
+
+
+def _is_block(module):
+    children = dict(module.named_children()).keys()
+    return "experts" in children or {"router", "output_linear"} <= children
 
 
 def moe_modules(model):
     """Returns the MoE module of each decoder layer that has one, by index."""
-    found = [(name, module) for name, module in model.named_modules() if hasattr(module, "experts")]
-    found = [(name, module) for name, module in found if not re.search("vision|talker", name)]
-    return {int(name.split(".")[-2]): module for name, module in found}
+    found = [(name, module) for name, module in model.named_modules() if _is_block(module)]
+    found = [
+        (name, module) for name, module in found if not re.search("vision|talker|attention", name)
+    ]
+    return tiny_blocks.by_index(model, found)
 
 
 def state_of(layer):

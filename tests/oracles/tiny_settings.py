@@ -38,6 +38,7 @@ TOWER |= dict.fromkeys(
     H,
 )
 TOWER |= {"downsample_channels": [H, H], "deepstack_visual_indexes": []}
+TOWER |= {"patch_sizes": [2], "hidden_sizes": [H], "depths": [1]}
 TOWER |= {"mlp_layer_types": ["dense"]}
 
 # By `model_type`, the settings of its config beyond `COMMON`.

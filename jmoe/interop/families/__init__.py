@@ -8,6 +8,9 @@ like_qwen.py      a softmax router, and perhaps a gated shared expert
 like_deepseek.py  a shared expert, and mostly a sigmoid router with a selection bias
 after_deepseek.py those layers in the models of other makers
 shared_expert.py  the other families with a shared expert
+own_shared.py     a shared expert with a clamp or a weight of its own
+with_norms.py     norms, projections or a bias around the experts
+two_stacks.py     two series of layers, such as an encoder's and a decoder's
 builtin.py        the table that joins those
 model_types.py    the other names of families, and the families that are refused
 keys.py           from the keys of config.json to the parts of an MoEConfig

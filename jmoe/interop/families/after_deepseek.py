@@ -48,7 +48,8 @@ def hy_v3(hf: HFConfig, layer: int) -> MoEConfig:
 
 
 def kimi_linear(hf: HFConfig, layer: int) -> MoEConfig:
-    keys.refuse(hf, "routed_expert_hidden_size", "projections around the routed experts")
+    if hf.get("routed_expert_hidden_size"):  # transformers would ignore it.
+        raise hf.error("routed_expert_hidden_size", "is Kimi K3's; set model_type to 'kimi_k3'")
     return like_v3(with_kimi_keys(hf), layer, scale=2.446)
 
 

@@ -9,7 +9,10 @@ from jmoe.interop.families import (
     like_deepseek,
     like_mixtral,
     like_qwen,
+    own_shared,
     shared_expert,
+    two_stacks,
+    with_norms,
 )
 from jmoe.interop.family import Family
 
@@ -19,4 +22,7 @@ BUILTIN_FAMILIES: dict[str, Family] = {
     **like_deepseek.FAMILIES,
     **after_deepseek.FAMILIES,
     **shared_expert.FAMILIES,
+    **own_shared.FAMILIES,
+    **with_norms.FAMILIES,
+    **two_stacks.FAMILIES,
 }

@@ -86,3 +86,17 @@ class SoftCappedSwiGLU:
 
 def _capped(x: jax.Array, cap: float | None) -> jax.Array:
     return x if cap is None else cap * jnp.tanh(x / cap)
+
+
+@dataclasses.dataclass(frozen=True)
+class WithSkip:
+    """A top-k router whose last choice is to skip the layer: a zero expert with the weight 0."""
+
+    top_k: TopK
+
+    def __call__(
+        self, logits: jax.Array, bias: jax.Array | None = None, expert_ids: jax.Array | None = None
+    ) -> Routing:
+        routing = self.top_k(logits, bias, expert_ids=expert_ids)
+        weights = jnp.where(routing.expert_ids == logits.shape[1] - 1, 0, routing.weights)
+        return dataclasses.replace(routing, weights=weights)

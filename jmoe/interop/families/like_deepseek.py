@@ -77,7 +77,6 @@ def deepseek_v4(hf: HFConfig, layer: int) -> MoEConfig:
 
 
 def nemotron_h(hf: HFConfig, layer: int) -> MoEConfig:
-    keys.refuse(hf, "moe_latent_size", "projections around the routed experts")
     keys.refuse(hf, "mlp_bias", "biases in the shared expert alone")
     return keys.moe_config(
         hf,
@@ -85,6 +84,7 @@ def nemotron_h(hf: HFConfig, layer: int) -> MoEConfig:
         activation=keys.choose(hf, "mlp_hidden_act", "relu2", keys.UNGATED_ACTIVATIONS),
         selection_bias=True,
         shared_intermediate_size=hf.integer("moe_shared_expert_intermediate_size"),
+        latent_size=hf.integer("moe_latent_size", 0, minimum=0),
     )
 
 

@@ -1,7 +1,7 @@
 """What jmoe knows of a `model_type` apart from its layers: other names, and reasons to refuse."""
 
 # From a name that published checkpoints use to the family that transformers reads them as.
-PUBLISHED_NAMES = {"kimi_k2": "deepseek_v3"}
+PUBLISHED_NAMES = {"kimi_k2": "deepseek_v3", "nllb-moe": "nllb_moe", "step3p5": "step3p7"}
 
 # The families of transformers whose layers `jmoe.MoE` cannot compute. Each reason follows
 # "because" in the error, and is listed in docs/families.md.

@@ -124,6 +124,7 @@ _UNGATED = {
     for p, name in (DEEPSEEK_ROUTER_AND_SHARED | PROJ_EXPERTS).items()
     if not p.endswith(".gate")
 }
+_UNGATED |= {"latent_in": "fc1_latent_proj.weight", "latent_out": "fc2_latent_proj.weight"}
 _UNGATED_STACKED = {"experts.up": "experts.up_proj", "experts.down": "experts.down_proj"}
 NEMOTRON_H = [Naming("mixer", _UNGATED), Naming("mixer", _UNGATED | _UNGATED_STACKED)]
 
@@ -180,7 +181,9 @@ DBRX = [Naming("ffn", _DBRX_EXPERTS | _NESTED_ROUTER, transposed=("experts.down"
 
 
 def published_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Returns the shape in which a tensor is published. Two families have other axes than jmoe."""
+    """Returns the shape in which a tensor is published. Some families have other axes than jmoe."""
     if name.endswith(tuple(f".ffn.{each}" for each in _DBRX_EXPERTS.values())):
         return (shape[0] * shape[1], *shape[2:])
+    if name.endswith((".shared_w13_weight", ".shared_w2_weight")):  # Even one keeps its axis.
+        return (1, *shape)[-3:]
     return (1, *shape) if name.endswith(f".{_ERNIE_BIAS}") else shape

@@ -5,6 +5,7 @@ in its state, such as "experts.up". One array may be spread over a tensor for ea
 tensor may hold both gate and up.
 
 find.py              StoredLayer: finds and checks the tensors of one MoE layer
+siblings.py          separates two layers that one module holds
 slices.py            where an array lies in its tensors, and reading it lazily
 lookup.py            looks up the tensors that a slice names
 layouts.py           the ways in which tools store a quantized matrix

@@ -16,6 +16,7 @@ from jmoe.interop.mapping.lookup import common_dtype, missing_tensor_error
 from jmoe.interop.mapping.quantized import check_not_quantized, find_quantization
 from jmoe.interop.mapping.quantizer_config import check_quantizer_config
 from jmoe.interop.mapping.scale_values import check_weight_scales
+from jmoe.interop.mapping.siblings import own_part
 from jmoe.interop.mapping.slices import LazyArray, TensorSlice, array_shapes, make_slice
 from jmoe.quant.array import QuantizedArray
 from jmoe.quant.formats import Format
@@ -108,11 +109,14 @@ class StoredLayer:
         candidates, prefixes = candidate_prefixes(tensors, index), owned_prefixes(tensors, index)
         present = {name for name in tensors.names if name.startswith(prefixes)}
         self.prefix, self.naming = max(candidates, key=lambda pair: _num_matches(present, *pair))
-        self.naming = self._oriented(family.namings)
+        self.naming = self._oriented(layer_place(tensors.hf_config, index)[1])
         self.slices = {
             path: make_slice(self.naming, path, shape, self.prefix)
             for path, shape in array_shapes(self.config).items()
         }
+        self.slices, present = own_part(
+            tensors.hf_config, index, self.naming, self.prefix, self.slices, present
+        )
         self.arrays: dict[str, LazyArray | QuantizedArray] = {}
         self.input_scales: dict[str, LazyArray] = {}
         self.input_elements: dict[str, str | None] = {}
@@ -199,7 +203,7 @@ class StoredLayer:
     def _check_no_extra_experts(self, present: set[str]) -> None:
         """Names an expert beyond the config's count, which is clearer than a router's shape."""
         where = self.slices["experts.down"]
-        extra = where.name.replace("{expert}", str(self.config.num_experts))
+        extra = where.name_of(self.config.num_experts)
         if where.is_per_expert and extra in present:
             raise self._unused_tensor_error(extra)
 

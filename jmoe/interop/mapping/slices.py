@@ -35,9 +35,11 @@ class TensorSlice:
     Attributes:
       name: The tensor's name. It contains `{expert}` if each expert has a tensor of its own.
       shape: The array's shape in the layer.
-      half: If the tensor holds both gate and up, 0 for gate and 1 for up. Otherwise `None`.
+      half: If the tensor holds both gate and up, 0 for gate and 1 for up. For a vector that is
+        stored beside another layer's, which of the two it is. Otherwise `None`.
       interleaved: Whether such a tensor alternates between the rows of gate and up.
       transposed: Whether the tensor's last two axes are swapped.
+      first_expert: What `{expert}` stands for in the name of the layer's first expert.
     """
 
     name: str
@@ -45,6 +47,7 @@ class TensorSlice:
     half: Literal[0, 1] | None = None
     interleaved: bool = False
     transposed: bool = False
+    first_expert: int = 0
 
     @property
     def is_per_expert(self) -> bool:
@@ -55,11 +58,17 @@ class TensorSlice:
     def names(self) -> list[str]:
         """The names of the tensors: one for each expert, or one in all."""
         count = self.shape[0] if self.is_per_expert else 1
-        return [self.name.replace("{expert}", str(expert)) for expert in range(count)]
+        return [self.name_of(expert) for expert in range(count)]
+
+    def name_of(self, expert: int) -> str:
+        """Returns the name of the tensor that holds one of the layer's experts."""
+        return self.name.replace("{expert}", str(self.first_expert + expert))
 
     @property
     def stored_shape(self) -> Shape:
         """The shape of one whole tensor, with a leading axis of 1 if it holds a single expert."""
+        if self.half is not None and len(self.shape) == 1:
+            return (2, *self.shape)
         shape = [1 if self.is_per_expert else self.shape[0], *self.shape[1:]]
         if self.half is not None:
             shape[1] *= 2
@@ -94,6 +103,8 @@ class TensorSlice:
         tensor = tensor.reshape(self.stored_shape)
         if self.transposed:
             tensor = tensor.swapaxes(-1, -2)
+        if self.half is not None and len(self.shape) == 1:
+            return tensor[self.half]
         rows = self.rows
         return tensor if rows is None else tensor[:, rows.start : rows.stop : rows.step]
 
@@ -150,7 +161,7 @@ class LazyArray:
         return self.where.select(tensor.view(np.uint8) if self.as_bytes else tensor)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        part = self.select(self.tensors.read(self.where.name.replace("{expert}", str(index))))
+        part = self.select(self.tensors.read(self.where.name_of(index)))
         return self.decode(part[0 if self.where.is_per_expert else index, ...])
 
     def with_values(self, tensor: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from jmoe.interop.mapping.derived import DecodedMatrix, is_shared_by_experts, re
 from jmoe.interop.mapping.find import PROJECTIONS, StoredLayer
 from jmoe.interop.mapping.lookup import common_dtype
 from jmoe.interop.mapping.read import PARTS, SCALED_INPUTS, Arrays, served_scale
+from jmoe.interop.mapping.siblings import sibling_of
 from jmoe.interop.mapping.slices import LazyArray
 from jmoe.nn import extras
 from jmoe.nn.layer import MoE
@@ -49,6 +50,21 @@ def check_layer(stored: StoredLayer, layer: MoE) -> None:
         )
 
 
+@jax.transfer_guard("allow")
+def check_siblings(stored: StoredLayer, layers: Mapping[int, MoE]) -> None:
+    """Requires that two layers from one module agree on the shared expert that it holds once."""
+    sibling = sibling_of(stored.tensors.hf_config, stored.index)
+    if sibling is None or sibling not in layers:
+        return
+    ours, theirs = (jax.tree.leaves(layers[index].shared) for index in (stored.index, sibling))
+    pairs = zip(map(to_host, ours), map(to_host, theirs), strict=False)
+    if len(ours) != len(theirs) or not all(a.tobytes() == b.tobytes() for a, b in pairs):
+        raise ValueError(
+            f"layers {stored.index} and {sibling} have different shared experts, and the model has "
+            "one for both; tie them with `second.shared = first.shared`"
+        )
+
+
 def differing_field(ours: MoEConfig, theirs: MoEConfig) -> str | None:
     """Returns the name of a field in which two configs differ outside training, if there is one."""
     for name in (field.name for field in dataclasses.fields(theirs)):
@@ -64,16 +80,19 @@ def differing_field(ours: MoEConfig, theirs: MoEConfig) -> str | None:
 
 @jax.transfer_guard("allow")
 @jax.disable_jit(False)  # Quantizing holds a NaN constant, at which `debug_nans` would stop.
-def changed_tensors(stored: StoredLayer, layer: MoE) -> dict[str, np.ndarray]:
+def changed_tensors(
+    stored: StoredLayer, layer: MoE, earlier: Mapping[str, np.ndarray] | None = None
+) -> dict[str, np.ndarray]:
     """Returns, by name, the new content of each stored tensor that differs from `layer`.
 
-    The results have the stored layout, dtype and format. The model itself is not changed.
+    The results have the stored layout, dtype and format. The model itself is not changed. A
+    tensor that is among the `earlier` changes, which were another layer's, starts from those.
     """
     check_layer(stored, layer)
     arrays = jax.tree.map(to_host, _layer_arrays(layer))
     pairs = _updates(stored, arrays, recipes_of(layer))
     updates = [lazy.as_stored(array) for lazy, array in pairs]
-    changed: dict[str, np.ndarray] = {}
+    changed = {name: tensor for name, tensor in (earlier or {}).items() if name in stored.names}
     for lazy, array in updates:
         for name, values in _split_by_tensor(lazy, array):
             tensor = changed[name] if name in changed else stored.tensors.read(name)

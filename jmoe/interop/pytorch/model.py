@@ -13,6 +13,7 @@ from jmoe.interop.lora.attach import attach
 from jmoe.interop.lora.factors import Lora, to_layer
 from jmoe.interop.mapping.find import StoredLayer, decoder_moe_layers
 from jmoe.interop.mapping.read import abstract_layer, read_layer
+from jmoe.interop.mapping.siblings import check_alone
 from jmoe.interop.mapping.write import changed_tensors
 from jmoe.interop.pytorch import wrappers
 from jmoe.interop.pytorch.arrays import as_torch, torch_to_numpy
@@ -179,6 +180,7 @@ def patch_model(
     # Check everything first, so that an error leaves no layer patched.
     abstract_layer(layers[0].config, recipe=recipe, shared_recipe=shared_recipe, backend=backend)
     for stored in layers:
+        check_alone(tensors.hf_config, stored.index, "patch_model", "copy them with from_torch")
         if stored.is_quantized:
             raise ValueError(
                 f"{stored.prefix[:-1]!r} holds codes; load the model dequantized, and pass recipe="

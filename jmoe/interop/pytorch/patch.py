@@ -54,7 +54,7 @@ class _Program:
     @functools.cached_property
     def parameter_names(self) -> list[str]:
         """The module's parameters and buffers, in the order in which JAX receives them."""
-        return sorted({where.name for _, where in self.slices})
+        return sorted({name for _, where in self.slices for name in where.names})
 
     @functools.cached_property
     def by_training(self) -> dict[bool, "_Program"]:
@@ -144,7 +144,10 @@ def _forward(
     input_ids: torch.Tensor | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     """Stands in for the module's `forward`, which maps `hidden_states [..., H]` to `[..., H]`."""
-    logits = router(hidden_states.reshape(-1, hidden_states.shape[-1]))
+    by_sequence = program.config.sequence_capacity  # Such a router sees the sequences apart.
+    logits = router(
+        hidden_states if by_sequence else hidden_states.reshape(-1, hidden_states.shape[-1])
+    )
     y = _run(module, program, hidden_states, input_ids)
     return (y, logits) if returns_pair else y
 
@@ -267,7 +270,12 @@ def _output(
         backend=program.backend,
         dtype=x.dtype,
     )
-    weights = {path: select(where, tensors[where.name]) for path, where in program.slices}
+    weights: dict[str, Any] = {
+        path: jnp.concatenate([where.select(tensors[name]) for name in where.names])
+        if where.is_per_expert
+        else select(where, tensors[where.name])
+        for path, where in program.slices
+    }
     for path, change in adapter.changes.items():
         weights[path] = (weights[path] + change).astype(weights[path].dtype)
     fill_layer(layer, weights, nnx.Rngs(jax.random.key(extras.get("seed", 0))))
