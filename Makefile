@@ -97,6 +97,15 @@ test-compilers: .venv-hopper/ready .venv-tpu/ready
 	$(call GPU_COMPILES,--exhaustive)
 	$(TPU_PYTHON) $(PYTEST) --exhaustive $(TPU_COMPILES)
 
+# Only their packing code runs, which needs few of their dependencies beyond those of .venv.
+PRODUCERS = nvidia-modelopt==0.49.0 auto-round==0.16.1 amd-quark==0.13 autoawq==0.2.7.post3 \
+	omegaconf==2.4.0 pulp==3.3.2 nvidia-ml-py==13.620.70
+.PHONY: test-producers
+test-producers: .venv/ready
+	.venv/bin/python -m pip install --quiet --no-deps --upgrade --target build/producers $(PRODUCERS)
+	HF_HUB_OFFLINE=1 PYTHONPATH=build/producers .venv/bin/python $(PYTEST) --no-skips \
+		-m producers tests/oracles/test_producers.py
+
 FILES ?= 10000
 fuzz: .venv/ready
 	.venv/bin/python $(PYTEST) --fuzzed-files $(FILES) --timeout 0 -rP tests/interop/test_fuzzed_files.py

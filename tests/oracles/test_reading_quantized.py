@@ -5,7 +5,7 @@ import json
 import jax
 import numpy as np
 import pytest
-from compressed_tensors_oracle import PRESETS, RTOL, ct, ct_produce
+from compressed_tensors_oracle import PRESETS, RTOL, ct, ct_compressor, ct_produce
 from helpers import normal
 from torch_helpers import to_torch, torch
 
@@ -67,6 +67,39 @@ def test_what_compressed_tensors_writes(name, tmp_path):
         PRESETS[name][2],
         rtol=RTOL.get(name, 0),
     )
+
+
+@pytest.mark.parametrize(
+    ("packing", "bits", "group_size", "format"),
+    [
+        ("pack-quantized", 4, 128, quant.Format("uint4", (1, 128))),
+        ("pack-quantized", 8, 128, quant.Format("int8", (1, 128))),
+        ("pack-quantized", 8, None, quant.Format("uint8", (1, None))),
+        ("int-quantized", 8, None, quant.Format("int8", (1, None))),
+        ("int-quantized", 8, None, quant.Format("uint8", (1, None))),
+    ],
+    ids=str,
+)
+def test_the_integers_of_compressed_tensors(packing, bits, group_size, format, tmp_path):
+    weights = ct.quantization.QuantizationArgs(
+        num_bits=bits,
+        symmetric=format.element == "int8",
+        group_size=group_size,
+        strategy="group" if group_size else "channel",
+    )
+    scheme = ct.quantization.QuantizationScheme(targets=["Linear"], weights=weights)
+
+    def produce(w):
+        groups = w.reshape(len(w), -1, group_size or w.shape[1])
+        scale, zero_point = ct.quantization.utils.calculate_qparams(
+            *groups.aminmax(dim=-1), weights
+        )
+        parts = {"weight": w, "weight_scale": scale, "weight_zero_point": zero_point}
+        parts = ct_compressor(packing).compress(parts, scheme)
+        return parts, ct_compressor(packing).decompress(parts, scheme)["weight"]
+
+    config = ct.quantization.QuantizationConfig(config_groups={"group_0": scheme}, format=packing)
+    check_reading(tmp_path, produce, config.model_dump(mode="json"), format)
 
 
 def fp8_produce(block, scale_dtype, scale_name="weight_scale_inv", shape=None, fp4=False):

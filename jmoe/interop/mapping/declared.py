@@ -29,11 +29,11 @@ _MXFP4 = (layouts.MXFP4, layouts.GPT_OSS_MXFP4, layouts.CT_MXFP4)
 _NVFP4 = (layouts.NVFP4, layouts.CT_NVFP4, layouts.MODELOPT_STACKED_NVFP4)
 # What a config allows that names no format of its own, as `{"quant_method": "fp8"}` does not.
 _USUAL = (*_MXFP4, *_NVFP4, symmetric(layouts.CT_INT4))
-_FP8_ALGORITHMS: dict[str, Block] = {
-    "FP8": PER_TENSOR,
-    "FP8_PER_CHANNEL_PER_TOKEN": PER_CHANNEL,
-    "FP8_PB_WO": SQUARE,
-    "MXFP8": MX_BLOCK,
+_FP8_ALGORITHMS: dict[str, tuple[Block, ...]] = {
+    "FP8": (PER_TENSOR,),
+    "FP8_PER_CHANNEL_PER_TOKEN": (PER_CHANNEL, PER_TENSOR),  # A stack's "channels" are its experts.
+    "FP8_PB_WO": (SQUARE,),
+    "MXFP8": (MX_BLOCK,),
 }
 _OTHER_ALGORITHMS: dict[str, tuple[Layout, ...]] = {
     **dict.fromkeys(("NVFP4", "W4A16_NVFP4"), _NVFP4),
@@ -135,7 +135,7 @@ def _modelopt(config: Config) -> _Found:
     for entry in _distinct(entries, "quant_algo", "group_size"):
         algorithm, size = entry.get("quant_algo", ""), entry.get("group_size")
         if algorithm in _FP8_ALGORITHMS:
-            yield _with_block(layouts.FP8, _FP8_ALGORITHMS[algorithm])
+            yield replace(layouts.FP8, blocks=_FP8_ALGORITHMS[algorithm])
         for layout in _OTHER_ALGORITHMS.get(algorithm, ()):
             yield _with_block(layout, _group(size)) if size else layout
 
