@@ -42,6 +42,7 @@ SECTIONS = {
         "docs/hosts",
         "docs/checkpoints",
         "docs/families",
+        "docs/formats",
         "docs/models",
         "docs/lora",
         "docs/ecosystem",

@@ -30,12 +30,13 @@ struct Dots {
   Index row_bytes = 0;
   Index num_columns = 0;
   Index block_columns = 0;
-  // How far a row's zero points lie after its scales. Each fills the four bytes of a word.
-  Index zero_points_offset = 0;
   Index pace = 0;  // How far to prefetch for each weight that is multiplied, in 1/16 bytes.
 
   // The lanes of each vector add up to one dot.
   Floats (*sums)[kStreams][kStreamRows] = nullptr;
+
+  // How far a row's zero points lie after its scales. Each fills the four bytes of a word.
+  Index zero_points_offset = 0;
 };
 
 using DotKernel = void (*)(Dots& dots);

@@ -92,6 +92,7 @@ def test_auto_round_as_gptq(module, packing, symmetric, bits, tmp_path):
         m = m._replace(zeros=np.maximum(m.zeros, 1))  # It cannot store a zero point of 0 as GPTQ.
         packed = packer.QuantLinear(bits, GROUP, k, n, bias=False, g_idx=True)
         scales, zeros = torch.tensor(m.scales).float(), torch.tensor(m.zeros)
+        packed.device = "cpu"
         packed.pack(linear_of(m.values), scales, zeros, device="cpu")
         return packed.state_dict(), m.values
 
