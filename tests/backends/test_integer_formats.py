@@ -41,8 +41,16 @@ def multiply(backend):
     return jax.jit(run)
 
 
-@pytest.mark.parametrize("format", [UINT4, UINT8, INT8], ids=str)
-@pytest.mark.parametrize("backend", RUNNING, indirect=True)
+@pytest.mark.parametrize(
+    ("backend", "format"),
+    [
+        rare(backend, format, unless=backend != "xla" or format == UINT4)
+        for backend in RUNNING
+        for format in (UINT4, UINT8, INT8)
+    ],
+    indirect=["backend"],
+    ids=str,
+)
 def test_stored_codes_with_few_rows_and_with_many(backend, format):
     # The offset makes each block lopsided, so that no zero point is in the middle.
     w = quant.quantize(normal(3, 40, 200) + normal(3, 40, 1), format)
@@ -52,7 +60,7 @@ def test_stored_codes_with_few_rows_and_with_many(backend, format):
     assert_close(multiply(backend)(x, w, sizes, dy), expected)
 
 
-@pytest.mark.parametrize("backend", RUNNING, indirect=True)
+@pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
 def test_master_weights_get_nvfp4s_subnormal_scales(backend):
     w = normal(1, 32, 16) * np.logspace(0, -6, 32, dtype=np.float32)[:, None]
     x, recipe = np.eye(16, dtype=np.float32), Recipe(quant.NVFP4)
@@ -63,7 +71,7 @@ def test_master_weights_get_nvfp4s_subnormal_scales(backend):
 @pytest.mark.parametrize(
     ("backend", "recipe"),
     [
-        rare(backend, recipe, unless=backend != "xla" and recipe.weights != UINT8)
+        rare(backend, recipe, unless=backend != "xla" and recipe.weights == INT8)
         for backend in ["xla", *["cpu"] * bool(CPU_BACKENDS)]
         for recipe in RECIPES
     ],

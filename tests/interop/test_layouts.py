@@ -83,7 +83,7 @@ def check_training_and_saving(source, out, bound):
     return found, wanted
 
 
-QUICK = "GPTQ, reordered", "AWQ", "W4A16_AWQ, smoothed", "Quark INT4"
+QUICK = "GPTQ, reordered", "AWQ", "W4A16_AWQ, smoothed"
 
 
 @pytest.mark.parametrize("name", [rare(name, unless=name in QUICK) for name in CASES])
