@@ -194,7 +194,7 @@ def _gptq_or_awq(method: str, config: Config) -> _Found:
         is_less_one = "gptq" in packing and "gptqmodel" not in packing
     else:
         is_less_one = "gptq_v2" not in (config.get("checkpoint_format"), config.get("format"))
-    general = {
+    general: Config = {
         "bits": config.get("bits", config.get("w_bit", 4)),
         "group_size": config.get("group_size", config.get("q_group_size", 128)),
         "sym": not config["zero_point"] if "zero_point" in config else config.get("sym"),
