@@ -1,13 +1,15 @@
 """Each tool's quantized layout loads with the right values and saves, or is refused by name."""
 
+import contextlib
 import warnings
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import stored_layouts as stored
 from helpers import normal, on_mesh, rare
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from small_checkpoint import write
 from stored_layouts import CASES, E4M3, PREFIX, SHAPES, E, H, write_layer
@@ -15,8 +17,10 @@ from stored_layouts import CASES, E4M3, PREFIX, SHAPES, E, H, write_layer
 from jmoe import quant
 from jmoe.interop import load_moe, load_tensors, save_checkpoint
 from jmoe.interop.files.checkpoint import Checkpoint
+from jmoe.interop.mapping.declared import declared_layouts
 from jmoe.interop.mapping.matrix_shapes import matrix_shapes
 from jmoe.interop.mapping.packing import Packing
+from jmoe.interop.mapping.quantizer_config import check_quantizer_config
 from jmoe.quant.operands import format_of
 from jmoe.reference.rounding import decode
 from jmoe.testing import relative_error
@@ -241,6 +245,31 @@ def test_a_damaged_tensor_is_named(name, tensor, change, message, tmp_path):
     write(tmp_path / "damaged", tensors, stored.CONFIG, quantization_config=config)
     with pytest.raises(ValueError, match=message):
         load_moe(tmp_path / "damaged", 0)
+
+
+KEYS = ["bits", "group_size", "sym", "zero_point", "dynamic", "packing_format", "quant_algo"]
+KEYS += ["quantization", "quantized_layers", "config_groups", "weights", "num_bits", "type"]
+KEYS += ["block_structure", "global_quant_config", "weight", "dtype", "qscheme", "export"]
+JSON = st.recursive(
+    st.sampled_from(
+        [None, True, -1, 0, 4, 8, 32, 0.5, "int", "float", "NVFP4", "fp4", "per_group"]
+    ),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS), inner),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=150)
+@given(
+    name=st.sampled_from(list(CASES)),
+    changes=st.dictionaries(st.sampled_from(KEYS), JSON, max_size=2),
+)
+def test_a_malformed_config_raises_nothing_but_a_value_error(name, changes):
+    model = SimpleNamespace(source="model", quantization=CASES[name].config | changes)
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(ValueError):
+        check_quantizer_config(model, is_plain=False)
+        declared = declared_layouts(model)
+        assert declared.layouts or declared.unsupported or changes["bits"] >= 16
 
 
 @given(

@@ -45,6 +45,9 @@ _OTHER_ALGORITHMS: dict[str, tuple[Layout, ...]] = {
     "W8A16": (symmetric(layouts.INT8),),
 }
 MODELOPT_ALGORITHMS = [*_FP8_ALGORITHMS, *_OTHER_ALGORITHMS, "MIXED_PRECISION"]
+# The layouts of integers, by their number of bits.
+_COMPRESSED_INTEGERS = {4: [layouts.CT_INT4], 8: [layouts.CT_PACKED_INT8, layouts.INT8]}
+_BY_METHOD = {"awq": {4: layouts.AWQ}, "gptq": {4: layouts.GPTQ_INT4, 8: layouts.GPTQ_INT8}}
 
 
 class Declared(NamedTuple):
@@ -144,35 +147,32 @@ def _compressed_tensors(config: Config) -> _Found:
     for group in (config.get("config_groups") or {}).values():
         if not (weights := group.get("weights")):
             continue
-        bits, kind, size = (
-            weights["num_bits"],
-            _plain(weights.get("type")),
-            weights.get("group_size"),
-        )
-        is_by_row = (size or 0) > 0 or _plain(weights.get("strategy")) == "channel"
-        block = weights.get("block_structure") or (
-            _group(size or None) if is_by_row else PER_TENSOR
-        )
+        bits, kind = weights["num_bits"], _plain(weights.get("type"))
+        size, block = weights.get("group_size"), _compressed_block(weights)
         if bits == 8 and kind != "int":
             yield _with_block(layouts.FP8, block)
         elif bits == 4 and kind == "float" and size in (16, 32, None):
             yield from (*(_NVFP4 if size != 32 else ()), *(_MXFP4 if size != 16 else ()))
-        elif bits in (4, 8) and kind != "float":
-            packing = group.get("format") or config.get("format")
-            yield from _compressed_integers(weights, block, packing)
+        elif bits in _COMPRESSED_INTEGERS and kind != "float":
+            yield from _compressed_integers(weights, group.get("format") or config.get("format"))
         else:
             yield f"compressed-tensors {bits}-bit {kind or 'int'} in blocks of {block}"
 
 
-def _compressed_integers(weights: Config, block: Any, packing: Any) -> _Found:
-    choices = (
-        [layouts.CT_INT4] if weights["num_bits"] == 4 else [layouts.CT_PACKED_INT8, layouts.INT8]
-    )
+def _compressed_block(weights: Config) -> Any:
+    if weights.get("block_structure"):
+        return weights["block_structure"]
+    if (weights.get("group_size") or 0) > 0:
+        return 1, weights["group_size"]
+    return PER_CHANNEL if _plain(weights.get("strategy")) == "channel" else PER_TENSOR
+
+
+def _compressed_integers(weights: Config, packing: Any) -> _Found:
     if weights["num_bits"] == 4 and packing in ("int-quantized", "naive-quantized"):
         yield f"compressed-tensors INT4 as {packing}"
     is_reordered = _plain(weights.get("actorder")) in ("group", "dynamic", True)
-    for layout in choices:
-        layout = replace(_with_block(layout, block), is_reordered=is_reordered)
+    for layout in _COMPRESSED_INTEGERS[weights["num_bits"]]:
+        layout = replace(_with_block(layout, _compressed_block(weights)), is_reordered=is_reordered)
         yield from _by_symmetry(layout, weights.get("symmetric"))
 
 
@@ -193,7 +193,8 @@ def _gptq_or_awq(method: str, config: Config) -> _Found:
         method = "awq" if "awq" in packing else "gptq"
         is_less_one = "gptq" in packing and "gptqmodel" not in packing
     else:
-        is_less_one = "gptq_v2" not in (config.get("checkpoint_format"), config.get("format"))
+        versions = config.get("checkpoint_format"), config.get("format")
+        is_less_one = method == "gptq" and "gptq_v2" not in versions
     general: Config = {
         "bits": config.get("bits", config.get("w_bit", 4)),
         "group_size": config.get("group_size", config.get("q_group_size", 128)),
@@ -202,20 +203,14 @@ def _gptq_or_awq(method: str, config: Config) -> _Found:
     }
     # GPTQModel and AutoRound give some modules settings of their own.
     others = (config.get("dynamic") or config.get("extra_config") or {}).values()
-    known = {
-        ("awq", 4): layouts.AWQ,
-        ("gptq", 4): layouts.GPTQ_INT4,
-        ("gptq", 8): layouts.GPTQ_INT8,
-    }
     for own in _distinct([{}, *filter(None, others)], *general):
         bits, size, is_symmetric, is_reordered = (general | own).values()
-        if (layout := known.get((method, bits))) is None:
-            yield from [f"{method.upper()} with {bits} bits"] * (bits < 16)
+        if (layout := _BY_METHOD[method].get(bits)) is None:
+            if bits < 16:  # AutoRound lists the modules that it skipped, too.
+                yield f"{method.upper()} with {bits} bits"
             continue
         assert layout.zero_point_packing is not None
-        zero_points = replace(
-            layout.zero_point_packing, is_less_one=is_less_one and method != "awq"
-        )
+        zero_points = replace(layout.zero_point_packing, is_less_one=is_less_one)
         layout = replace(layout, zero_point_packing=zero_points, is_reordered=bool(is_reordered))
         yield from _by_symmetry(_with_block(layout, _group(size)), is_symmetric)
 
