@@ -25,6 +25,7 @@ def load(module: str) -> Callable[[BackendContext], Backend]:
 # In the order in which "auto" asks them. The last accepts every call.
 BACKENDS = {
     "hopper": load("jmoe.backends.gpu.hopper"),
+    "ampere": load("jmoe.backends.gpu.ampere"),
     "tpu": load("jmoe.backends.pallas.tpu"),
     "cpu": load("jmoe.backends.cpu.backend"),
     "xla": load("jmoe.backends.xla.backend"),

@@ -5,4 +5,5 @@
 - `operands.py`: the operands of each GEMM in that type, quantized by kernels where there are any.
 - `decoding.py`: dense tiles, with which up to 64 tokens need no sorting, gathering or combining.
 - `hopper.py`: the `hopper` backend.
+- `ampere.py`: the `ampere` backend.
 """

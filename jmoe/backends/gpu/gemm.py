@@ -47,8 +47,12 @@ class GpuGemm(PallasGemm):
         chip = chip_of(device_kind)
         return chip is not None and chip.capability in self.capabilities
 
+    def runs_on(self, device_kind: str) -> bool:
+        """Returns whether the kernels accept a device, which they need not be made for."""
+        return self.is_made_for(device_kind)
+
     def unsupported_hardware(self, spec: ExpertsSpec) -> str | None:
-        if not (self.kernels.interpreter or self.is_made_for(spec.device.device_kind)):
+        if not (self.kernels.interpreter or self.runs_on(spec.device.device_kind)):
             return f"it needs {self.hardware}, and the device is {spec.device.device_kind!r}"
         if jax.version.__version_info__ < MINIMUM_JAX:
             needed = ".".join(map(str, MINIMUM_JAX))
