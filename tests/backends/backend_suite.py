@@ -46,6 +46,8 @@ def _parameters():
         marks = [pytest.mark.skipif(reason is not None, reason=f"{name}: {reason}")]
         # The results of these depend on the version of jax, through its interpreter or its FFI.
         marks += [pytest.mark.newest] * (name in ("hopper", "cpu"))
+        # CI has no time for these, and runs the sample in `test_<name>_gemms.py`.
+        marks += [pytest.mark.exhaustive] * (name in ("ampere", "blackwell"))
         yield from (pytest.param(variant, marks=marks) for variant in _VARIANTS.get(name, [name]))
     yield pytest.param("numpy")
 

@@ -25,7 +25,7 @@ from jmoe.quant.recipes import RECIPES
 from jmoe.testing import tolerance
 from jmoe.utils import meshes
 
-pytestmark = PALLAS_BACKENDS[1].marks
+pytestmark = [*PALLAS_BACKENDS[1].marks]
 interpreted = pytest.mark.usefixtures("interpreters")
 
 # The first widens FP8, the second multiplies it, and the third also loads by TMA.
@@ -45,10 +45,15 @@ def a_backend_for_each_kind(monkeypatch):
 
 
 @interpreted
+def test_awkward_groups_and_sizes():
+    check_training("ampere", (70, 136, 160), [3, 129, 0, 8])
+
+
+@interpreted
 @pytest.mark.parametrize(
     ("kind", "recipe"),
     [
-        (A100, None),
+        rare(A100, None),
         rare(RTX5090, None),
         rare(RTX5090, "fp8_block"),
         *(rare(ADA, recipe) for recipe in ("fp8_tensor", "nvfp4", "w4a8", "mxfp8")),
@@ -231,6 +236,7 @@ def test_auto_takes_it_for_every_gemm_of_every_recipe(kind, monkeypatch):
         assert "left to xla" not in explanation
 
 
+@pytest.mark.filterwarnings("ignore:jmoe runs GEMMs")
 def test_it_takes_an_h100_only_when_named(monkeypatch):
     assert "backend     ampere" in explain_on("NVIDIA H100", monkeypatch, backend="ampere")
     monkeypatch.delitem(registry.BACKENDS, "hopper")

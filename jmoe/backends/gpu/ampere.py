@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmoe.backends.base import Backend, BackendContext, ExpertsSpec
-from jmoe.backends.gpu import decoding, operands
+from jmoe.backends.gpu import decoding
 from jmoe.backends.gpu.gemm import GpuGemm
 from jmoe.backends.grouped.base import BackwardGemm, Epilogue, GroupedGemm, WgradOperand
 from jmoe.backends.grouped.mlp import GroupedMlp
@@ -102,14 +102,10 @@ class AmpereGemm(GpuGemm):
         dtype: np.dtype,
         out_dtype: np.dtype,
     ) -> jax.Array:
-        schedule, as_fp8 = schedule_of(perm), is_fp8_wgrad([cotangent.format, activation.format])
-        (lhs, lhs_tokens), (rhs, rhs_tokens) = (
-            operands.wgrad_operand(operand, perm, schedule, dtype, as_fp8=False)
-            if not as_fp8
-            else (_rounded_along_m(operand, perm, dtype), None)
-            for operand in (cotangent, activation)
-        )
-        arrays = WgradOperands(schedule, lhs, rhs, (lhs_tokens, rhs_tokens))
+        if not is_fp8_wgrad([cotangent.format, activation.format]):
+            return super().wgrad(cotangent, activation, perm, dtype, out_dtype)
+        lhs, rhs = (_rounded_along_m(operand, perm, dtype) for operand in (cotangent, activation))
+        arrays = WgradOperands(schedule_of(perm), lhs, rhs, (None, None))
         return self.kernels.wgrad(arrays, out_dtype)
 
 
