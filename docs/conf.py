@@ -37,6 +37,7 @@ SECTIONS = {
         "docs/training",
         "docs/quantization",
         "docs/backends",
+        "docs/gpu-kernels",
         "docs/parallelism",
         "docs/balancing",
         "docs/hosts",
