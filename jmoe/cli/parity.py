@@ -10,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jmoe.interop.family import TwoStacks, family_of
 from jmoe.interop.files.checkpoint import Checkpoint
 from jmoe.interop.files.locations import expand_home
 from jmoe.interop.mapping.find import StoredLayer, candidate_prefixes, decoder_moe_layers
@@ -58,6 +59,7 @@ def parity(
     if not known or not set(layers or ()) <= set(known):
         raise ValueError(f"transformers runs MoE in layers {known} of {source}; choose from those")
     stored_layers = [StoredLayer(checkpoint, layer) for layer in layers or known]
+    _check_comparable(stored_layers[0])
     token_ids, recordings = _run_transformers(
         stored_layers, checkpoint, _read_text(text), tokens, dtype
     )
@@ -88,6 +90,17 @@ def _read_text(file: str | None) -> str:
         return expand_home(file).read_text("utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{file} is not UTF-8 text; save it as UTF-8") from None
+
+
+def _check_comparable(stored: StoredLayer) -> None:
+    """Requires layers that each see the text's tokens once, and nothing else."""
+    hf_config = stored.tensors.hf_config
+    has_two_inputs = isinstance(family_of(hf_config), TwoStacks) or hf_config.get("canvas_length")
+    if has_two_inputs or stored.config.router_mlp_size:
+        raise ValueError(
+            f"the layers of {stored.tensors.source} take more than the tokens of one text, which "
+            "this command cannot record; compare a module of the model with jmoe.interop.from_torch"
+        )
 
 
 def _compare(
@@ -150,7 +163,7 @@ def _attach_hooks(model: Any, stored: StoredLayer) -> _Recording:
         recording.x = _as_rows(arguments[0])
 
     def on_output(_: Any, arguments: Any, output: Any) -> None:
-        if recording.expert_ids is None or stored.config.router_mlp_size:
+        if recording.expert_ids is None:
             raise ValueError(
                 f"the routing of {type(module).__name__} cannot be recorded and replayed; compare "
                 "the model's logits before and after jmoe.interop.patch_model"

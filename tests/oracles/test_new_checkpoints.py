@@ -1,5 +1,6 @@
 """Checkpoints that jmoe makes from a config, as transformers writes and loads them."""
 
+import inspect
 import json
 import re
 
@@ -27,7 +28,9 @@ SIZES |= {"vocab_size": VOCABULARY, "num_attention_heads": 4}
 
 @torch.no_grad()
 def logits_of(model):
-    return getattr(model, "thinker", model)(torch.tensor(TOKENS), use_cache=False).logits.numpy()
+    tokens, inputs = torch.tensor(TOKENS), inspect.signature(model.forward).parameters
+    keywords = {"decoder_input_ids": tokens} if "decoder_input_ids" in inputs else {}
+    return getattr(model, "thinker", model)(tokens, use_cache=False, **keywords).logits.numpy()
 
 
 def config_of(folder):
@@ -43,9 +46,16 @@ def root_of(folder, index):
     return StoredLayer(checkpoint, index).prefix.removesuffix(rest)
 
 
-@each_family("mixtral", "gpt_oss", "granitemoe", "dbrx", "ernie4_5_moe", "deepseek_v4")
+QUICK = ("mixtral", "gpt_oss", "granitemoe", "dbrx", "ernie4_5_moe", "deepseek_v4")
+# A stream of these keeps some names or layouts of the model in memory, or lacks a second series.
+NOT_STREAMED = ("axk1", "diffusion_gemma", "ergo", "gemma4_text", "inkling_text", "nllb_moe")
+NOT_STREAMED += ("step3p7", "switch_transformers")
+
+
+@each_family(*QUICK, but=("ernie4_5_vl_moe",))  # `moe_tensors` refuses that one.
 def test_a_layer_gives_the_tensors_that_transformers_saves(family, tmp_path):
-    model, source = make_model(family), tmp_path / "source"
+    within = "inkling_mm_model" if family == "inkling_text" else None  # As it is published.
+    model, source = make_model(family, within=within), tmp_path / "source"
     model.save_pretrained(source)
     config, expected = config_of(source), read(source)
     others, ours = interop.load_tensors(source, skip_moe=True), {}
@@ -54,6 +64,10 @@ def test_a_layer_gives_the_tensors_that_transformers_saves(family, tmp_path):
         ours.update(interop.moe_tensors(layer, config, index, root=root))
     if family == "qwen3_vl_moe":  # transformers does not undo the transposition of these.
         expected |= {n: w.swapaxes(1, 2) for n, w in expected.items() if ".experts." in n}
+    # transformers gives the gate of HY V4's shared expert the name of its attention's gate.
+    expected = {
+        n.replace("experts.linear_gate", "experts.gate_proj"): w for n, w in expected.items()
+    }
     assert sorted([*ours, *others]) == sorted(expected)
     for name, tensor in ours.items():
         assert tensor.shape == expected[name].shape, name
@@ -61,6 +75,8 @@ def test_a_layer_gives_the_tensors_that_transformers_saves(family, tmp_path):
 
     interop.write_checkpoint(tmp_path / "new", config, {**others, **ours}, max_shard_size=20_000)
     assert_close(logits_of(reload(tmp_path / "new")), logits_of(reload(source)), 1e-6)
+    if family in NOT_STREAMED:
+        return
 
     options = {"format": "bfloat16", "target": "vllm", "model_type": family}
     sent = dict(interop.quantize_stream(model.state_dict(), **options))

@@ -1,6 +1,7 @@
 """`jmoe parity`, on tiny models with a stand-in for their tokenizer."""
 
 import json
+import re
 
 import pytest
 from tiny_models import each_family, make_model, moe_modules
@@ -37,7 +38,25 @@ def test_parity_of_an_export(options, tmp_path, monkeypatch):
     assert cli.main(["parity", out, *options]) == 0
 
 
-@each_family("qwen3_moe", "llama4_text")
+REFUSED = (
+    "diffusion_gemma",
+    "ernie4_5_vl_moe",
+    "jetmoe",
+    "nllb_moe",
+    "switch_transformers",
+    "zaya",
+)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", REFUSED)
+def test_parity_refuses_what_it_cannot_record(family, tmp_path, monkeypatch, capsys):
+    save_with_tokenizer(family, tmp_path, monkeypatch)
+    assert cli.main(["parity", str(tmp_path), "--tokens", "64"]) == 2
+    assert re.search("cannot (be )?record", capsys.readouterr().err)
+
+
+@each_family("qwen3_moe", "llama4_text", but=REFUSED)
 def test_parity_passes(family, tmp_path, monkeypatch, capsys):
     save_with_tokenizer(family, tmp_path, monkeypatch)
     assert cli.main(["parity", str(tmp_path), "--tokens", "64"]) == 0

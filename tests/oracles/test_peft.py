@@ -45,6 +45,8 @@ def module_output(model, index=1):
 QUICK = ("qwen2_moe", "gpt_oss", "llama4_text")
 # PEFT takes DBRX's experts for one matrix, and cannot load its own adapters for the others.
 BEYOND_PEFT = ("dbrx", "deepseek_ocr2", "unlimited_ocr", "laguna", "mistral_large4")
+# It cannot adapt JetMoE's experts, nor wrap DiffusionGemma. ERNIE-VL's module holds two layers.
+BEYOND_PEFT += ("jetmoe", "diffusion_gemma", "ernie4_5_vl_moe")
 
 
 @pytest.mark.parametrize(

@@ -169,6 +169,22 @@ def test_a_patched_diffusion_gemma():
 
 
 @pytest.mark.exhaustive
+def test_an_adapter_that_peft_could_not_load_is_not_saved(tmp_path):
+    make_model("jetmoe").save_pretrained(tmp_path / "base")
+    layer = interop.load_moe(tmp_path / "base", 1)
+    layer.add_lora(2, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="PEFT cannot tell apart the experts"):
+        interop.save_adapter(tmp_path / "base", tmp_path / "adapter", {1: layer})
+
+
+def test_ergos_experts_are_not_taken_for_another_familys_dense_mlp():
+    names = ("feed_forward.up_proj.weight", "mlp.experts.0.up_proj.weight")
+    tensors = {f"model.layers.{i}.{name}": normal(8, 8) for i, name in enumerate(names)}
+    sent = dict(interop.quantize_stream(tensors, format="bfloat16", target="vllm"))
+    assert [tensor.dtype.name for tensor in sent.values()] == ["float32", "bfloat16"]
+
+
+@pytest.mark.exhaustive
 def test_nllb_in_transformers_still_needs_mending():
     """If this fails, remove `tiny_blocks.mended` and the note in docs/families.md."""
     block = moe_modules(make_model("nllb_moe"))[1]

@@ -73,8 +73,11 @@ def mended(model):
     """Makes NLLB sum its experts under its router's weights `[T, E]`, as its paper defines.
 
     transformers 5.27.1 takes a one-hot mask for expert ids there, and runs only experts 0 and 1.
+    It also sets the bias of ZAYA's last choice to -1 as it loads a model, so that starts out so.
     """
     for module in model.modules():
         if type(module).__name__ == "NllbMoeExperts":
             module.forward = functools.partial(_sum_of_experts, module)
+        elif type(module).__name__ == "ZayaRouter":
+            module.balancing_biases[-1] = -1
     return model

@@ -64,7 +64,7 @@ class RoleMatcher:
                     paths = tuple(p for p, other in naming.tensors.items() if other == name)
                     pattern = _as_regex(f"{naming.block}.{name}")
                     self._tensors.setdefault(re.compile(pattern), (naming, paths))
-                    if path.startswith("experts."):
+                    if path.startswith("experts.") and "." in name:  # Else they have no module.
                         self._expert_modules.add(f"{naming.block}.{name.partition('.')[0]}.")
         roots, layers = "|".join(map(re.escape, ROOTS)), "|".join(map(_as_regex, sorted(prefixes)))
         self._layer_prefix = re.compile(f"(?:{roots})(?:{layers})")

@@ -129,7 +129,8 @@ _HY_V4_SAVED = Naming(
 )
 _HY_V4 = Family(
     config=hy_v4,
-    namings=[namings.DEEPSEEK[1], _HY_V4_SAVED, namings.DEEPSEEK[0]],
+    # It is published as it is in memory, and an adapter takes the names of the last naming.
+    namings=[namings.DEEPSEEK[1], _HY_V4_SAVED, *namings.DEEPSEEK],
     sparse_layers=sparse_layers.by_layer_type(partial(sparse_layers.all_but_first, count=1)),
 )
 

@@ -148,7 +148,7 @@ def _in_memory(stored: StoredLayer) -> tuple[str, Naming]:
     stacked = [naming for naming in namings if "{expert}" not in naming.tensors["experts.up"]]
     naming = stacked[-1] if stacked else stored.naming
     root = max(filter(stored.prefix.startswith, ROOTS), key=len)
-    if naming not in LLAMA4 and not stored.prefix.startswith("talker."):
+    if naming not in LLAMA4 and not stored.prefix.startswith(("talker.", "encoder.", "decoder.")):
         root = _ROOT_IN_MEMORY.get(root, root)
         if root == "model." and stored.tensors.hf_config.get("vision_config"):
             root = "model.language_model."
@@ -161,7 +161,9 @@ def _loras(stored: StoredLayer, parts: _Parts) -> Iterator[tuple[Lora, int]]:
     tensors: dict[str, dict[str, TensorSlice]] = {}
     for path in filter(is_matrix, stored.slices):
         where = make_slice(naming, path, stored.slices[path].shape, prefix)
-        if path == "experts.gate" and where.half is None and not where.is_per_expert:
+        # PEFT adapts a tensor that is named "weight" as a linear layer.
+        is_one_matrix = where.half is None or where.name.endswith(".weight")
+        if path == "experts.gate" and is_one_matrix and not where.is_per_expert:
             raise ValueError(
                 f"PEFT cannot tell apart the experts in {where.name!r} of {stored.tensors.source}; "
                 "call merge_lora() and save_checkpoint"
@@ -213,9 +215,10 @@ def _settings(checkpoint: Checkpoint, loras: list[tuple[Lora, int]]) -> dict[str
         alphas[re.escape(target)] = int(alpha) if alpha.is_integer() else alpha
     rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
     is_classifier = "Classification" in str(checkpoint.hf_config.get("architectures"))
+    is_seq2seq = checkpoint.hf_config.get("is_encoder_decoder")
     return {
         "peft_type": "LORA",
-        "task_type": None if is_classifier else "CAUSAL_LM",
+        "task_type": None if is_classifier or is_seq2seq else "CAUSAL_LM",
         "base_model_name_or_path": checkpoint.source,
         "revision": checkpoint.location.revision,
         "r": rank,
