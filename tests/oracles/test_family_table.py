@@ -1,13 +1,27 @@
 """The table of families agrees with transformers' list, its defaults, and docs/families.md."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 from family_table import documented_tables, layer_configs, only_sizes, tables
 from tiny_models import SETTINGS, config_of
 from tiny_settings_features import WITHOUT_MODEL
+from torch_helpers import transformers
 
 from jmoe.interop.families.builtin import BUILTIN_FAMILIES
+from jmoe.interop.families.model_types import PUBLISHED_NAMES, REFUSED
+
+COUNT_OF_EXPERTS = re.compile(r"^    (num_|num_local_|n_routed_|moe_num_)experts\b", re.MULTILINE)
+
+
+def test_every_family_of_transformers_is_known_or_refused():
+    files = (Path(transformers.__file__).parent / "models").glob("*/configuration_*.py")
+    theirs = {path.parent.name for path in files if COUNT_OF_EXPERTS.search(path.read_text())}
+    assert len(theirs) > 80
+    assert theirs - BUILTIN_FAMILIES.keys() == REFUSED.keys()
+    assert set(PUBLISHED_NAMES.values()) <= BUILTIN_FAMILIES.keys()
 
 
 def test_every_family_is_tested():
