@@ -17,7 +17,7 @@ TPU_PYTHON = TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu ALLOW_MULTIPLE_LIBTPU_LOAD=1
 	TPU_LOG_DIR=disabled TPU_ACCELERATOR_TYPE=v6e-4 TPU_WORKER_HOSTNAMES=localhost \
 	unshare -n --map-root-user .venv-tpu/bin/python
 # The models to compile for. Mosaic GPU needs a process for each.
-GPUS ?= h100 a100 rtx3090 rtx4090 rtx5090
+GPUS ?= h100 b200 a100 rtx3090 rtx4090 rtx5090
 GPU_COMPILES = for gpu in $(GPUS); do \
 	.venv-hopper/bin/python $(PYTEST) --no-skips -m gpu_compiler --gpu $$gpu tests/compile $(1) || exit; done
 GPU_KERNELS = -k 'hopper or blackwell or ampere' tests/backends tests/project

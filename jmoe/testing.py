@@ -36,7 +36,7 @@ _Keywords = dict[str, Any]  # The optional arguments of a layer's call.
 
 @contextlib.contextmanager
 def interpret_kernels(*, detect_races: bool = False) -> Iterator[None]:
-    """Lets `backend="hopper"` and `backend="tpu"` run on the CPU, in the Pallas interpreters.
+    """Lets the GPU and TPU backends, when named, run on the CPU in the Pallas interpreters.
 
     It is a context manager, and does not affect `backend="auto"`. Memory that a kernel has not
     written reads as NaN.

@@ -12,6 +12,7 @@ tuning.py     the choices that are measured on a GPU, which `tuned.json` holds
 gpu/          what the kernels for all NVIDIA GPUs share
 hopper/       the GEMM kernels for Hopper GPUs
 ampere/       the GEMM kernels for Ampere, Ada and consumer Blackwell GPUs
+blackwell/    the GEMM kernels for Blackwell GPUs
 tpu/          the kernels for TPUs
 
 To add an architecture, add a folder whose `architecture.py` defines `ARCHITECTURE`, a

@@ -185,7 +185,7 @@ class Kernels:
     def dense_tiles(
         self, num_experts: int, num_tiles: int, tables: DenseRows[Array]
     ) -> tuple[TileSchedule[Array], DenseRows[Array]]:
-        """Keeps the rows of `tables [E, 64]` whose expert has a token, as dense tiles."""
+        """Keeps the rows of `tables [E, tile_m]` whose expert has a token, as dense tiles."""
         return self._run(
             functools.partial(self._glue().dense_tiles, num_experts, num_tiles), tables
         )
@@ -241,7 +241,7 @@ def _result_types(call: GemmCall) -> list[ShapeDtypeStruct | Matrix[ShapeDtypeSt
             return ShapeDtypeStruct((gemm.dense_tokens, gemm.n), jnp.float32)
         num_blocks = -(-gemm.n // (output.block or gemm.n))
         codes = ShapeDtypeStruct((num_rows, gemm.n), jnp.float8_e4m3fn)
-        scales = ShapeDtypeStruct((num_rows, num_blocks), jnp.float32)
+        scales = ShapeDtypeStruct((num_rows, num_blocks), output.scale_dtype)
         return Matrix(codes, scales, (1, output.block))
 
     return [type_of(output) for output in gemm.outputs]

@@ -100,7 +100,8 @@ class Term(NamedTuple, Generic[Leaf]):
 
     Attributes:
       lhs: The rows `[M, K]`. If they are quantized they are FP8, and the weights are FP8 or INT4.
-        Both then have a scale for each 128 along K or for all of K.
+        Both then have a scale for each 128 along K or for all of K. Blackwell also takes FP8 with
+        exponents for each 32, and NVFP4, in both.
       weights: The rhs of each GEMM, all of one shape and format. If only the weights are quantized,
         they are `[E, N, K]`, and a block spans all of K or divides 128.
     """
@@ -158,15 +159,21 @@ class SumTiles:
 
 @dataclasses.dataclass(frozen=True)
 class Requantize:
-    """An output that is quantized, to a `Matrix` of e4m3 codes `[M, N]` with float32 scales.
+    """An output that is quantized, to a `Matrix` of e4m3 codes `[M, N]` with their scales.
 
     Attributes:
       block: The columns of a row that share a scale: 128, or `None` for the whole row.
       power_of_two: Whether scales are rounded up to powers of two.
+      as_exponents: Whether such scales are stored as uint8 exponents. Only a GPU's kernel can.
     """
 
     block: int | None
     power_of_two: bool
+    as_exponents: bool = False
+
+    @property
+    def scale_dtype(self) -> np.dtype:
+        return np.dtype(np.uint8 if self.as_exponents else np.float32)
 
 
 Output = Store | SumRows | SumTiles | Requantize
@@ -206,7 +213,8 @@ class WgradOperands:
 
     Both operands hold zeros in the padding of occupied tiles. Both are floats, or both are FP8 with
     a scale for each column of every 128 rows: `[M / 128, N]` and `[M / 128, K]`. Under the
-    block `(None, 1)`, a column's scales are equal within each expert.
+    block `(None, 1)`, a column's scales are equal within each expert. Blackwell also takes
+    exponents for every 32 rows.
 
     Attributes:
       schedule: The row tiles, whose `tile_m` must be a multiple of 128, or on a GPU of 64 for
@@ -215,7 +223,7 @@ class WgradOperands:
       rhs: The GEMM's input, `[M, K]`.
       tokens: For `lhs` and for `rhs`, the indices that gather its rows, as in `Operands`. Only
         floats may be gathered.
-      transposed: Whether the values lie as `[N, M]` and `[K, M]`, as a GPU needs FP8 codes.
+      transposed: Whether the values lie as `[N, M]` and `[K, M]`, as Hopper needs FP8 codes.
     """
 
     schedule: TileSchedule[Array]

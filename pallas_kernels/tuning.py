@@ -22,7 +22,9 @@ class Choices:
       max_stages: The most stages of the ring, at least 2.
       raster_m: The row tiles that run at the same time, and so find each other's weights in L2.
       gather: Whether the kernel gathers each row's token as it loads it. Otherwise XLA does.
-      multicast: Whether pairs of thread blocks share the loads of their rows.
+        On Blackwell the kernel always does, except in pairs.
+      multicast: Whether pairs of thread blocks share the loads of their rows. On Blackwell they
+        share the weights, and each instruction.
       ping_pong: Whether the two consumers take turns at whole tiles, so that one multiplies during
         the other's epilogue. Otherwise each takes half the rows of every tile.
     """

@@ -26,6 +26,7 @@ def load(module: str) -> Callable[[BackendContext], Backend]:
 BACKENDS = {
     "hopper": load("jmoe.backends.gpu.hopper"),
     "ampere": load("jmoe.backends.gpu.ampere"),
+    "blackwell": load("jmoe.backends.gpu.blackwell"),
     "tpu": load("jmoe.backends.pallas.tpu"),
     "cpu": load("jmoe.backends.cpu.backend"),
     "xla": load("jmoe.backends.xla.backend"),

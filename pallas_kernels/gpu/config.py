@@ -141,11 +141,11 @@ class GemmConfig(abc.ABC):
             return {"matrix": type_for_tma((m, n), output.dtype)}
         if isinstance(output, SumTiles):
             return {"matrix": type_for_tma((self.num_splits * self.copied_m, n), float32)}
-        num_chunks = math.ceil(n / self.chunk_n)
         if isinstance(output, SumRows):
-            return {"vectors": ShapeDtypeStruct((num_chunks, m), float32)}
+            return {"vectors": ShapeDtypeStruct((math.ceil(n / self.chunk_n), m), float32)}
         codes = type_for_tma((m, n), jnp.dtype(jnp.float8_e4m3fn))
-        return {"matrix": codes, "vectors": ShapeDtypeStruct((m, num_chunks), float32)}
+        scales = ShapeDtypeStruct((m, math.ceil(n / BLOCK)), output.scale_dtype)
+        return {"matrix": codes, "vectors": scales}
 
     def results(self, written: list[OutputArrays[Array]]) -> list[Result]:
         """Strips the padding from what the kernel wrote, and adds up the partial sums."""

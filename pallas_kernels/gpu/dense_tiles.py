@@ -24,9 +24,10 @@ def run(
     Args:
       num_experts: E.
       num_tiles: At least the number of experts that have a token.
-      tables: The tile that each expert would have, `[E, 64]`, with E padded to a multiple of 64.
+      tables: Each expert's tile, `[E, tile_m]`, with E padded to a multiple of 64.
       target: The device.
     """
+    tile_m = tables.experts.shape[1]
 
     def body(
         tables: DenseRows[Ref], outputs: tuple[TileSchedule[Ref], DenseRows[Ref]], _: None
@@ -45,9 +46,9 @@ def run(
         for bit in reversed(range((num_experts - 1).bit_length())):
             later = jnp.minimum(expert + 2**bit, num_experts - 1)
             expert = jnp.where(count_below(later) <= tile, later, expert)
-        num_occupied, own = count_below(num_experts), span(tile, WGMMA_M)
+        num_occupied, own = count_below(num_experts), span(tile, tile_m)
         schedule.tile_experts[tile] = expert
-        is_occupied = jnp.full(WGMMA_M, tile) < num_occupied
+        is_occupied = jnp.full(tile_m, tile) < num_occupied
         for table, column, idle in zip(tables, rows, (num_experts, 0), strict=True):
             column[own] = jnp.where(is_occupied, load_vector(table.at[expert], 0), idle)
 
@@ -56,7 +57,7 @@ def run(
             schedule.first_tiles[0] = jnp.minimum(num_occupied, num_tiles)
 
     schedule = TileSchedule(*(ShapeDtypeStruct((n,), jnp.int32) for n in (num_tiles, 1)))
-    rows = DenseRows(*(ShapeDtypeStruct((num_tiles * WGMMA_M,), x.dtype) for x in tables))
+    rows = DenseRows(*(ShapeDtypeStruct((num_tiles * tile_m,), x.dtype) for x in tables))
     return launch(
         "jmoe_dense_tiles", body, tables, (schedule, rows), target=target, grid_size=num_tiles
     )

@@ -174,7 +174,12 @@ class Epilogue:
             return
         if isinstance(output, Requantize):
             chunk = chunk.astype(jnp.float32)
-            scales = codes.scale_for(jnp.max(jnp.abs(chunk), axis=1), output)
+            amax, inverses = jnp.max(jnp.abs(chunk), axis=1), None
+            if output.as_exponents:
+                scales, inverses = codes.exponent_for(amax)
+            else:
+                scales = codes.scale_for(amax, output)
             store_vector((entries, index), scales)
-            chunk = codes.as_e4m3(chunk * self.broadcast(1 / scales, chunk.shape, 0))
+            inverses = 1 / scales if inverses is None else inverses
+            chunk = codes.as_e4m3(chunk * self.broadcast(inverses, chunk.shape, 0))
         store_matrix(chunk, refs["matrix"], place)

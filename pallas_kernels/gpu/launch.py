@@ -124,15 +124,17 @@ def launch(
         return jax.tree.unflatten(jax.tree.structure(out_types), call(*jax.tree.leaves(inputs)))
 
 
-def transforms(swizzle: int, itemsize: int) -> tuple[plgpu.TilingTransform, plgpu.SwizzleTransform]:
+def transforms(
+    swizzle: int, itemsize: float
+) -> tuple[plgpu.TilingTransform, plgpu.SwizzleTransform]:
     """Returns the tiled and swizzled layout that wgmma reads."""
-    return plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)
+    return plgpu.TilingTransform((8, int(swizzle / itemsize))), plgpu.SwizzleTransform(swizzle)
 
 
 def _allocation(buffer: Buffer, has_two_names: bool) -> object:
-    layout = transforms(buffer.swizzle, buffer.dtype.itemsize)
+    layout = transforms(buffer.swizzle, buffer.row_bytes / buffer.shape[-1])
     tiled = plgpu.SMEM(buffer.shape, buffer.dtype, transforms=layout)
     if not has_two_names:
         return tiled
-    assert buffer.shape[-1] * buffer.dtype.itemsize == buffer.swizzle, "it must be one slab"
+    assert buffer.row_bytes == buffer.swizzle, "it must be one slab"
     return plgpu.RefUnion(tiled, plgpu.SMEM(buffer.shape, buffer.dtype, transforms=layout[1:]))

@@ -1,10 +1,11 @@
 """Putting the operands of a GEMM into the form that a GPU kernel reads. XLA runs all of this.
 
-The kernel has three modes, by what the tensor cores multiply:
+The kernel has these modes, by what the tensor cores multiply:
 
 - `"floats"`: 16-bit floats, as they are stored.
 - `"fp8"`: FP8 codes. INT4 weights are first widened to FP8 in shared memory.
 - `"dequantize"`: 16-bit floats, to which the weights are first dequantized in shared memory.
+- `"scaled"`: codes with their scales. Only Blackwell has it, and puts it in place of `"fp8"`.
 
 Scales that span all of K are applied once, in the epilogue. Others are applied at each step, and
 are read as they are stored, because a pass to rearrange them would read those of unused experts.
@@ -31,7 +32,7 @@ from jmoe.pallas_kernels.base import (
 from jmoe.pallas_kernels.codes import read_scale, split_pairs
 from jmoe.pallas_kernels.gpu.tiles import GRANULE, pad, pad_for_tma
 
-Mode = Literal["floats", "fp8", "dequantize"]
+Mode = Literal["floats", "fp8", "dequantize", "scaled"]
 
 
 def mode_of(operands: Operands[Array]) -> Mode:
@@ -52,8 +53,7 @@ def prepare(
     `arrange` returns a term's lhs, for a kernel that wants its columns in an order of its own.
     """
     mode = mode_of(operands)
-    assert mode == "floats" or not gemm.transposed, "wgmma can transpose only 16-bit operands"
-    if _scales_span_k(operands):
+    if _scales_span_k(gemm, operands):
         gemm, operands = _move_scales_to_epilogue(gemm, operands)
     arrange = arrange or functools.partial(_lhs, mode=mode)
     terms = [Term(arrange(term), [_weight(w) for w in term.weights]) for term in operands.terms]
@@ -75,13 +75,13 @@ def gathered(gemm: Gemm, inputs: Operands[Array]) -> Operands[Array]:
     return inputs._replace(terms=terms, tokens=None)
 
 
-def _scales_span_k(operands: Operands[Array]) -> bool:
+def _scales_span_k(gemm: Gemm, operands: Operands[Array]) -> bool:
     """Returns whether there are scales, and each is constant over the whole sum.
 
     That is never so with several terms, since each term has scales of its own.
     """
     (lhs, (weight, *_)), *other_terms = operands.terms
-    spans_k = lhs.block[1] is None and weight.block[1] is None
+    spans_k = lhs.block[1] is None and weight.block[not gemm.transposed] is None
     return weight.scales is not None and spans_k and not other_terms
 
 
@@ -89,14 +89,14 @@ def _move_scales_to_epilogue(gemm: Gemm, operands: Operands[Array]) -> tuple[Gem
     """Makes the scales the first inputs of the epilogue, which multiplies them in."""
     ((lhs, weights),) = operands.terms
 
-    def vector(matrix: Matrix[Array]) -> Array:
+    def vector(matrix: Matrix[Array], transposed: bool = gemm.transposed) -> Array:
         assert matrix.scales is not None
-        scales = matrix.scales[..., 0]
-        if matrix.block[0] == BLOCK:
+        scales = matrix.scales[:, 0] if transposed else matrix.scales[..., 0]
+        if matrix.block[transposed] == BLOCK:
             scales = scales.repeat(BLOCK, axis=1)[:, : gemm.n]
         return scales if scales.dtype == jnp.float32 else read_scale(scales)
 
-    row_scales = [] if lhs.scales is None else [vector(lhs)]
+    row_scales = [] if lhs.scales is None else [vector(lhs, transposed=False)]
 
     def epilogue(accumulators: Arrays, per_row: Arrays, per_expert: Arrays) -> Arrays:
         scaled = [x * read_scale(s) for x, s in zip(accumulators, per_expert, strict=False)]

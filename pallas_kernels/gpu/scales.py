@@ -9,7 +9,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jmoe.pallas_kernels.base import BLOCK, Matrix, Ref
+from jmoe.pallas_kernels.base import BLOCK, Arrays, Matrix, Ref
+from jmoe.pallas_kernels.gpu import widen
 from jmoe.pallas_kernels.gpu.epilogue import Place
 from jmoe.pallas_kernels.gpu.tiles import GRANULE
 
@@ -31,6 +32,24 @@ def of_columns(
     rows = pl.ds(jnp.minimum(column, scales.shape[1] - size), size)
     vector = scales.at[place.expert, rows, block_within(scales, block)]
     return plgpu.load(vector, layout=layout, optimized=False)
+
+
+def to_widen(weight: Matrix[Ref], place: Place, size: int, k: Array) -> Arrays:
+    """Loads the scales that `widen.widen` multiplies into `size` rows of a weight at step `k`.
+
+    Returns:
+      For each block that the step covers along K, a scalar or a vector `[size]`. The list is empty
+      if the weight has no scales, because the epilogue applies them.
+    """
+    if weight.scales is None:
+        return []
+    count, layout = BLOCK // (weight.block[1] or BLOCK), widen.LAYOUT.reduce(1)
+
+    def of_block(block: Array) -> Array:
+        parts = [of_columns(weight, place, i, block, layout) for i in range(0, size, GRANULE)]
+        return parts[0] if parts[0].ndim == 0 else jnp.concatenate(parts)
+
+    return [of_block(k * count + i) for i in range(count)]
 
 
 def block_within(scales: Ref, index: Array) -> Array:

@@ -26,9 +26,9 @@ from jmoe.pallas_kernels.gpu.tiles import SLAB_BYTES, WGMMA_M, Buffer, buffer_fo
 
 
 def staging_buffers(
-    outputs: Sequence[ShapeDtypeStruct], num_consumers: int, columns: int
+    outputs: Sequence[ShapeDtypeStruct], num_consumers: int, columns: int, rows: int = WGMMA_M
 ) -> dict[str, Buffer]:
-    """Returns the staging buffers `[consumers, count, 64, columns]`, by the name of their dtype.
+    """Returns the staging buffers `[consumers, count, rows, columns]`, by the name of their dtype.
 
     A consumer has two buffers if all outputs share a dtype, and otherwise one for each dtype. A
     buffer is at most one slab wide.
@@ -37,12 +37,13 @@ def staging_buffers(
       outputs: The matrices in global memory.
       num_consumers: The number of warpgroups that store.
       columns: The most columns of one store.
+      rows: The rows of one store.
     """
     count = 2 if len({x.dtype for x in outputs}) == 1 else 1
     buffers: dict[str, Buffer] = {}
     for x in outputs:
         width = min(columns, SLAB_BYTES // x.dtype.itemsize)
-        buffer = buffer_for(x, num_consumers, count, WGMMA_M, width)
+        buffer = buffer_for(x, num_consumers, count, rows, width)
         # For an array of one column of tiles, Mosaic drops the index of that column. A store past
         # its edge would then land on the array, and not be clipped.
         if buffer.is_ragged or x.shape[-1] == width:
@@ -52,7 +53,7 @@ def staging_buffers(
 
 
 class Stores:
-    """The stores of one consumer for one tile. Make a new instance for each tile."""
+    """The stores of one consumer for one tile. Make a new one for each pass of a loop."""
 
     def __init__(self, buffers: dict[str, Shared]) -> None:
         self._buffers = buffers
@@ -67,9 +68,9 @@ class Stores:
           destination: Maps a first column within `pieces`, and a number of columns, to their place
             in global memory. If that has fewer rows than the pieces, only its rows are copied.
         """
-        size = self._buffers[pieces[0].dtype.name].ref.shape[-1]
+        num_rows, size = self._buffers[pieces[0].dtype.name].ref.shape[-2:]
         for start in range(0, len(pieces) * pieces[0].shape[1], size):
-            self._copy(part_of(pieces, (0, start), (WGMMA_M, size)), destination(start, size))
+            self._copy(part_of(pieces, (0, start), (num_rows, size)), destination(start, size))
 
     def _copy(self, values: Array, destination: Ref) -> None:
         name, index = values.dtype.name, self._num_copies.total()

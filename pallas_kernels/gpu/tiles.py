@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
@@ -41,11 +42,15 @@ class Buffer:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return math.prod(self.shape[:-1]) * self.row_bytes
+
+    @property
+    def row_bytes(self) -> int:
+        return self.shape[-1] * jax.dtypes.itemsize_bits(self.dtype) // 8
 
     @property
     def swizzle(self) -> int:
-        return math.gcd(self.max_swizzle, self.shape[-1] * self.dtype.itemsize)
+        return math.gcd(self.max_swizzle, self.row_bytes)
 
     def repeated(self, count: int) -> "Buffer":
         """Returns the type of `count` such buffers, stacked along a new first axis."""

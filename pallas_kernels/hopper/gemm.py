@@ -36,6 +36,7 @@ from jmoe.pallas_kernels.gpu.epilogue import Place
 from jmoe.pallas_kernels.gpu.fragments import load_vector
 from jmoe.pallas_kernels.gpu.launch import Shared, span, warpgroup
 from jmoe.pallas_kernels.gpu.operands import gathered, mode_of, prepare
+from jmoe.pallas_kernels.gpu.scales import to_widen
 from jmoe.pallas_kernels.gpu.tiles import WGMMA_M
 from jmoe.pallas_kernels.hopper import gather, mainloops, scales
 from jmoe.pallas_kernels.hopper.config import KernelConfig, configure
@@ -48,6 +49,7 @@ from jmoe.pallas_kernels.hopper.ring import Copy, Loads, Ring
 def run(gemm: Gemm, operands: Operands[Array], target: Target) -> list[Result]:
     """Runs a GEMM, and returns one result for each of `gemm.outputs`."""
     mode = mode_of(operands)
+    assert mode == "floats" or not gemm.transposed, "wgmma can transpose only 16-bit operands"
     gemm, inputs = prepare(gemm, operands)
     name, config = configure(gemm, inputs, mode, target)
     scratch, tiles_full = config.scratch(), None
@@ -156,7 +158,7 @@ class _Program:
         def operands(k: Array, lhs: Ref, rhs: Ref) -> tuple[Ref, Ref]:
             if config.widens:
                 weights = self.inputs.terms[0].weights
-                factors = [scales.to_widen(w, place, config.tile_n, k) for w in weights]
+                factors = [to_widen(w, place, config.tile_n, k) for w in weights]
                 rhs = self._widen(k, rhs, config.tile_n, dict(enumerate(factors)))
             lhs = lhs.at[pl.ds(own_row, config.consumer_m)]
             return lhs, rhs if config.gemm.transposed else rhs.transpose((1, 0))

@@ -1,16 +1,13 @@
 """Loading the scales of one step of a GEMM, by the rules of `gpu/scales.py`."""
 
-import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jmoe.pallas_kernels.base import BLOCK, Arrays, Matrix, Ref, Term
-from jmoe.pallas_kernels.gpu import widen
+from jmoe.pallas_kernels.base import Ref, Term
 from jmoe.pallas_kernels.gpu.epilogue import Place
 from jmoe.pallas_kernels.gpu.fragments import load_vector
 from jmoe.pallas_kernels.gpu.scales import block_within, of_columns
-from jmoe.pallas_kernels.gpu.tiles import GRANULE
 from jmoe.pallas_kernels.hopper.config import KernelConfig
 from jmoe.pallas_kernels.hopper.mainloops import Scales
 
@@ -29,21 +26,3 @@ def of_fp8_step(config: KernelConfig, term: Term[Ref], place: Place, k: Array) -
         [of_columns(w, place, i, k, _BY_COLUMN.reduce(0)) for w in term.weights for i in offsets],
         _BY_COLUMN,
     )
-
-
-def to_widen(weight: Matrix[Ref], place: Place, size: int, k: Array) -> Arrays:
-    """Loads the scales that `widen.widen` multiplies into `size` rows of a weight at step `k`.
-
-    Returns:
-      For each block that the step covers along K, a scalar or a vector `[size]`. The list is empty
-      if the weight has no scales, because the epilogue applies them.
-    """
-    if weight.scales is None:
-        return []
-    count, layout = BLOCK // (weight.block[1] or BLOCK), widen.LAYOUT.reduce(1)
-
-    def of_block(block: Array) -> Array:
-        parts = [of_columns(weight, place, i, block, layout) for i in range(0, size, GRANULE)]
-        return parts[0] if parts[0].ndim == 0 else jnp.concatenate(parts)
-
-    return [of_block(k * count + i) for i in range(count)]

@@ -19,7 +19,6 @@ from numpy_backend import NumpyBackend
 
 from jmoe import cli
 from jmoe.backends import registry, self_check
-from jmoe.backends.gpu import hopper
 from jmoe.backends.grouped.mlp import GroupedMlp
 from jmoe.backends.pallas import tpu
 from jmoe.backends.xla.gemm import XlaGemm
@@ -179,18 +178,21 @@ def test_a_layers_adapter_is_tried_too(monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("backend", PALLAS_BACKENDS[1:])
+@PALLAS_BACKENDS[1].marks[0]
+@pytest.mark.parametrize("backend", ["hopper", rare("blackwell")])
 @pytest.mark.parametrize("recipe", [None, rare("fp8_block"), rare("w4a8")])
-def test_sound_hopper_kernels_serve_a_layer_of_a_stack(backend, recipe, monkeypatch):
-    def create(context):
-        return hopper.create(context._replace(interpreter=Interpreter(detect_races=False)))
+def test_sound_gpu_kernels_serve_a_layer_of_a_stack(backend, recipe, monkeypatch):
+    create_compiled = registry.BACKENDS[backend]
 
-    monkeypatch.setattr(registry, "BACKENDS", {"hopper": create, "xla": registry.BACKENDS["xla"]})
+    def create(context):
+        return create_compiled(context._replace(interpreter=Interpreter(detect_races=False)))
+
+    monkeypatch.setattr(registry, "BACKENDS", {backend: create, "xla": registry.BACKENDS["xla"]})
     layer = make_layer(dtype=jnp.bfloat16, recipe=recipe)
     stack = jax.tree.map(lambda w: jnp.stack([w] * 6), layer)
     jax.eval_shape(lambda stack: stack(normal(3, 48), layer_index=1), stack)
     assert {subject for subject, _ in self_check._findings} == {
-        "backend 'hopper'",
+        f"backend {backend!r}",
         "its kernel for routing",
     }
 
@@ -216,12 +218,14 @@ def test_a_routing_kernel_that_breaks_ties_otherwise_is_not_used(is_sound, recwa
     assert (reason is None, len(recwarn)) == (is_sound, not is_sound)
 
 
-@pytest.mark.parametrize("backend", PALLAS_BACKENDS[1:])
+@PALLAS_BACKENDS[1].marks[0]
+@pytest.mark.parametrize(
+    ("backend", "kind"), [("hopper", "NVIDIA H100"), rare("blackwell", "NVIDIA B200")]
+)
 @pytest.mark.parametrize(("num_tokens", "recipe"), [(1, None), (8192, "fp8_block")])
-def test_hoppers_trial_runs_the_layers_own_kernels(backend, num_tokens, recipe, monkeypatch):
+def test_a_gpus_trial_runs_the_layers_own_kernels(backend, kind, num_tokens, recipe, monkeypatch):
     """Both are only traced. A kernel is its name, its ring, and the size of its grid."""
-    from jmoe.pallas_kernels.hopper import pipeline
-
+    pipeline = importlib.import_module(f"jmoe.pallas_kernels.{backend}.pipeline")
     launches, launch = [], pipeline.launch
 
     def spy(name, body, inputs, out_types, scratch, **keywords):
@@ -236,9 +240,7 @@ def test_hoppers_trial_runs_the_layers_own_kernels(backend, num_tokens, recipe, 
 
     monkeypatch.setattr(pipeline, "launch", spy)
     monkeypatch.setattr(self_check, "_run_trial", trace_trial)
-    monkeypatch.setattr(
-        meshes, "target_device", lambda _: AbstractDevice("NVIDIA H100", 132, "gpu")
-    )
+    monkeypatch.setattr(meshes, "target_device", lambda _: AbstractDevice(kind, 132, "gpu"))
     x, layer = (
         jax.ShapeDtypeStruct((num_tokens, 2048), jnp.bfloat16),
         abstract_qwen3("auto", recipe),

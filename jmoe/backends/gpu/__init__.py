@@ -6,4 +6,5 @@
 - `decoding.py`: dense tiles, with which up to 64 tokens need no sorting, gathering or combining.
 - `hopper.py`: the `hopper` backend.
 - `ampere.py`: the `ampere` backend.
+- `blackwell.py`: the `blackwell` backend.
 """

@@ -22,6 +22,20 @@ def multiplies_as_fp8(activations: Format | None, weights: Format | None) -> boo
     return is_native_fp8(weights)
 
 
+def is_mx_fp8(format: Format | None, *, transpose: bool = False) -> bool:
+    """Returns whether a format is MXFP8, or is once each exponent is repeated over its block.
+
+    Args:
+      format: The format of an operand, or `None` for floats.
+      transpose: Whether the GEMM contracts the operand's rows, and not its columns.
+    """
+    if format is None or format.element not in ("e4m3", "e5m2"):
+        return False
+    block = format.block[::-1] if transpose else format.block
+    is_exponent = format.scale in ("ue8m0", "ue8m0_floor")
+    return is_exponent and (block == (1, 32) or is_native_fp8(format, transpose=transpose))
+
+
 def can_widen(weights: Format) -> bool:
     """Returns whether a kernel can widen weights `[N, K]` in this format to 16 bits by itself."""
     rows, columns = weights.block

@@ -42,6 +42,9 @@ class GpuGemm(PallasGemm):
     dtypes = ("bfloat16", "float16")
     capabilities: ClassVar[tuple[int, ...]]  # The compute capabilities that the kernels are for.
     hardware: ClassVar[str]  # The same in words, for a refusal.
+    dense_tile_m: ClassVar[int] = decoding.TILE_M  # The rows of a dense tile.
+    # Whether the tensor cores need the contracted axis of FP8 codes to be the last.
+    needs_transposed_fp8: ClassVar[bool] = True
 
     def is_made_for(self, device_kind: str) -> bool:
         chip = chip_of(device_kind)
@@ -80,6 +83,15 @@ class GpuGemm(PallasGemm):
             )
         return None
 
+    def multiplies_codes(self, activations: Format, weights: Format) -> bool:
+        """Returns whether a forward GEMM reads the activations' codes, and not floats."""
+        return formats.multiplies_as_fp8(activations, weights)
+
+    def has_narrow_tiles(self, term: Term[jax.Array]) -> bool:
+        """They are narrow where the registers also hold column scales, or weights to widen."""
+        weight = term.weights[0]
+        return term.lhs.scales is None or weight.element is not None or weight.block[0] == 1
+
     def rounds_for_wgrad(self, format: Format | None) -> bool:
         return format is None or (format.block[0] is not None and BLOCK % format.block[0] == 0)
 
@@ -102,7 +114,7 @@ class GpuGemm(PallasGemm):
 
     def sort(self, spec: ExpertsSpec, routing: Routing) -> SortedRouting:
         if self.is_dense(spec):
-            return decoding.dense_rows(self.kernels, spec, routing)
+            return decoding.dense_rows(self.kernels, spec, routing, self.dense_tile_m)
         return super().sort(spec, routing)
 
     def quantize_weights(self, spec: ExpertsSpec, weights: ExpertWeights) -> WeightCodes | None:
@@ -115,13 +127,14 @@ class GpuGemm(PallasGemm):
         for name, master in matrices(weights).items():
             if format is not None and not isinstance(master, QuantizedArray):
                 lazy = LazyQuantized(master, format)
-                both = operands.quantize_weight(self.kernels, lazy, False, True)
-                codes.forward[name], codes.dgrad[name] = both
+                transposes = (False, True) if self.needs_transposed_fp8 else (False,)
+                found = operands.quantize_weight(self.kernels, lazy, *transposes)
+                codes.forward[name], codes.dgrad[name] = found[0], found[-1]
         return codes
 
     def for_dgrad(self, spec: ExpertsSpec, codes: QuantizedArray) -> QuantizedArray | Transposed:
         is_fp8 = is_fp8_dgrad([spec.recipe.gradients], [codes.format])
-        return operands.transpose(codes) if is_fp8 else codes
+        return operands.transpose(codes) if is_fp8 and self.needs_transposed_fp8 else codes
 
     def forward_term(
         self,
@@ -130,7 +143,7 @@ class GpuGemm(PallasGemm):
         epilogue: Epilogue,
         tokens: jax.Array | None,
     ) -> tuple[Term[jax.Array], Epilogue]:
-        term, global_scales = operands.forward_term(self.kernels, x, weights)
+        term, global_scales = operands.forward_term(self.kernels, x, weights, self.multiplies_codes)
         if global_scales and tokens is not None:
             global_scales[0] = take(global_scales[0], tokens)
         return term, operands.with_global_scales(epilogue, global_scales)
@@ -177,9 +190,11 @@ class GpuGemm(PallasGemm):
         out_dtype: np.dtype,
     ) -> jax.Array:
         schedule, as_fp8 = schedule_of(perm), is_fp8_wgrad([cotangent.format, activation.format])
+        are_made = cotangent.codes is not None or activation.codes is not None
+        turned = as_fp8 and (self.needs_transposed_fp8 or are_made)
         (lhs, lhs_tokens), (rhs, rhs_tokens) = (
-            operands.wgrad_operand(operand, perm, schedule, dtype, as_fp8=as_fp8)
+            operands.wgrad_operand(operand, perm, schedule, dtype, as_fp8=as_fp8, transposed=turned)
             for operand in (cotangent, activation)
         )
-        arrays = WgradOperands(schedule, lhs, rhs, (lhs_tokens, rhs_tokens), transposed=as_fp8)
+        arrays = WgradOperands(schedule, lhs, rhs, (lhs_tokens, rhs_tokens), transposed=turned)
         return self.kernels.wgrad(arrays, out_dtype)

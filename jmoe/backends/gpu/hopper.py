@@ -2,13 +2,11 @@
 
 import dataclasses
 
-import jax
-
 from jmoe.backends.base import Backend, BackendContext, ExpertsSpec
 from jmoe.backends.gpu.gemm import GpuGemm
 from jmoe.backends.grouped.mlp import GroupedMlp
 from jmoe.backends.pallas.gemm import make_kernels
-from jmoe.pallas_kernels.base import BLOCK, Term
+from jmoe.pallas_kernels.base import BLOCK
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,11 +25,6 @@ class HopperGemm(GpuGemm):
         widens_to_fp8 = spec.recipe.activations and weights and weights.element == "int4"
         is_short = spec.num_tokens <= 64 or spec.rows_per_expert <= 48 or widens_to_fp8
         return 64 if is_short else BLOCK
-
-    def has_narrow_tiles(self, term: Term[jax.Array]) -> bool:
-        """They are narrow where the registers also hold column scales, or weights to widen."""
-        weight = term.weights[0]
-        return term.lhs.scales is None or weight.element is not None or weight.block[0] == 1
 
 
 def create(context: BackendContext) -> Backend:

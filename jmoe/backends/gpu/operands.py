@@ -1,7 +1,7 @@
 """The operands of each GEMM on a GPU, in the type that `formats.py` chooses for it."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
 
 import jax
@@ -47,11 +47,15 @@ def quantize_weight(kernels: Kernels, weight: LazyQuantized, *transposes: bool) 
 
 
 def forward_term(
-    kernels: Kernels, x: MaybeQuantized, weights: Sequence[Operand]
+    kernels: Kernels,
+    x: MaybeQuantized,
+    weights: Sequence[Operand],
+    multiplies_codes: Callable[[Format, Format], bool],
 ) -> tuple[Term[Array], list[Array | None]]:
     """Returns the operands of a forward GEMM, and the global scales that they leave out.
 
     Those are first that of `x`, `[rows, 1]`, and then each weight's, `[E, 1 or N, 1]`.
+    `multiplies_codes` is `GpuGemm.multiplies_codes`.
     """
     if format_of(weights[0]) is None:
         assert not isinstance(x, QuantizedArray)
@@ -60,7 +64,7 @@ def forward_term(
     global_scales = [getattr(operand, "global_scale", None) for operand in (x, *codes)]
     if not isinstance(x, QuantizedArray):
         lhs = Matrix(x)
-    elif formats.multiplies_as_fp8(x.format, codes[0].format):
+    elif multiplies_codes(x.format, codes[0].format):
         lhs = _matrix(x)
     else:
         lhs = Matrix(dequantize(_without_global_scale(x), jnp.bfloat16))
@@ -101,6 +105,11 @@ def dgrad_terms(
         return [Term(x, [w]) for x, w in floats], True
     codes = [(shared.as_matrix(x, keep_exponents=True), _dgrad_codes(kernels, w)) for x, w in pairs]
     return [Term(x, [_matrix(w.stored)]) for x, w in codes], False
+
+
+def stored_codes(kernels: Kernels, weight: Operand) -> Matrix[Array]:
+    """Returns the codes `[E, N, K]` of a weight, which is quantized if that is still to be done."""
+    return _matrix(_forward_codes(kernels, weight))
 
 
 def transpose(q: QuantizedArray) -> Transposed:
@@ -146,8 +155,12 @@ def wgrad_operand(
     dtype: np.dtype,
     *,
     as_fp8: bool,
+    transposed: bool,
 ) -> tuple[Matrix[Array], Array | None]:
-    """Returns an operand of the wgrad kernel, and the tokens by which to gather its rows."""
+    """Returns an operand of the wgrad kernel, and the tokens by which to gather its rows.
+
+    FP8 codes that XLA makes are `transposed` if that is asked for. A kernel's always are.
+    """
     if operand.format is None and operand.by_token:
         return Matrix(dequantize(operand.values, dtype)), perm.tokens
     if as_fp8 and operand.codes is not None:
@@ -158,7 +171,8 @@ def wgrad_operand(
     if not as_fp8:  # Each expert's rows begin at a multiple of the block.
         return Matrix(round_trip(rows, operand.format, dtype)), None
     codes = shared.quantize_along_m(rows, operand.format, schedule)
-    return dataclasses.replace(codes, values=_transposed(codes.values)), None
+    values = _transposed(codes.values) if transposed else codes.values
+    return dataclasses.replace(codes, values=values), None
 
 
 def _forward_codes(kernels: Kernels, weight: Operand) -> QuantizedArray:

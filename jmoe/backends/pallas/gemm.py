@@ -138,7 +138,7 @@ class PallasGemm(GroupedGemm):
         epilogue: Epilogue,
         dtype: np.dtype,
     ) -> PyTree:
-        requantize = operands.as_requantize(epilogue.format)
+        requantize = self.requantize_to(epilogue.format)
         term, epilogue = self.forward_term(x, weights, epilogue, perm.tokens)
         # A kernel can quantize its result only if a tile spans a whole block, and a tile may be
         # narrower than a row.
@@ -197,6 +197,10 @@ class PallasGemm(GroupedGemm):
     def combine(self, outputs: jax.Array, perm: Permutation) -> jax.Array:
         """Sums each token's rows of `outputs [M, N]`, and returns float32 `[T, N]`."""
         return take_or_zero(outputs, perm.rows).sum(axis=1, dtype=jnp.float32)
+
+    def requantize_to(self, format: Format | None) -> Requantize | None:
+        """Returns the output with which the kernel quantizes rows to `format`, if it can."""
+        return operands.as_requantize(format)
 
     def gemm_schedule(self, perm: Permutation) -> TileSchedule[jax.Array]:
         """Returns the schedule that the GEMM kernel is to read."""

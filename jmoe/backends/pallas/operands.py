@@ -93,7 +93,10 @@ def with_quantized_arrays(results: PyTree) -> PyTree:
         if not isinstance(result, Matrix):
             return result
         assert result.scales is not None
-        return QuantizedArray(result.values, result.scales, Format("e4m3", result.block))
+        format = Format("e4m3", result.block)
+        if result.scales.dtype == jnp.uint8:
+            format = Format("e4m3", result.block, "ue8m0")
+        return QuantizedArray(result.values, result.scales, format)
 
     return jax.tree.map(convert, results, is_leaf=lambda x: isinstance(x, Matrix))
 
