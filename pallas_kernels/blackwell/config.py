@@ -161,7 +161,7 @@ def configure(gemm: Gemm, operands: Operands[Array], target: Target) -> KernelCo
 
 
 def as_e2m1(term: Term[Array]) -> Term[Array]:
-    """Renames pairs of 4-bit codes as single ones, which copies nothing."""
+    """Renames pairs of 4-bit codes as single ones, for the interpreter, whose stages hold those."""
 
     def rename(matrix: Matrix[Array]) -> Matrix[Array]:
         codes = lax.bitcast_convert_type(matrix.values, _E2M1)

@@ -43,7 +43,7 @@ def run(gemm: Gemm, operands: Operands[Array], target: Target) -> list[Result]:
     config = configure(gemm, operands, target)
     inputs = config.inputs if config.gathers else gathered(gemm, config.inputs)
     ring_type = config.ring_type()
-    if ring_type.scales == NVFP4_SCALES:
+    if ring_type.scales == NVFP4_SCALES and target.interpret:  # On a GPU, TMA copies bytes.
         inputs = inputs._replace(terms=[as_e2m1(term) for term in inputs.terms])
 
     def make_program(ring: Ring, refs: PyTree, outputs: PyTree, staging: PyTree) -> _Program:
@@ -194,7 +194,7 @@ class _Program:
     def _copy_rows(
         self, values: Ref, tile: _Tile, tokens: Array | None, k: Array, stage: Stage
     ) -> None:
-        config, along_k = self.config, span(k, stage.lhs.ref.shape[1])
+        config, along_k = self.config, span(k, stage.lhs.tma.shape[1])
         if tokens is not None:  # TMA fills the rows of the token T with zeros.
             stage.copy(values.at[tokens, along_k], stage.lhs)
             return
@@ -207,10 +207,10 @@ class _Program:
     def _copy_weights(self, weights: list[Ref], place: Place, k: Array, stage: Stage) -> None:
         tile_n, (expert, _, column) = self.config.tile_n, place
         if self.config.gemm.transposed:
-            source = weights[0].at[expert, span(k, stage.rhs.ref.shape[0]), pl.ds(column, tile_n)]
+            source = weights[0].at[expert, span(k, stage.rhs.tma.shape[0]), pl.ds(column, tile_n)]
             stage.copy(source, stage.rhs, kept_axis=1)
             return
-        along_k = span(k, stage.rhs.ref.shape[1])
+        along_k = span(k, stage.rhs.tma.shape[1])
         if not stage.in_pairs:
             for i, w in enumerate(weights):
                 stage.copy(

@@ -20,7 +20,10 @@ slots in turn, so each warpgroup can run ahead of the next.
 The tensor cores arrive on `empty` and `summed` themselves, once every earlier operation of the
 multiplier has finished. So the multiplier never waits for an mma. Nobody waits for a buffer on its
 first lap. A waiter tells the laps of a barrier apart only by their parity, so each barrier has one
-waiter, which waits for every completion exactly once.
+waiter, which waits for every completion exactly once. A waiter is four warps, of which one thread
+issues an mma or a commit. So the warps meet between their waits and such an instruction. Otherwise
+a slow warp could miss a whole lap, and wait for ever. The loader's copies and the consumer's wait
+for its loads include such a meeting.
 
 If the tensor cores apply scales, the loader's threads write those into the stage, and arrive on
 `scales_full[stage]`. If the weights are widened, the multiplier's threads do that.
@@ -49,7 +52,7 @@ from jmoe.pallas_kernels.base import Arrays, Ref
 from jmoe.pallas_kernels.blackwell import scale_tiles
 from jmoe.pallas_kernels.blackwell.ring_type import RingType
 from jmoe.pallas_kernels.blackwell.scales import loop_with_prefetch
-from jmoe.pallas_kernels.gpu.launch import PAIR_AXIS, PyTree, Shared, span
+from jmoe.pallas_kernels.gpu.launch import PAIR_AXIS, PyTree, Shared, span, sync_warps
 
 
 class Position(NamedTuple):
@@ -184,6 +187,7 @@ class Ring:
                 plgpu.tcgen05_commit_arrive(self.widened_empty.at[_turn(self.widened_empty, step)])
 
         loop_with_prefetch(count, widening.fetch if widening else lambda _: None, body, None)
+        sync_warps(self.is_interpreted)  # With no step, nothing else has followed the first wait.
         # A commit arrives when every earlier mma of this warpgroup has finished.
         plgpu.tcgen05_commit_arrive(self.summed.at[slot], collective_axis=self._pair)
         return Position(at.step + count, at.sum + 1)
@@ -236,6 +240,9 @@ class Ring:
             accumulate=accumulate,
             collective_axis=self._pair,
         )
+        if self.scales_full is not None:
+            plgpu.barrier_wait(self.scales_full.at[stage])
+        sync_warps(self.is_interpreted)  # Every warp has seen this lap before the stage is freed.
         if self.scales_full is None:
             mma()
             return
@@ -248,7 +255,6 @@ class Ring:
                 plgpu.async_copy_scales_to_tmem(source.at[stage], destination, self._pair)
             mma(a_scale=held[0], b_scale=held[1])
 
-        plgpu.barrier_wait(self.scales_full.at[stage])
         lax.switch(stage, [functools.partial(with_scales, held) for held in self.held_scales])
 
 

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas_kernels.base import Ref, Target
@@ -25,6 +27,9 @@ class Shared(NamedTuple):
     for an array that consists of whole ones. But a buffer of one slab holds the same bytes whether
     it is called tiled or not. So a ragged buffer has a second, untiled name, through which TMA
     fills in zeros past the array's edges, and clips what it stores.
+
+    A buffer of 4-bit codes has such a second name too, as bytes. Mosaic describes those codes to
+    TMA as bytes, but in a gather or an untiled copy it counts the first column in codes.
 
     Attributes:
       ref: The buffer, for wgmma and for ordinary loads and stores.
@@ -47,6 +52,12 @@ def grid_index() -> Array:
 def warpgroup() -> Array:
     """Returns the index of the calling warpgroup within its thread block."""
     return lax.axis_index(_WARPGROUP_AXIS)
+
+
+def sync_warps(is_interpreted: bool) -> None:
+    """Waits for all four warps of the calling warpgroup, which the interpreter runs as one."""
+    if not is_interpreted:
+        plgpu.inline_mgpu()(lambda _: mgpu.utils.warpgroup_barrier())()
 
 
 def span(index: Array | int, size: int) -> Span:
@@ -89,7 +100,8 @@ def launch(
 
     def has_two_names(leaf: object) -> bool:
         # The interpreter keeps two names for one memory apart, and its TMA accepts any array.
-        return isinstance(leaf, Buffer) and leaf.is_ragged and not target.interpret
+        is_special = isinstance(leaf, Buffer) and (leaf.is_ragged or leaf.is_packed)
+        return is_special and not target.interpret
 
     def kernel(*refs: Any) -> None:
         wrapped = [
@@ -137,4 +149,8 @@ def _allocation(buffer: Buffer, has_two_names: bool) -> object:
     if not has_two_names:
         return tiled
     assert buffer.row_bytes == buffer.swizzle, "it must be one slab"
-    return plgpu.RefUnion(tiled, plgpu.SMEM(buffer.shape, buffer.dtype, transforms=layout[1:]))
+    shape, dtype = buffer.shape, buffer.dtype
+    if buffer.is_packed:
+        shape, dtype = (*shape[:-1], buffer.row_bytes), np.dtype(np.uint8)
+        layout = transforms(buffer.swizzle, 1)
+    return plgpu.RefUnion(tiled, plgpu.SMEM(shape, dtype, transforms=layout[buffer.is_ragged :]))

@@ -49,6 +49,11 @@ class Buffer:
         return self.shape[-1] * jax.dtypes.itemsize_bits(self.dtype) // 8
 
     @property
+    def is_packed(self) -> bool:
+        """Whether a byte holds several elements."""
+        return self.row_bytes < self.shape[-1]
+
+    @property
     def swizzle(self) -> int:
         return math.gcd(self.max_swizzle, self.row_bytes)
 

@@ -39,12 +39,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas_kernels.base import Ref
 from jmoe.pallas_kernels.gpu.chips import CHIPS
-from jmoe.pallas_kernels.gpu.launch import PAIR_AXIS, PyTree, Shared
+from jmoe.pallas_kernels.gpu.launch import PAIR_AXIS, PyTree, Shared, sync_warps
 from jmoe.pallas_kernels.gpu.tiles import Buffer
 from jmoe.pallas_kernels.hopper import gather
 from jmoe.pallas_kernels.tuning import Choices
@@ -183,9 +182,9 @@ class Ring:
         Every wgmma of this consumer that reads the stage must have finished. If the consumer also
         read the stage with ordinary loads, `plgpu.commit_smem` must have followed those.
         """
-        if self.type.choices.multicast and not self.is_interpreted:
+        if self.type.choices.multicast:
             # Only the first warp arrives on a pair's barrier, so it waits for the other three.
-            plgpu.inline_mgpu()(lambda _: mgpu.utils.warpgroup_barrier())()
+            sync_warps(self.is_interpreted)
         plgpu.barrier_arrive(self.empty.at[self._stage(step)])
 
     def _start(self, step: Array, loads: Loads) -> None:

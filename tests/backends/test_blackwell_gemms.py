@@ -1,6 +1,7 @@
 """What is particular to `blackwell`: block scaling, pairs of thread blocks, and its ring."""
 
 import dataclasses
+import functools
 import re
 import subprocess
 import sys
@@ -14,6 +15,8 @@ from flax import nnx
 from helpers import PALLAS_BACKENDS, assert_close, normal, rare
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.extend.core import jaxprs_in_params
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 import jmoe
 from jmoe import reference
@@ -153,3 +156,24 @@ with jmoe.testing.interpret_kernels(detect_races=True):
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode != 0
     assert re.search("the blackwell interpreter found a data race", result.stderr)
+
+
+def test_tma_copies_4_bit_codes_as_bytes():
+    """Mosaic would gather them from twice the column, which the interpreter cannot show."""
+    x, w = (jax.ShapeDtypeStruct(shape, BF16) for shape in [(130, 512), (2, 128, 512)])
+    device = AbstractDevice("NVIDIA B200", 148, "gpu")
+    with (
+        registry.interpreter(None),
+        use_abstract_mesh(AbstractMesh((1,), ("d",), abstract_device=device)),
+    ):
+        product = functools.partial(jmoe.grouped_matmul, recipe="nvfp4", backend="blackwell")
+        program = jax.make_jaxpr(product)(x, w, np.array([100, 30]))
+
+    def copied_types(jaxpr):
+        for equation in jaxpr.eqns:
+            if equation.primitive.name == "copy_gmem_to_smem":
+                yield equation.invars[0].aval.dtype.name
+            for inner in jaxprs_in_params(equation.params):
+                yield from copied_types(inner)
+
+    assert set(copied_types(program.jaxpr)) == {"uint8"}
