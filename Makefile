@@ -30,7 +30,7 @@ CPP_FILES := $(shell find cpu_kernels benchmarks tests -name '*.cc' -o -name '*.
 
 .PHONY: demo test test-xla fuzz lint docs test-model test-newest test-kernels test-tpu test-compilers \
 	test-exhaustive test-install benchmark-hopper benchmark-wheels benchmark-tpu environments \
-	test-combinations test-families test-gpu-compiler test-gpus-exhaustive library clean
+	test-engines test-combinations test-families test-gpu-compiler test-gpus-exhaustive library clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/train_lm.py
@@ -105,6 +105,11 @@ test-producers: .venv/ready
 	.venv/bin/python -m pip install --quiet --no-deps --upgrade --target build/producers $(PRODUCERS)
 	HF_HUB_OFFLINE=1 PYTHONPATH=build/producers .venv/bin/python $(PYTEST) --no-skips \
 		-m producers tests/oracles/test_producers.py
+
+# vLLM's loaders run in the tests' own process. They report no usage, and reach no other host.
+test-engines: .venv-engines/ready
+	PYTHONPATH=.venv-engines DO_NOT_TRACK=1 VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1 \
+		.venv/bin/python $(PYTEST) --no-skips -m engines tests/oracles/test_engines.py
 
 FILES ?= 10000
 fuzz: .venv/ready
@@ -184,6 +189,11 @@ BUILD_REQUIRES = $(PYTHON) -c 'import tomllib; project = tomllib.load(open("pypr
 .venv-hopper/ready: $(INPUTS)
 	$(call environment,$(NEW_PYTHON),12,-c constraints-common.txt -e '.[test]' jax==0.11.2 \
 		jax-cuda13-plugin==0.11.2 jax-cuda13-pjrt==0.11.2 nvidia-cuda-nvcc nvidia-cuda-nvdisasm)
+
+# A folder of packages that only test-engines adds to those of .venv.
+.venv-engines/ready: .venv/ready .ci/engines.py .ci/engines.txt
+	.venv/bin/python .ci/engines.py $(@D)
+	@touch $@
 
 .venv-tpu/ready: $(INPUTS)
 	$(call environment,$(NEW_PYTHON),12,-c constraints.txt -e '.[test]' libtpu)

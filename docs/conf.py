@@ -44,6 +44,7 @@ SECTIONS = {
         "docs/checkpoints",
         "docs/families",
         "docs/formats",
+        "docs/exporting",
         "docs/models",
         "docs/lora",
         "docs/ecosystem",

@@ -70,7 +70,8 @@ def _parser() -> argparse.ArgumentParser:
             "quantize",
             quantize_checkpoint,
             "write a copy of a checkpoint with quantized experts",
-            "Quantizes one shard at a time. The result appears whole or not at all.",
+            "Converts one shard at a time, from floats or from another format. The result appears "
+            "whole or not at all.",
         )
     )
     _add_parity_options(
@@ -87,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_quantize_options(command: argparse.ArgumentParser) -> None:
-    formats = sorted({format for schemes in TARGETS.values() for format in schemes})
+    formats = sorted({format for schemes in TARGETS.values() for format in schemes} | {"bfloat16"})
     command.add_argument("out", help="the folder to write")
     command.add_argument("--format", required=True, choices=formats)
     command.add_argument(

@@ -6,7 +6,7 @@ import math
 
 import jax
 
-from jmoe.interop.export.targets import known_exports
+from jmoe.interop.export.support import known_exports
 from jmoe.interop.families.passed_over import warn_of_passed_over_keys
 from jmoe.interop.family import model_type_of
 from jmoe.interop.files.checkpoint import Checkpoint
@@ -30,8 +30,7 @@ def describe(source: str, revision: str | None, layers: list[int] | None) -> Non
         groups.setdefault(_description(stored), []).append(stored.index)
     for description, members in groups.items():
         print(f"\nLayers {_ranges(members)}\n{description}")
-    is_quantized = checkpoint.quantization or any(stored.is_quantized for stored in stored_layers)
-    exports = {} if is_quantized else known_exports(model_type)
+    exports = known_exports(model_type)
     print("\nExports" if exports else "\nExports: none")
     for target, formats in exports.items():
         print(f"  {target:<25}{', '.join(formats)}")

@@ -61,7 +61,7 @@ def test_inspect_shows_formats(run, tmp_path):
     first, second = out.split("Layers 2\n")
     assert "experts.up [4, 256, 128] e4m3 128x128" in first
     assert "e4m3" not in second
-    assert second.endswith("Exports: none\n")
+    assert "vllm-ascend mxfp8\n" in second
     assert "Layers 1" not in run("inspect", tmp_path, "--layers", 2)[1]
 
 

@@ -1,12 +1,12 @@
 """What `quantize_checkpoint` writes for each target, and which exports it refuses."""
 
 import json
+import re
 
 import numpy as np
 import pytest
+from helpers import ROOT
 from small_checkpoint import (
-    BLOCK_FP8,
-    CODES,
     EXPERTS,
     FP8,
     INDEX,
@@ -23,6 +23,7 @@ from small_checkpoint import (
 import jmoe
 from jmoe import quant, reference
 from jmoe.interop import load_moe
+from jmoe.interop.export.support import LOADED_BY
 
 DENSE = {name for name in TENSORS if name.endswith("_proj.weight")} - EXPERTS
 
@@ -43,6 +44,8 @@ def test_only_experts_and_on_request_dense_projections_are_quantized(dense, sour
     assert index["metadata"]["total_size"] == sum(t.nbytes for t in tensors.values())
     config = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]
     kept = TENSORS.keys() - wanted - {"model.norm.weight"}
+    # An engine's name for q, k and v or for gate and up is listed beside the first of them.
+    kept |= {n.replace("q_proj", "qkv_proj").replace("gate_proj", "gate_up_proj") for n in kept}
     for key in ("modules_to_not_convert", "ignored_layers"):
         assert {f"{module}.weight" for module in config[key]} == kept
 
@@ -90,14 +93,15 @@ def test_the_target_decides_the_names_and_the_config(
 
 
 NARROW = {name: w[:192, :192] if ".experts." in name else w for name, w in TENSORS.items()}
+SHARED_ALONE = {"target": "sglang", "exclude": "model.layers.2.mlp.shared_expert"}
 REFUSED = {
     "format": (TENSORS, {}, {"format": "fp9"}, "unknown format 'fp9'"),
     "target": (TENSORS, {}, {"target": "tgi"}, "unknown target 'tgi'"),
     "no spelling": (TENSORS, {}, {"format": "nvfp4"}, "no spelling .* compressed-tensors with"),
-    "stacked family": (TENSORS, {"model_type": "granitemoe"}, {}, "no spelling of granitemoe"),
+    "stacked family": (TENSORS, {"model_type": "dbrx"}, {}, "no spelling of dbrx.*No target"),
+    "dropped family": (TENSORS, {"model_type": "jamba"}, {"target": "vllm"}, "of jamba.*in vllm"),
+    "shared expert alone": (TENSORS, {}, SHARED_ALONE, "covers only one of.*exclude both"),
     "partial block": (NARROW, {"moe_intermediate_size": 192}, {}, "ends in a partial block"),
-    "quantized": (CODES, BLOCK_FP8, {}, "is already quantized"),
-    "undeclared codes": (CODES, {}, {}, "none of their float matrices"),
     "missing tensor": (without(TENSORS, UP), {}, {}, f"no tensor '{UP}'"),
     "idle exclusion": (TENSORS, {}, {"exclude": "layers.1"}, "'layers.1' matches nothing"),
     "bad regex": (TENSORS, {}, {"exclude": "re:("}, "not a valid regex"),
@@ -120,3 +124,11 @@ def test_a_tensor_that_the_index_omits_is_not_dropped(source, tmp_path):
     (source / INDEX).write_text(json.dumps(index))
     with pytest.raises(ValueError, match=r"disagree on whether that file holds 'lm_head\.weight'"):
         quantize(source, tmp_path / "out")
+
+
+def test_the_docs_have_the_table_of_families():
+    rows = re.findall(
+        r"^\| (`[^|]*`) \| (`[^|]*`) \|$", (ROOT / "docs/exporting.md").read_text(), re.M
+    )
+    cells = [[re.findall(r"`(.*?)`", cell) for cell in row] for row in rows]
+    assert {family: targets for targets, families in cells for family in families} == LOADED_BY

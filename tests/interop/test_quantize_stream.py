@@ -108,6 +108,7 @@ def test_codes_and_their_scale_come_before_the_next_tensor_is_asked_for():
         ("block_sparse_moe.experts.0.w1.weight", True),
         ("mlp.shared_experts.gate_proj.weight", True),
         ("mlp.gate_proj.weight", True),
+        ("feed_forward.up_proj.weight", True),
         ("self_attn.kv_b_proj.weight", True),
         ("mlp.gate.weight", False),
         ("mlp.router.weight", False),
@@ -140,6 +141,7 @@ def test_gate_and_up_share_a_scale_even_if_the_trainer_reuses_its_buffer():
     ("tensors", "keywords", "error", "message"),
     [
         (FUSED, {}, ValueError, "is fused or transposed.*pass model_type="),
+        (FUSED, {"model_type": "qwen3_vl_moe"}, ValueError, "only a config can tell"),
         ({UP: W.tolist()}, {}, TypeError, "is a list; pass NumPy, JAX or torch"),
         ({UP: W.ravel()}, {}, ValueError, "pass the whole matrix"),
         ({UP: W.astype(np.int8)}, {}, ValueError, "has dtype int8"),
@@ -162,3 +164,5 @@ def test_bad_arguments_raise_before_the_first_tensor():
         stream({}, target="vllm-ascend")
     with pytest.raises(ValueError, match="unknown model_type 'llama'"):
         stream({}, model_type="llama")
+    with pytest.raises(ValueError, match="only as a Mixtral model"):
+        stream({}, target="transformers", model_type="granitemoe")

@@ -14,7 +14,7 @@ from small_checkpoint import PREFIX, changed, quantize, read, write
 import jmoe
 from jmoe import quant, reference
 from jmoe.interop import load_moe, quantize_stream, save_checkpoint
-from jmoe.interop.export.targets import TARGETS
+from jmoe.interop.export.targets import GPT_OSS_TARGETS, TARGETS
 from jmoe.nn.parts import read_weights, write_weights
 from jmoe.quant.operands import dequantize, quantize_fused_lazily
 from jmoe.quant.recipes import RECIPES
@@ -70,11 +70,19 @@ def trained_weights(format):
     return found
 
 
-@pytest.mark.parametrize(("target", "name"), [(t, name) for t in TARGETS for name in TARGETS[t]])
-def test_every_way_gives_the_weights_that_trained(target, name, tmp_path):
-    format, tensors, family = RECIPES[name].weights, FLOATS, "qwen3_moe"
-    if TARGETS[target][name].only_for:
-        tensors, family = {PREFIX + key: tensor for key, tensor in GPT_OSS.items()}, "gpt_oss"
+@pytest.mark.parametrize(
+    ("family", "target", "name"),
+    [
+        (family, target, name)
+        for family, targets in {"qwen3_moe": TARGETS, "gpt_oss": GPT_OSS_TARGETS}.items()
+        for target, schemes in targets.items()
+        for name in schemes
+    ],
+)
+def test_every_way_gives_the_weights_that_trained(family, target, name, tmp_path):
+    format, tensors = RECIPES[name].weights, FLOATS
+    if family == "gpt_oss":
+        tensors = {PREFIX + key: tensor for key, tensor in GPT_OSS.items()}
         tensors |= {f"model.layers.0.mlp.{key}": tensor for key, tensor in GPT_OSS.items()}
     source, export = write_small(tmp_path / "source", tensors, model_type=family), tmp_path / "out"
     exported = quantize(source, export, name, target=target)

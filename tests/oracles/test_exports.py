@@ -10,6 +10,8 @@ from tiny_models import SETTINGS, make_model, reload
 from torch_helpers import torch, transformers
 
 from jmoe import interop, quant
+from jmoe.interop.export.support import LOADED_BY
+from jmoe.interop.families.model_types import FIRST_RELEASE
 
 files = pytest.importorskip("safetensors.torch")
 pytest.importorskip("accelerate")
@@ -71,7 +73,9 @@ def test_exports_load_in_transformers(family, format, saved, tmp_path):
         assert torch.equal(loaded.state_dict()[name], tensor) == ("experts" not in name), name
 
 
-STACKED = ("gpt_oss", "llama4_text", "dbrx", "granitemoe", "granitemoeshared", "granitemoehybrid")
+# transformers holds the experts of these stacked, and publishes a tensor for each.
+SPLIT = {family for family in FIRST_RELEASE if "transformers" in LOADED_BY.get(family, ())}
+SPLIT -= {"gpt_oss", "granitemoe"}
 # Renaming and splitting a tensor do not depend on the format, so each family runs in one.
 QUICK = {("mixtral", "fp8_block"), ("nemotron_h", "mxfp8")}
 
@@ -82,7 +86,7 @@ QUICK = {("mixtral", "fp8_block"), ("nemotron_h", "mxfp8")}
         rare(family, format, unless=(family, format) in QUICK)
         for family in SETTINGS
         for format in ("fp8_block", "mxfp8")
-        if family not in STACKED
+        if family.removesuffix("_text") in SPLIT
     ],
 )
 def test_fused_tensors_are_exported_under_their_published_names(family, format, saved, tmp_path):

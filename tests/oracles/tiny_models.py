@@ -76,11 +76,11 @@ def make_model(family, *, within=None, **settings):
     return tiny_blocks.mended(model).eval()
 
 
-def reload(folder, **keywords):
+def reload(folder, dtype=torch.float32, **keywords):
     """Loads a folder in transformers, and checks that no tensor was missing or unexpected."""
     model, report = _auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder,
-        dtype=torch.float32,
+        dtype=dtype,
         experts_implementation="eager",
         output_loading_info=True,
         **keywords,

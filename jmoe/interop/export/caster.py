@@ -15,11 +15,11 @@ from jmoe.interop.export.converter import (
 )
 from jmoe.interop.export.exclusions import Exclusions
 from jmoe.interop.export.roles import RoleMatcher, TensorRole
+from jmoe.interop.export.source import Decoded, as_floats
 from jmoe.interop.export.targets import TARGETS
 from jmoe.interop.family import FAMILIES, Naming
 from jmoe.interop.pytorch.arrays import AnyArray, is_torch
 from jmoe.utils.checks import check_choice
-from jmoe.weights import MATRICES
 
 
 class Caster:
@@ -29,8 +29,8 @@ class Caster:
         self, target: str, model_type: str | None, dense: bool, exclude: str | Iterable[str]
     ) -> None:
         check_choice("target", target, TARGETS)
-        self._family = FAMILIES[model_type] if model_type else None
-        self._roles = RoleMatcher([self._family] if self._family else FAMILIES.values())
+        self._naming = FAMILIES[model_type].namings[0] if model_type else None
+        self._roles = RoleMatcher(model_type)
         self._dense, self._exclusions = dense, Exclusions(exclude)
         self._has_cast = False
 
@@ -38,16 +38,14 @@ class Caster:
         """Yields the named tensors that replace one tensor, as arrays of the same library."""
         check_kind(name, tensor)
         if role := self._roles.moe_role(name):
-            published = published_naming(name, role, self._family)
-            prefix, path = f"{role.layer_prefix}{published.block}.", role.paths[0]
-            if path.partition(".")[2] in MATRICES:
-                module = prefix + published.tensors[path].partition(".")[0]
-                tensor = self._cast(name, tensor, module)
-            yield from _renamed(name, tensor, role, published)
+            published = published_naming(name, role, self._naming)
+            if role.is_matrix:
+                tensor = self._cast(name, tensor, role.module_in(published))
+            yield from _renamed(name, as_floats(tensor), role, published)
         elif self._dense and (dense := self._roles.dense_role(name)):
             yield name, self._cast(name, tensor, dense.module)
         else:
-            yield name, tensor
+            yield name, as_floats(tensor)
 
     def flush(self) -> NamedTensors:
         """Yields nothing, since no tensor waits for another."""
@@ -65,22 +63,22 @@ class Caster:
     @jax.transfer_guard("allow")
     def _cast(self, name: str, tensor: AnyArray, module: str) -> AnyArray:
         if self._exclusions.match(module):
-            return tensor
+            return as_floats(tensor)
         check_unquantized(name, tensor)
         self._has_cast = True
         if is_torch(tensor):
             return tensor.detach().to(sys.modules["torch"].bfloat16)
-        return tensor.astype(jnp.bfloat16)
+        return (tensor.floats if isinstance(tensor, Decoded) else tensor).astype(jnp.bfloat16)
 
 
 def _renamed(name: str, tensor: AnyArray, role: TensorRole, published: Naming) -> NamedTensors:
     """Yields a tensor of an MoE layer as the `published` naming has it, in parts if need be."""
-    prefix, path = f"{role.layer_prefix}{published.block}.", role.paths[0]
+    path = role.paths[0]
     if _layout(role.naming, path) == _layout(published, path):
-        yield prefix + published.tensors[path].replace("{expert}", str(role.expert)), tensor
+        yield role.name_in(published, path, role.expert), tensor
     elif _layout(published, path) == (True, (path,), False, False):
         for part, expert, matrix in split(name, tensor, role):
-            yield prefix + published.tensors[part].replace("{expert}", str(expert)), matrix
+            yield role.name_in(published, part, expert), matrix
     else:  # Its experts would have to be joined. Loaders of this family know the name as it is.
         yield name, tensor
 

@@ -9,14 +9,16 @@ import numpy as np
 
 from jmoe.interop.export.exclusions import Exclusions
 from jmoe.interop.export.roles import DenseRole, RoleMatcher, TensorRole
-from jmoe.interop.export.targets import choose_scheme
-from jmoe.interop.family import FAMILIES, Family, Naming
+from jmoe.interop.export.source import Decoded, FloatSource, as_floats
+from jmoe.interop.export.support import choose_scheme, export_naming
+from jmoe.interop.family import Naming
 from jmoe.interop.mapping.slices import make_slice
 from jmoe.interop.mapping.write import check_finite
 from jmoe.interop.pytorch.arrays import AnyArray, as_same_kind, is_torch, replicated, torch_to_jax
+from jmoe.quant.array import QuantizedArray
 from jmoe.quant.fused import fused_set, quantize_fused, shares_scale
+from jmoe.quant.grid import matrix_scale
 from jmoe.utils.checks import FLOAT_DTYPES
-from jmoe.weights import MATRICES
 
 NamedTensors = Iterator[tuple[str, AnyArray]]
 # One fused set of a model: its module, its routed expert if it has one, and its matrices.
@@ -27,11 +29,12 @@ class Converter:
     """A quantizer of one model's tensors, which remembers what it did for the config to list.
 
     Call `convert` on each tensor, and then `flush` and `finish`. The arguments are those of
-    `quantize_stream`. If `names` lists all tensors in advance, `flush` has nothing to yield.
+    `quantize_stream`. Given the `source` that all tensors come from, `flush` has nothing to yield.
 
     Attributes:
       scheme: How the target expects the format to be stored.
       quantized: The names of the tensors of codes and scales that were yielded so far.
+      converted: The names of the linear layers that those belong to.
       kept: The names of the modules whose matrices stayed floats.
     """
 
@@ -42,21 +45,24 @@ class Converter:
         model_type: str | None,
         dense: bool,
         exclude: str | Iterable[str],
-        names: Iterable[str] = (),
+        source: FloatSource | None = None,
     ) -> None:
         self._format, self.scheme = choose_scheme(format, target, model_type)
-        if dense and self.scheme.only_for:
+        if dense and self.scheme.is_stacked:
             raise ValueError(f"{target} loads only experts in {format}; leave dense=True out")
-        self._family = FAMILIES[model_type] if model_type else None
-        self._roles = RoleMatcher([self._family] if self._family else FAMILIES.values())
+        self._naming = export_naming(model_type, target) if model_type else None
+        self._roles = RoleMatcher(model_type, source.namings if source else None)
         self._target, self._dense = target, dense
         self._exclusions = Exclusions(exclude)
         # The named tensors that wait for the rest of their set, by their matrix within that set.
         self._waiting: dict[_SetKey, dict[str, tuple[str, AnyArray]]] = {}
         self._expected: dict[_SetKey, set[str]] = {}
-        for role in filter(None, map(self._roles.dense_role, names)):
+        for role in filter(None, map(self._roles.dense_role, source.names if source else ())):
             self._expected.setdefault(_set_of(role), set()).add(role.matrix)
+        # For each layer, the first of its routed and shared experts, and if that is quantized.
+        self._first_parts: dict[str, tuple[str, bool]] = {}
         self.quantized: set[str] = set()
+        self.converted: set[str] = set()
         self.kept: set[str] = set()
 
     def convert(self, name: str, tensor: AnyArray) -> NamedTensors:
@@ -110,14 +116,19 @@ class Converter:
 
     def _convert_moe_tensor(self, name: str, tensor: AnyArray, role: TensorRole) -> NamedTensors:
         """Converts a tensor of an MoE layer to the published naming, splitting it if need be."""
-        part, _, field = role.paths[0].partition(".")
-        published = published_naming(name, role, self._family)
-        prefix = f"{role.layer_prefix}{published.block}."
-        module = prefix + published.tensors[role.paths[0]].partition(".")[0]
-        quantizes = field in MATRICES and not self._exclusions.match(module)
-        if field in MATRICES and not quantizes:
-            self.kept.add(module)
-        if role.is_stacked and self.scheme.only_for:
+        published = published_naming(name, role, self._naming)
+        if role.is_ambiguous and self._naming:
+            raise ValueError(
+                f"{name!r} may be [experts, in, out] or [experts, out, in] in this family, and "
+                "only a config can tell; send a tensor for each expert, or use quantize_checkpoint"
+            )
+        module, quantizes = role.module_in(published), False
+        if role.is_matrix:
+            quantizes = not self._exclusions.match(module)
+            self._check_one_format(role.layer_prefix, module, quantizes)
+            if not quantizes:
+                self.kept.add(module)
+        if role.is_stacked and self.scheme.is_stacked:
             # gpt-oss stores floats as `[E, in, out]`, and codes as `[E, out, in]`.
             if quantizes:
                 yield from self._quantize({name: tensor.swapaxes(1, 2)})
@@ -125,10 +136,11 @@ class Converter:
                 yield name, tensor
             return
 
+        part = role.paths[0].partition(".")[0]
         is_fused = shares_scale(self._format) and f"{part}.gate" in published.tensors
         whole = [(role.paths[0], role.expert, tensor)]
         for path, expert, matrix in whole if role.is_plain else split(name, tensor, role):
-            renamed = prefix + published.tensors[path].replace("{expert}", str(expert))
+            renamed = role.name_in(published, path, expert)
             if not quantizes:
                 yield self._keep(renamed, matrix)
             elif not is_fused:
@@ -138,6 +150,15 @@ class Converter:
                 key = module, expert, fused_set(member)
                 if fused := self._gather(key, member, renamed, matrix):
                     yield from self._quantize(fused)
+
+    def _check_one_format(self, layer_prefix: str, module: str, quantizes: bool) -> None:
+        """SGLang loads the shared expert as one more routed one, and does not compare formats."""
+        other, is_quantized = self._first_parts.setdefault(layer_prefix, (module, quantizes))
+        if self._target == "sglang" and is_quantized != quantizes:
+            raise ValueError(
+                f"exclude= covers only one of {other!r} and {module!r}, but sglang may hold the "
+                "two in one array; exclude both, or neither"
+            )
 
     def _gather(
         self, key: _SetKey, matrix: str, name: str, tensor: AnyArray
@@ -170,26 +191,43 @@ class Converter:
         """Passes a tensor through, and records a linear layer as one that stayed floats."""
         if name.endswith(".weight") and tensor.ndim == 2:
             self.kept.add(name.removesuffix(".weight"))
-        return name, tensor
+        return name, as_floats(tensor)
 
     @jax.transfer_guard("allow")
     def _quantize(self, matrices: dict[str, AnyArray]) -> list[tuple[str, AnyArray]]:
         """Quantizes the matrices of one fused set, and returns the codes and scales by name."""
         results = []
         floats = [self._as_checked_matrix(name, tensor) for name, tensor in matrices.items()]
-        for (name, tensor), q in zip(
-            matrices.items(), quantize_fused(floats, self._format), strict=True
-        ):
+        codes = self._stored_codes(matrices.values()) or quantize_fused(floats, self._format)
+        for (name, tensor), q in zip(matrices.items(), codes, strict=True):
+            self.converted.add(name.removesuffix(".weight"))
+            tensors = self.scheme.tensors(q)
+            if self.scheme.scales_like_weights:
+                tensors["_scale"] = _narrowed(name, q.scales, _dtype_name(tensor))
             # Wait for JAX, which may still be reading memory that the caller is free to reuse.
-            for suffix, array in jax.block_until_ready(self.scheme.tensors(q)).items():
+            for suffix, array in jax.block_until_ready(tensors).items():
                 self.quantized.add(name + suffix)
                 results.append((name + suffix, as_same_kind(array, tensor)))
         return results
 
+    def _stored_codes(self, tensors: Iterable[AnyArray]) -> list[QuantizedArray] | None:
+        """Returns the source's own codes of a fused set, if the export can hold them unchanged."""
+        codes = []
+        for tensor in tensors:
+            q = tensor.codes if isinstance(tensor, Decoded) else None
+            if q is None or q.format != self._format:
+                return None
+            codes.append(q)
+        if shares_scale(self._format):
+            scales = np.concatenate([np.ravel(matrix_scale(q)) for q in codes])
+            if len(scales) > len(codes) or np.ptp(scales):
+                return None
+        return codes
+
     def _as_checked_matrix(self, name: str, tensor: AnyArray) -> jax.Array:
         """Returns a tensor as a JAX array, after checking that it can be quantized."""
         check_unquantized(name, tensor)
-        if tensor.ndim != (3 if self.scheme.only_for else 2):
+        if tensor.ndim != (3 if self.scheme.is_stacked else 2):
             raise ValueError(f"{name!r} has shape {list(tensor.shape)}; pass the whole matrix")
         is_dense = self._roles.dense_role(name) is not None
         if not self._has_whole_blocks(tensor.shape, dense=is_dense):
@@ -198,6 +236,7 @@ class Converter:
                 f"'{self._format}', which {self._target} misreads or refuses; choose a format "
                 "with smaller blocks, or exclude= the module"
             )
+        tensor = tensor.floats if isinstance(tensor, Decoded) else tensor
         matrix = torch_to_jax(tensor) if is_torch(tensor) else jnp.asarray(replicated(tensor))
         check_finite(name, matrix)
         return matrix
@@ -214,29 +253,42 @@ def _set_of(role: DenseRole) -> _SetKey:
     return role.module, None, fused_set(role.matrix)
 
 
+def _dtype_name(tensor: AnyArray) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _narrowed(name: str, scales: jax.Array, dtype: str) -> jax.Array:
+    """Rounds scales to a model's 16-bit dtype. The codes stay those that a recipe trains with."""
+    if dtype not in ("bfloat16", "float16"):
+        return scales
+    narrow, tiny = scales.astype(dtype), np.array(jnp.finfo(dtype).smallest_subnormal, dtype)
+    check_finite(f"{name}_scale", narrow)
+    return jnp.where((narrow == 0) & (scales > 0), tiny, narrow)
+
+
 def check_kind(name: str, tensor: object) -> None:
     """Requires an array of a library that a stream can return."""
-    if not (is_torch(tensor) or isinstance(tensor, np.ndarray | jax.Array)):
+    if not (is_torch(tensor) or isinstance(tensor, np.ndarray | jax.Array | Decoded)):
         raise TypeError(f"{name!r} is a {type(tensor).__name__}; pass NumPy, JAX or torch arrays")
 
 
 def check_unquantized(name: str, tensor: AnyArray) -> None:
     """Requires floats, and not codes."""
-    if (dtype := str(tensor.dtype).removeprefix("torch.")) not in FLOAT_DTYPES:
+    if (dtype := _dtype_name(tensor)) not in FLOAT_DTYPES:
         raise ValueError(
-            f"{name!r} has dtype {dtype}, and codes are never quantized again; "
+            f"{name!r} has dtype {dtype}, and codes mean nothing without their scales; "
             f"pass weights in one of {', '.join(FLOAT_DTYPES)}"
         )
 
 
-def published_naming(name: str, role: TensorRole, family: Family | None) -> Naming:
-    """Returns the naming that a tensor is exported under. Only a plain one needs no `family`."""
-    if not role.is_plain and family is None:
+def published_naming(name: str, role: TensorRole, naming: Naming | None) -> Naming:
+    """Returns the family's `naming`. Without one, a plain tensor keeps its own."""
+    if not role.is_plain and naming is None:
         raise ValueError(
             f"{name!r} is fused or transposed, in an order that differs between families; "
             "pass model_type=model.config.model_type"
         )
-    return family.namings[0] if family else role.naming
+    return naming or role.naming
 
 
 def split(

@@ -1,18 +1,23 @@
 """Quantizes a whole model, from disk to disk or from a trainer to an inference engine."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from jmoe.interop.export.caster import Caster
 from jmoe.interop.export.converter import Converter
-from jmoe.interop.export.targets import choose_scheme
-from jmoe.interop.family import model_type_of
+from jmoe.interop.export.float_modules import FloatModules
+from jmoe.interop.export.granite import GraniteAsMixtral
+from jmoe.interop.export.source import QUANTIZER_FILES, FloatSource, without_quantization
+from jmoe.interop.export.support import choose_scheme, is_written_as_mixtral, plain_naming
+from jmoe.interop.export.targets import TARGETS
+from jmoe.interop.family import FAMILIES, model_type_of
 from jmoe.interop.files.checkpoint import Checkpoint
 from jmoe.interop.files.hf_config import HFConfig
 from jmoe.interop.files.locations import CONFIG, Source
 from jmoe.interop.files.side_files import ASCEND_CONFIG
 from jmoe.interop.files.writer import CheckpointWriter, check_destination, write_atomically
-from jmoe.interop.mapping.find import StoredLayer, all_moe_layers
 from jmoe.interop.pytorch.arrays import AnyArray
+from jmoe.utils.checks import check_choice
 
 
 def quantize_stream(
@@ -52,6 +57,12 @@ def quantize_stream(
     """
     if model_type is not None:
         model_type = model_type_of(HFConfig({"model_type": model_type}))
+    if format != "bfloat16" and is_written_as_mixtral(model_type, target):
+        raise ValueError(
+            f"{target} loads a quantized {model_type} model only as a Mixtral model, which a "
+            "stream cannot make of it; choose the target 'vllm' or 'sglang', or use "
+            "quantize_checkpoint"
+        )
     options = target, model_type, dense, exclude
     converter = Caster(*options) if format == "bfloat16" else Converter(format, *options)
     pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
@@ -84,9 +95,11 @@ def quantize_checkpoint(
     they are. `out` appears whole or not at all.
 
     Args:
-      source: A folder or a Hugging Face model id, with float weights. It is never written to.
+      source: A folder or a Hugging Face model id, which is never written to. If it is quantized,
+        its weights are decoded first, and codes that already have the format are kept.
       out: The folder to write.
-      format: The name of a recipe, such as `"fp8_block"`, whose format the weights take.
+      format: The name of a recipe, such as `"fp8_block"`, whose format the weights take. With
+        `"bfloat16"`, the copy holds only floats.
       target: The program that will load the result: `"transformers"`, `"vllm"`, `"sglang"`,
         `"vllm-ascend"` or `"compressed-tensors"`. It decides the names of the scales and the keys
         in the config. If it is not known to load `format`, the error lists what it does load.
@@ -111,51 +124,57 @@ def quantize_checkpoint(
 
     checkpoint = Checkpoint(source, revision)
     model_type = model_type_of(checkpoint.hf_config)
-    choose_scheme(format, target, model_type)  # Refuses an export before any shard is downloaded.
+    is_cast = format == "bfloat16"
+    # These refuse an export before any shard is downloaded.
+    check_choice("target", target, TARGETS)
+    if not is_cast:
+        choose_scheme(format, target, model_type)
+    is_rewritten = not is_cast and is_written_as_mixtral(model_type, target)
+    mixtral = GraniteAsMixtral(checkpoint.raw_config) if is_rewritten else None
     destination = check_destination(checkpoint, out, overwrite)
-    if checkpoint.quantization:
-        raise ValueError(
-            f"{checkpoint.source} is already quantized, and codes are never quantized again; "
-            "start from the model's float weights"
-        )
-    converter = Converter(format, target, model_type, dense, exclude, checkpoint.names)
-    shards = checkpoint.shards()
-    for layer in all_moe_layers(checkpoint):
-        StoredLayer(checkpoint, layer)  # Finds a damaged layer before any work is done.
+    naming = FAMILIES[model_type].namings[0] if is_cast else plain_naming(model_type)
+    floats, options = FloatSource(checkpoint, naming), (target, model_type, dense, exclude)
+    converter = Caster(*options) if is_cast else Converter(format, *options, floats)
 
-    total = sum(shard.nbytes(name) for shard in shards.values() for name in shard.names)
     names: list[str] = []
     with (
-        write_atomically(checkpoint, destination, overwrite) as writer,
-        tqdm(desc=format, total=total, unit="B", unit_scale=True, disable=not progress) as bar,
+        write_atomically(checkpoint, destination, overwrite, QUANTIZER_FILES) as writer,
+        tqdm(
+            desc=format, total=floats.size, unit="B", unit_scale=True, disable=not progress
+        ) as bar,
     ):
-        for file, shard in shards.items():
+        for file in checkpoint.shards():
             tensors: dict[str, AnyArray] = {}
-            for name in shard.names:
-                tensors.update(converter.convert(name, shard.read(name)))
-                bar.update(shard.nbytes(name))
+            for name, tensor in floats.read_shard(file, bar.update):
+                scaled = mixtral.scaled(name, tensor) if mixtral else tensor
+                tensors.update(converter.convert(name, scaled))
             names += tensors
             if tensors:
                 writer.write_shard(file, tensors)
         converter.finish()
-        _write_quantization_config(writer, checkpoint, converter, names)
+        config = without_quantization(mixtral.config if mixtral else checkpoint.raw_config)
+        if isinstance(converter, Converter):
+            config |= _describe_quantization(writer, HFConfig(config), converter, target, names)
+        if config != checkpoint.raw_config:
+            writer.write_json(CONFIG, config)
 
 
-def _write_quantization_config(
-    writer: CheckpointWriter, checkpoint: Checkpoint, converter: Converter, names: list[str]
-) -> None:
-    """Writes the file that tells the target which of the tensors in `names` are quantized.
+def _describe_quantization(
+    writer: CheckpointWriter, config: HFConfig, converter: Converter, target: str, names: list[str]
+) -> dict[str, Any]:
+    """Tells the target which of the tensors in `names` are quantized.
 
-    `lm_head` is always listed as floats, since a head that is tied to the embedding has no tensor.
+    Returns the entries to add to config.json, or writes the file that the target reads instead.
     """
     scheme = converter.scheme
     if scheme.label is None:
-        kept = sorted(converter.kept | {"lm_head"})
-        quantization = scheme.config | dict.fromkeys(scheme.exclusion_keys, kept)
-        writer.write_json(CONFIG, checkpoint.raw_config | {"quantization_config": quantization})
-        return
+        modules = FloatModules(config, converter.kept, converter.converted)
+        takes_patterns = scheme.config["quant_method"] == "compressed-tensors"
+        listed = modules.names_and_patterns() if takes_patterns else modules.names(target)
+        return {"quantization_config": scheme.config | dict.fromkeys(scheme.exclusion_keys, listed)}
     labels = {
         name: scheme.label if name in converter.quantized else "FLOAT"
-        for name in sorted({*names, "lm_head.weight"})
+        for name in sorted({*names, "lm_head.weight"})  # A tied head has no tensor.
     }
     writer.write_json(ASCEND_CONFIG, {"group_size": 32} | labels)
+    return {}

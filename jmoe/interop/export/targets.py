@@ -12,11 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmoe.interop.family import FAMILIES, Naming
 from jmoe.quant.array import QuantizedArray
-from jmoe.quant.formats import Format
-from jmoe.quant.recipes import RECIPES
-from jmoe.utils.checks import check_choice
 
 # The tensors of one quantized matrix, by what each adds to the float matrix's name.
 TensorsBySuffix = dict[str, jax.Array | np.ndarray]
@@ -34,7 +30,8 @@ class ExportScheme:
         which gives this label to each quantized tensor.
       column_multiple: A number that must divide a matrix's columns, if the block is not enough.
       partial_rows: Whether a matrix outside the experts may end in a partial block of rows.
-      only_for: If set, the scheme is for this one family, and keeps all experts in one tensor.
+      is_stacked: Whether all experts of a layer stay in one tensor, as in gpt-oss.
+      scales_like_weights: Whether the scales are stored in the dtype of the model's floats.
     """
 
     tensors: Callable[[QuantizedArray], TensorsBySuffix]
@@ -43,7 +40,8 @@ class ExportScheme:
     label: str | None = None
     column_multiple: int = 1
     partial_rows: bool = False
-    only_for: str | None = None
+    is_stacked: bool = False
+    scales_like_weights: bool = False
 
 
 def _scale_inv(q: QuantizedArray) -> TensorsBySuffix:
@@ -115,9 +113,6 @@ _TRANSFORMERS = {
     "fp8_block": ExportScheme(_scale_inv, _BLOCK),
     "fp8_block_ue8m0": ExportScheme(_float_scale_inv, _BLOCK | {"scale_fmt": "ue8m0"}),
     "mxfp8": ExportScheme(_scale_inv, _MXFP8),
-    "mxfp4": ExportScheme(
-        _gpt_oss_blocks, {"quant_method": "mxfp4"}, ("modules_to_not_convert",), only_for="gpt_oss"
-    ),
 }
 _SGLANG = _TRANSFORMERS | {
     name: dataclasses.replace(_TRANSFORMERS[name], partial_rows=True)
@@ -127,70 +122,33 @@ _GROUP, _FLOAT = {"strategy": "group", "group_size": 128}, "float-quantized"
 _MX = _GROUP | {"group_size": 32, "scale_dtype": "torch.uint8", "zp_dtype": "torch.uint8"}
 _NV = {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
 _INT4, _TOKEN = _GROUP | {"num_bits": 4, "type": "int"}, {"strategy": "token"}
+_COMPRESSED_TENSORS = {
+    "fp8_block": _compressed_tensors(
+        _scale, _FLOAT, {"strategy": "block", "block_structure": [128, 128]}, _GROUP
+    ),
+    "fp8_channel": _compressed_tensors(_scale, _FLOAT, {"strategy": "channel"}, _TOKEN),
+    "fp8_tensor": _compressed_tensors(
+        _scalar_scale, _FLOAT, {"strategy": "tensor"}, {"strategy": "tensor"}
+    ),
+    "mxfp8": _compressed_tensors(_scale, "mxfp8-quantized", _MX, _MX),
+    "mxfp4": _compressed_tensors(_packed, "mxfp4-pack-quantized", _MX | {"num_bits": 4}),
+    "nvfp4": _compressed_tensors(_packed, "nvfp4-pack-quantized", _NV | {"num_bits": 4}),
+    # The library decodes INT4 to the dtype of the scales, which must then be the model's.
+    "w4a16": dataclasses.replace(
+        _compressed_tensors(_packed_int32, "pack-quantized", _INT4), scales_like_weights=True
+    ),
+}
+_VLLM = {"mxfp8": ExportScheme(_scale, _MXFP8), "fp8_tensor": ExportScheme(_scalar_scale, _FP8)}
+_GPT_OSS = ExportScheme(
+    _gpt_oss_blocks, {"quant_method": "mxfp4"}, ("modules_to_not_convert",), is_stacked=True
+)
 
 # By target, and then by the name of the recipe.
 TARGETS: dict[str, dict[str, ExportScheme]] = {
     "transformers": _TRANSFORMERS,
-    "vllm": _SGLANG
-    | {"mxfp8": ExportScheme(_scale, _MXFP8), "fp8_tensor": ExportScheme(_scalar_scale, _FP8)},
+    "vllm": _COMPRESSED_TENSORS | _SGLANG | _VLLM,
     "sglang": _SGLANG,
     "vllm-ascend": {"mxfp8": ExportScheme(_scale, {}, label="W8A8_MXFP8", column_multiple=64)},
-    "compressed-tensors": {
-        "fp8_block": _compressed_tensors(
-            _scale, _FLOAT, {"strategy": "block", "block_structure": [128, 128]}, _GROUP
-        ),
-        "fp8_channel": _compressed_tensors(_scale, _FLOAT, {"strategy": "channel"}, _TOKEN),
-        "fp8_tensor": _compressed_tensors(
-            _scalar_scale, _FLOAT, {"strategy": "tensor"}, {"strategy": "tensor"}
-        ),
-        "mxfp8": _compressed_tensors(_scale, "mxfp8-quantized", _MX, _MX),
-        "mxfp4": _compressed_tensors(_packed, "mxfp4-pack-quantized", _MX | {"num_bits": 4}),
-        "nvfp4": _compressed_tensors(_packed, "nvfp4-pack-quantized", _NV | {"num_bits": 4}),
-        "w4a16": _compressed_tensors(_packed_int32, "pack-quantized", _INT4),
-    },
+    "compressed-tensors": _COMPRESSED_TENSORS,
 }
-
-# Inference engines load these families through code of their own, with other names for scales.
-_ONLY_TRANSFORMERS = ("deepseek_v4",)
-
-
-def choose_scheme(format: str, target: str, model_type: str | None) -> tuple[Format, ExportScheme]:
-    """Returns the weights' `Format` and its scheme, or raises an error that lists the choices."""
-    check_choice("format", format, RECIPES)
-    check_choice("target", target, TARGETS)
-    known = known_exports(model_type)
-    if (weights := RECIPES[format].weights) is not None and format in known.get(target, ()):
-        return weights, TARGETS[target][format]
-    choices = "; ".join(f"{name} with {', '.join(formats)}" for name, formats in known.items())
-    raise ValueError(
-        f"no spelling of {model_type or 'a model'} in {format} is known to load in {target}, so "
-        "nothing was written. "
-        + (
-            f"Those that are known: {choices}"
-            if known
-            else "Its experts are published fused or transposed, and loaders drop such scales; "
-            "keep the floats, and quantize them on loading with recipe="
-        )
-    )
-
-
-def known_exports(model_type: str | None) -> dict[str, list[str]]:
-    """Returns, for each target, the formats in which it is known to load a family.
-
-    A `model_type` of `None` stands for any family that stores a tensor for each expert's matrix.
-    """
-    is_plain = not model_type or _is_plain(FAMILIES[model_type].namings[0])
-    only_for = None if is_plain else model_type
-    known = {
-        target: [format for format, scheme in schemes.items() if scheme.only_for == only_for]
-        for target, schemes in TARGETS.items()
-        if target == "transformers" or model_type not in _ONLY_TRANSFORMERS
-    }
-    return {target: formats for target, formats in known.items() if formats}
-
-
-def _is_plain(naming: Naming) -> bool:
-    """Returns whether each matrix of each expert is a tensor of its own, stored as `[out, in]`."""
-    names = list(naming.tensors.values())
-    is_fused = len(set(names)) < len(names) or "{expert}" not in naming.tensors["experts.up"]
-    return not (is_fused or naming.transposed)
+GPT_OSS_TARGETS = {target: {"mxfp4": _GPT_OSS} for target in ("transformers", "vllm", "sglang")}

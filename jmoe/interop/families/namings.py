@@ -170,6 +170,7 @@ _GRANITE_EXPERTS = fused("input_linear.weight", "output_linear.weight")
 GRANITE = [
     Naming("block_sparse_moe", _NESTED_ROUTER | _GRANITE_EXPERTS),
     Naming("block_sparse_moe", ROUTER | FUSED_EXPERTS),
+    Naming("block_sparse_moe", _NESTED_ROUTER | PROJ_EXPERTS),  # What engines take with scales.
 ]
 
 _DBRX_EXPERTS = {

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -148,10 +148,10 @@ def staged_checkpoint(out: Path, overwrite: bool) -> contextlib.AbstractContextM
 
 @contextlib.contextmanager
 def write_atomically(
-    checkpoint: Checkpoint, out: Path, overwrite: bool
+    checkpoint: Checkpoint, out: Path, overwrite: bool, left_out: Collection[str] = ()
 ) -> Iterator[CheckpointWriter]:
     """Yields a writer of a copy of `checkpoint`, which appears in `out` whole or not at all."""
-    others = side_files(checkpoint)
+    others = [file for file in side_files(checkpoint) if file not in left_out]
     with staged_checkpoint(out, overwrite) as folder:
         writer = CheckpointWriter(checkpoint, folder)
         yield writer

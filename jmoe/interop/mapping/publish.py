@@ -32,7 +32,7 @@ def published_tensors(
             tensor = _joined(slices[paths[0]], [_gathered(arrays[path]) for path in paths])
             is_single = paths[0].startswith("shared.") and len(tensor) == 1
             yield name, tensor.reshape(published_shape(name, tensor.shape[is_single:]))
-    for expert in range(arrays["experts.up"].shape[0]):
+    for expert in range(max((len(arrays[paths[0]]) for paths in per_expert.values()), default=0)):
         for name, paths in per_expert.items():
             parts = [_gathered(arrays[path], expert) for path in paths]
             yield name.replace("{expert}", str(expert)), _joined(slices[paths[0]], parts)[0]
