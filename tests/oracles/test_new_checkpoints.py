@@ -50,6 +50,7 @@ QUICK = ("mixtral", "gpt_oss", "granitemoe", "dbrx", "ernie4_5_moe", "deepseek_v
 # A stream of these keeps some names or layouts of the model in memory, or lacks a second series.
 NOT_STREAMED = ("axk1", "diffusion_gemma", "ergo", "gemma4_text", "inkling_text", "nllb_moe")
 NOT_STREAMED += ("step3p7", "switch_transformers")
+NOT_STREAMED += ("inkling2_text", "inkling2_loop_text", "minimax_m3_vl", "qwen3_vl_moe")
 
 
 @each_family(*QUICK, but=("ernie4_5_vl_moe",))  # `moe_tensors` refuses that one.
