@@ -177,5 +177,6 @@ def _within_sequence_capacity(
     is_alike = jnp.tri(ids.size, dtype=bool)
     for key in (flat, rows, segments):
         is_alike &= key[:, None] == key[None]
+    assert config.sequence_capacity is not None
     is_late = (is_alike.sum(axis=1) > config.sequence_capacity) & (flat < config.num_experts)
     return jnp.where(is_late.reshape(ids.shape), -1, ids)

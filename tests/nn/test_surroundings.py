@@ -155,6 +155,20 @@ def test_bad_tokens_and_padding_spoil_nothing():
     assert layer(X[:, :0])[0].shape == (2, 0, 48)
 
 
+@pytest.mark.exhaustive
+def test_under_strict_flags():
+    layer, x, mask = layer_of(EVERYTHING), jax.device_put(X), jax.device_put(MASK)
+    expected = jmoe.reference.moe(layer, x, mask=mask)
+    with (
+        jax.debug_nans(True),
+        jax.transfer_guard("disallow"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+    ):
+        y = layer(x, mask=mask, router_input=layer.router_state(x))[0]
+    assert_close(y, expected)
+
+
 def test_a_norm_on_each_expert_keeps_no_row_for_the_backward_pass():
     layer = jax.eval_shape(lambda: jmoe.MoE(WEIGHED_INPUTS, rngs=nnx.Rngs(0)))
     x = jax.ShapeDtypeStruct((500, 48), jnp.float32)

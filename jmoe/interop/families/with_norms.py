@@ -2,6 +2,7 @@
 
 import dataclasses
 from functools import partial
+from typing import Any
 
 from jmoe.config import MoEConfig
 from jmoe.interop.families import after_deepseek, keys, like_deepseek, namings, sparse_layers
@@ -15,7 +16,7 @@ from jmoe.norms import Norm
 def kimi_k3(hf: HFConfig, layer: int) -> MoEConfig:
     hf = after_deepseek.with_kimi_keys(hf)
     keys.choose(hf, "moe_router_activation_func", "sigmoid", {"sigmoid": None})
-    fields = {}
+    fields: dict[str, Any] = {}
     if hf.get("hidden_act") == "situ":
         up_key = "activation_situ_linear_beta"
         up_cap = None if hf.get(up_key) is None else hf.number(up_key, 1.0)
