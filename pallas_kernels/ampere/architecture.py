@@ -18,6 +18,6 @@ ARCHITECTURE = Architecture(
     gemm=gemm.run,
     wgrad=wgrad.run,
     interpreter=_interpreter,
-    # The kernels that quantize need TMA, so the backend calls them only on a chip that has it.
+    # The kernels that quantize need TMA, so the backend never calls them.
     glue=Glue(top_k.run, dense_tiles.run, quantize.weights, quantize.rows),
 )

@@ -11,8 +11,3 @@ def chip_for(target: Target) -> Chip:
 
 def multiplies_fp8(chip: Chip) -> bool:
     return chip.capability >= 89
-
-
-def uses_tma(chip: Chip) -> bool:
-    """Returns whether TMA fills the stages. An H100 has TMA too, but is there to check cp.async."""
-    return chip.capability == 120

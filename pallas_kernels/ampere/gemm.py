@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas_kernels.ampere import layouts, pipeline, stores, widen
-from jmoe.pallas_kernels.ampere.chips import chip_for, multiplies_fp8, uses_tma
+from jmoe.pallas_kernels.ampere.chips import chip_for, multiplies_fp8
 from jmoe.pallas_kernels.ampere.config import KernelConfig, configure
 from jmoe.pallas_kernels.ampere.pipeline import Stages, Window
 from jmoe.pallas_kernels.ampere.products import Product
@@ -56,7 +56,7 @@ def run(gemm: Gemm, operands: Operands[Array], target: Target) -> list[Result]:
         epilogue = _Epilogue(gemm, chunking, inputs, outputs)
         _Program(config, inputs, stages, epilogue, staging).run(grid_size)
 
-    if uses_tma(chip) or gemm.dense_tokens is not None:
+    if gemm.dense_tokens is not None:
         inputs = gathered(gemm, inputs)
     types = [config.output_types(output) for output in gemm.outputs]
     return config.results(
@@ -166,9 +166,7 @@ class _Program:
         if self.inputs.tokens is not None:
             rows = self.stages.load_tokens(self.inputs.tokens.at[pl.ds(rows, config.block_m)])
         elif config.gemm.dense_tokens and config.inputs.tokens is not None:
-            rows *= (
-                0  # A literal 0 would be checked against the tokens, which a copy may read past.
-            )
+            rows *= 0  # Every dense tile reads the tokens as they lie.
         shape = config.block_m, config.tile_n
         totals = [zeros(shape, config.warps.accumulator)] * config.num_accumulators
         for term in self.inputs.terms:
@@ -182,7 +180,7 @@ class _Program:
         self, term: Term[Ref], place: Place, rows: Array, k: Array
     ) -> tuple[list[Window], list[Window]]:
         config, depth = self.config, k * self.config.tile_k
-        lhs_width, width = (x.ref.shape[-1] for x in self.stages.buffers)
+        lhs_width, width = (x.shape[-1] for x in self.stages.buffers)
         lhs = [Window(term.lhs.values, rows, depth + i) for i in range(0, config.tile_k, lhs_width)]
         weights = [w.values.at[place.expert] for w in term.weights]
         if not config.gemm.transposed:

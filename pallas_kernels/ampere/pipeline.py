@@ -9,11 +9,16 @@ each step does this:
 3. Load its operands into registers, and multiply them.
 
 `mma.sync` reads only registers, so nothing reads a stage after its step. A loop leaves no copy in
-flight, so each starts afresh from stage 0. Before sm_120 the threads copy with `cp.async`, and on
-sm_120 TMA does. Both fill in zeros past an array's edges.
+flight, so each starts afresh from stage 0.
+
+Each thread fills a part of a stage with `cp.async`, and every warp reads all of it. Each step is
+exactly one group of copies, so that the waits can count groups. A step past the last copies zeros,
+which spares the loop a branch.
+
+sm_120 has TMA, which is not used. Mosaic GPU addresses its copies to a cluster's memory. On that
+chip each then calls into the driver, which is reported to take 3.5 GB of memory for it.
 """
 
-import abc
 import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -24,7 +29,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas_kernels.ampere import instructions, layouts
-from jmoe.pallas_kernels.ampere.chips import chip_for, uses_tma
+from jmoe.pallas_kernels.ampere.chips import chip_for
 from jmoe.pallas_kernels.base import Arrays, Ref, Target
 from jmoe.pallas_kernels.gpu import schedule
 from jmoe.pallas_kernels.gpu.fragments import load_vector
@@ -95,23 +100,18 @@ def run_tiles(
 ) -> PyTree:
     """Launches `body(inputs, outputs, stages, other buffers, number of thread blocks)`."""
     grid_size = schedule.num_blocks(target) * (1 if target.trial else memory.blocks_per_sm)
-    has_tma, count = uses_tma(chip_for(target)), memory.num_stages
-    # TMA stops at any edge only if it fills a buffer by its untiled name.
-    slabs = [dataclasses.replace(x.repeated(count), is_ragged=has_tma) for x in memory.stage]
-    num_copies = sum(x.shape[0] for x in memory.stage)
-    full = plgpu.Barrier(num_arrivals=num_copies, num_barriers=count) if has_tma else None
+    slabs = [x.repeated(memory.num_stages) for x in memory.stage]
 
     def kernel(inputs: PyTree, outputs: PyTree, scratch: PyTree) -> None:
-        slabs, full, others = scratch
-        stages = _ByTma(slabs, full) if has_tma else _ByThreads(slabs)
-        body(inputs, outputs, stages, others, grid_size)
+        slabs, others = scratch
+        body(inputs, outputs, Stages([x.ref for x in slabs]), others, grid_size)
 
     return launch(
         name,
         kernel,
         inputs,
         out_types,
-        (slabs, full, memory.others),
+        (slabs, memory.others),
         target=target,
         grid_size=grid_size,
         approx_math=True,
@@ -120,18 +120,18 @@ def run_tiles(
 
 
 @dataclasses.dataclass(frozen=True)
-class Stages(abc.ABC):
+class Stages:
     """A thread block's ring. Its lhs and rhs `buffers` are `[stages, slabs, rows, columns]`."""
 
-    buffers: list[Shared]
+    buffers: list[Ref]
 
     @property
     def num_stages(self) -> int:
-        return self.buffers[0].ref.shape[0]
+        return self.buffers[0].shape[0]
 
     def load_tokens(self, tokens: Ref) -> Array:
-        """Loads the indices by which a `Window` gathers the lhs. TMA cannot gather."""
-        return load_vector(tokens, 0, layouts.by_rows(_pieces_in_row(self.buffers[0].ref)))
+        """Loads the indices by which a `Window` gathers the lhs."""
+        return load_vector(tokens, 0, layouts.by_rows(_pieces_in_row(self.buffers[0])))
 
     def loop(
         self,
@@ -160,105 +160,39 @@ class Stages(abc.ABC):
         def regroup(totals: Arrays, how: tuple[layouts.Layout, layouts.Layout]) -> Arrays:
             return [instructions.reinterpret(x, x.dtype, how) for x in totals]
 
-        self._begin()
+        # After this barrier, every warp has finished the previous loop's reads, and has waited for
+        # that loop's last copies, which could otherwise land on top of this loop's.
+        instructions.sync_warps()
         pl.loop(0, ahead)(lambda k: self._start(k, k < count, windows))
 
         def step(k: Array, state: tuple[Arrays, Carry]) -> tuple[Arrays, Carry]:
-            self._wait(k)
+            self._wait()
             self._start(k + ahead, k + ahead < count, windows)
-            lhs, rhs = (x.ref.at[self._stage(k)] for x in self.buffers)
+            lhs, rhs = (x.at[self._stage(k)] for x in self.buffers)
             totals, carry = multiply(k, lhs, rhs, regroup(state[0], paired), state[1])
             return regroup(totals, apart), carry
 
         totals, _ = lax.fori_loop(0, count, step, (regroup(totals, apart), carry))
-        self._end()
+        instructions.wait_group(0)  # The zeros of the steps past the last are still in flight.
         return regroup(totals, paired)
 
     def _stage(self, k: Array) -> Array:
         return lax.rem(k, self.num_stages)
 
-    def _copies(self, k: Array, windows: Windows) -> list[tuple[Window, Shared]]:
-        return [
-            (window, buffer.at(self._stage(k), slab))
-            for buffer, own in zip(self.buffers, windows(k), strict=True)
-            for slab, window in enumerate(own)
-        ]
-
-    @abc.abstractmethod
-    def _begin(self) -> None:
-        """Makes it safe to overwrite every stage."""
-
-    @abc.abstractmethod
     def _start(self, k: Array, exists: Array, windows: Windows) -> None:
         """Starts the copies of step k, which reads no memory unless that step `exists`."""
-
-    @abc.abstractmethod
-    def _wait(self, k: Array) -> None:
-        """Makes it safe to read the stage of step k, and to overwrite that of step k - 1."""
-
-    @abc.abstractmethod
-    def _end(self) -> None:
-        """Waits for any copy that no step has waited for."""
-
-
-class _ByThreads(Stages):
-    """Stages that each thread fills in part with `cp.async`, and that every warp reads.
-
-    Each step is exactly one group of copies, so that the waits can count groups. A step past the
-    last copies zeros, which spares the loop a branch.
-    """
-
-    def _begin(self) -> None:
-        # After this, every warp has finished the previous loop's reads, and has waited in `_end`
-        # for its copies, which could otherwise land on top of this loop's.
-        instructions.sync_warps()
-
-    def _start(self, k: Array, exists: Array, windows: Windows) -> None:
-        for window, slab in self._copies(k, windows):
-            _copy(window, exists, slab.ref)
+        for buffer, own in zip(self.buffers, windows(k), strict=True):
+            for slab, window in enumerate(own):
+                _copy(window, exists, buffer.at[self._stage(k), slab])
         instructions.commit_group()
 
-    def _wait(self, k: Array) -> None:
+    def _wait(self) -> None:
+        """At step k, makes it safe to read its stage, and to overwrite that of step k - 1."""
         # The groups of steps 0 to k + S - 2 are closed. All but the latest S - 2 are steps 0 to k.
         instructions.wait_group(self.num_stages - 2)
         # That wait covered only this thread's own copies. After the barrier, every thread has
         # waited for its own, and every warp has loaded the operands of step k - 1.
         instructions.sync_warps()
-
-    def _end(self) -> None:
-        instructions.wait_group(0)  # The zeros of the steps past the last are still in flight.
-
-
-@dataclasses.dataclass(frozen=True)
-class _ByTma(Stages):
-    """Stages that TMA fills. Each has a barrier in `full`, which completes when it has landed.
-
-    A waiter tells a barrier's completions apart by their parity, so each must be awaited exactly
-    once. Only the steps that exist are started, and each of them waits for its own.
-    """
-
-    full: Ref
-
-    def _begin(self) -> None:
-        # The previous loop read the stages through the generic proxy, and TMA writes through the
-        # async proxy. This fence orders the two, and then waits for all four warps.
-        plgpu.commit_smem()
-
-    def _start(self, k: Array, exists: Array, windows: Windows) -> None:
-        @pl.when(exists)
-        def _() -> None:
-            for (matrix, row, column), slab in self._copies(k, windows):
-                source = matrix.at[pl.ds(row, slab.ref.shape[0]), pl.ds(column, slab.ref.shape[1])]
-                plgpu.copy_gmem_to_smem(source, slab.tma, self.full.at[self._stage(k)])
-
-    def _wait(self, k: Array) -> None:
-        plgpu.barrier_wait(self.full.at[self._stage(k)])
-        # As in `_begin`, for the reads of step k - 1. Every warp has also passed that step's wait,
-        # so its barrier may start over.
-        plgpu.commit_smem()
-
-    def _end(self) -> None:
-        pass
 
 
 def _pieces_in_row(slab: Ref) -> int:

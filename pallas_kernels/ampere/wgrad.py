@@ -35,6 +35,7 @@ _WARPS = Warps(2)
 def run(dtype: np.dtype, operands: WgradOperands, target: Target) -> Array:
     """Returns the weight gradient `[E, N, K]` in `dtype`."""
     assert operands.lhs.scales is None, "it multiplies floats"
+    assert operands.tile_m % _STEP == 0, "a row tile must be whole steps"
     num_experts, n, k = operands.gradient_shape
     # A store cannot stop at an edge, so the gradient is padded to whole chunks.
     gradient = ShapeDtypeStruct((num_experts, n + -n % _CHUNK[0], k + -k % _CHUNK[1]), dtype)

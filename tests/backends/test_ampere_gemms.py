@@ -28,8 +28,7 @@ from jmoe.utils import meshes
 pytestmark = [*PALLAS_BACKENDS[1].marks]
 interpreted = pytest.mark.usefixtures("interpreters")
 
-# The first widens FP8, the second multiplies it, and the third also loads by TMA.
-A100, ADA, RTX5090 = KINDS = "NVIDIA A100", "NVIDIA L4", "NVIDIA GeForce RTX 5090"
+A100, ADA = KINDS = "NVIDIA A100", "NVIDIA L4"  # The first widens FP8, and the other multiplies it.
 
 
 @pytest.fixture(autouse=True)
@@ -54,8 +53,7 @@ def test_awkward_groups_and_sizes():
     ("kind", "recipe"),
     [
         rare(A100, None),
-        rare(RTX5090, None),
-        rare(RTX5090, "fp8_block"),
+        rare(ADA, "fp8_block"),
         *(rare(ADA, recipe) for recipe in ("fp8_tensor", "nvfp4", "w4a8", "mxfp8")),
     ],
 )
@@ -68,7 +66,7 @@ def test_training(kind, recipe):
 @pytest.mark.parametrize(
     ("kind", "recipe"),
     [
-        (RTX5090, "fp8_block"),
+        (ADA, "fp8_block"),
         (A100, "w4a8"),
         *(rare(A100, recipe) for recipe in ("mxfp4", "nvfp4", "mxfp8", "w4a16", "fp8_tensor")),
         rare(A100, Recipe(Format("int4", (1, None)))),
@@ -77,8 +75,7 @@ def test_training(kind, recipe):
         rare(ADA, Recipe(FP8_CHANNEL, FP8_TILE)),
         rare(ADA, "fp8_block_ue8m0"),
         rare(ADA, "fp8_channel"),
-        rare(RTX5090, None),
-        rare(RTX5090, Recipe(NVFP4)),
+        rare(ADA, Recipe(NVFP4)),
     ],
     ids=str,
 )
@@ -198,27 +195,23 @@ def test_reinterpreted_layouts_give_each_thread_the_same_bits(along_m):
 
 @interpreted
 @pytest.mark.parametrize(
-    ("kind", "name", "fault"),
+    ("name", "fault"),
     [
-        (A100, "wait_group", lambda plain, count: plain(count and count + 1)),
-        rare(A100, "wait_group", lambda plain, count: plain(count or 1)),
-        rare(A100, "commit_group", lambda plain: None),
-        (A100, "sync_warps", lambda plain: None),
-        rare(RTX5090, "commit_smem", lambda plain: None),
+        ("wait_group", lambda plain, count: plain(count and count + 1)),
+        rare("wait_group", lambda plain, count: plain(count or 1)),
+        rare("commit_group", lambda plain: None),
+        ("sync_warps", lambda plain: None),
     ],
-    ids=["a lax wait", "no last wait", "no groups", "no barrier", "no fence"],
+    ids=["a lax wait", "no last wait", "no groups", "no barrier"],
 )
-def test_a_planted_race_is_reported(kind, name, fault, monkeypatch):
-    from jax.experimental.pallas import mosaic_gpu
-
+def test_a_planted_race_is_reported(name, fault, monkeypatch):
     from jmoe.pallas_kernels.ampere import instructions
 
-    module = instructions if kind == A100 else mosaic_gpu
-    monkeypatch.setattr(module, name, functools.partial(fault, getattr(module, name)))
+    monkeypatch.setattr(instructions, name, functools.partial(fault, getattr(instructions, name)))
     x, w = normal(8, 640, dtype=BF16), normal(1, 32, 640, dtype=BF16)
     jax.clear_caches()  # Neither may a sound trace serve here, nor this one later.
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"\brace\b"):
-        np.asarray(jax.jit(lambda: jmoe.grouped_matmul(x, w, np.array([8]), backend=kind))())
+        np.asarray(jax.jit(lambda: jmoe.grouped_matmul(x, w, np.array([8]), backend=A100))())
     jax.clear_caches()
 
 
@@ -227,7 +220,7 @@ def explain_on(kind, monkeypatch, **keywords):
     return make_layer(dtype=BF16, **keywords).explain(8)
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "NVIDIA GeForce RTX 3090"])
+@pytest.mark.parametrize("kind", [*KINDS, "NVIDIA GeForce RTX 3090", "NVIDIA GeForce RTX 5090"])
 def test_auto_takes_it_for_every_gemm_of_every_recipe(kind, monkeypatch):
     for recipe in None, *RECIPES:
         explanation = explain_on(kind, monkeypatch, recipe=recipe)

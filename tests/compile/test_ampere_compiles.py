@@ -1,7 +1,8 @@
 """Compiles the `ampere` kernels with NVIDIA's compiler, down to SASS. No GPU is needed.
 
 In SASS, `mma.sync` is `HMMA` for 16-bit floats and `QMMA` for FP8, and `ldmatrix` is `LDSM`. A
-stage is filled by `LDGSTS`, which is `cp.async`, or by `UTMALDG`, which is TMA.
+stage is filled by `LDGSTS`, which is `cp.async`. There must be no TMA (`UTMALDG`): on sm_120 it
+calls into the driver, which then takes gigabytes of memory.
 """
 
 import dataclasses
@@ -24,9 +25,8 @@ BF16, FP16, FP8 = "HMMA.16816.F32.BF16", "HMMA.16816.F32", "QMMA.16832.F32.E4M3.
 
 
 def check_instructions(compiler, *products):
-    load = "UTMALDG" if compiler.model == "rtx5090" else "LDGSTS"
-    found = compiler.instructions(r"[HQ]G?MMA[\w.]*|LDSM|LDGSTS|UTMALDG")
-    assert found == {*products, "LDSM", load}
+    found = compiler.instructions(r"[HQ]G?MMA[\w.]*|LDSM|LDGSTS|UTMALDG|__cuda_syscall")
+    assert found == {*products, "LDSM", "LDGSTS"}
 
 
 def product_for(model, recipe):
@@ -72,7 +72,7 @@ def test_serving_quantized_weights(compiler, model, recipe, num_tokens):
     check_instructions(compiler, product_for(model, recipe))
     if num_tokens == 1:
         by_xla = [x for x in traffic.launches_of(compiled) if not x.name.startswith("mpmd_map")]
-        assert max(launch.written for launch in by_xla) < 2**20
+        assert max(launch.written for launch in by_xla) < 4 * 2**20  # The scales are larger.
     if recipe in ("mxfp4", "w4a16"):
         compiler.check_launches(compiled, config, num_tokens, train=False, recipe=recipe)
 

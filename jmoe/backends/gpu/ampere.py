@@ -20,7 +20,6 @@ from jmoe.backends.pallas.operands import (
     quantize_along_m,
     wgrad_rows,
 )
-from jmoe.pallas_kernels.ampere.chips import chip_for, uses_tma
 from jmoe.pallas_kernels.base import BLOCK, Matrix, Term, WgradOperands
 from jmoe.pallas_kernels.gpu.chips import CHIPS, chip_of
 from jmoe.quant.elements import ELEMENTS
@@ -84,8 +83,7 @@ class AmpereGemm(GpuGemm):
         epilogue: Epilogue,
         tokens: jax.Array | None,
     ) -> tuple[Term[jax.Array], Epilogue]:
-        if not uses_tma(chip_for(self.kernels.target)):  # The kernel that quantizes needs it.
-            weights = [materialize_in_bands(w) for w in weights]
+        weights = [materialize_in_bands(w) for w in weights]  # The kernel for that needs TMA.
         return super().forward_term(x, weights, epilogue, tokens)
 
     def dgrad_terms(
