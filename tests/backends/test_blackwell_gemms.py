@@ -70,8 +70,8 @@ def test_training(recipe, modes, rings):
 @pytest.mark.parametrize(
     "recipe",
     [
-        "nvfp4",
         "w4a8",
+        rare("nvfp4"),
         rare("mxfp4"),
         rare("mxfp8"),
         rare("fp8_block_ue8m0"),

@@ -43,11 +43,10 @@ def compile_and_check(compiler, config, num_tokens, expected, **keywords):
     return compiled
 
 
-# Between them they have every mode, both kinds of tile and every kind of output.
+# Between them they have every mode and both kinds of tile. `--exhaustive` adds the rest.
 COVERING = {
     ("qwen3", 8192, None, True),
-    ("gpt_oss", 128, "fp8_block", True),
-    ("deepseek", 1, "fp8_block_ue8m0", False),
+    ("deepseek", 128, "fp8_block", False),
     ("mixtral", 8192, "nvfp4", False),
     ("gpt_oss", 1, "mxfp4", False),
 }
@@ -75,7 +74,7 @@ def test_real_layers(compiler, model, shape, num_tokens, recipe, train):
     [
         on_gpu("b200", None, True, {"UTCHMMA.2CTA"}),
         on_gpu("b200", "mxfp8", True, {"UTCQMMA.2CTA", "UTCCP"}),
-        on_gpu("b200", "mxfp8", False, {"UTCQMMA.2CTA", "UTCCP"}, usual=True),
+        on_gpu("b200", "mxfp8", False, {"UTCQMMA.2CTA", "UTCCP"}),
         on_gpu("b200", "nvfp4", False, {"UTCOMMA.2CTA.4X", "UTCCP"}),
     ],
 )
