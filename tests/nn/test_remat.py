@@ -111,7 +111,10 @@ def gradients_of_down(method, names):
 
     if names is not None:
         loss = jax.checkpoint(loss, policy=jax.checkpoint_policies.save_only_these_names(*names))
-    return jax.jit(jax.value_and_grad(loss))(make_layer(routing=method))[1].experts.down[...]
+    # Within one program, XLA may run the repeated callback before the first.
+    forward = jax.jit(lambda layer: jax.vjp(loss, layer))
+    y, pull_back = jax.block_until_ready(forward(make_layer(routing=method)))
+    return jax.jit(lambda f: f(jnp.ones_like(y)))(pull_back)[0].experts.down[...]
 
 
 @pytest.mark.parametrize(

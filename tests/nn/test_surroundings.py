@@ -99,7 +99,7 @@ def test_output_and_gradients(config, keywords):
         rare(EVERYTHING, (4,), {"axis_type": AxisType.Explicit, "max_tokens": 2}),
         rare(EVERYTHING, (2,), {"dispatch": "replicated"}),
         rare(BESIDE, (2, 2, 2), {"dispatch": "split_active"}),
-        (LATENT, (2,), {}),
+        rare(LATENT, (2,), {}),
     ],
 )
 def test_on_a_mesh(config, shape, keywords):

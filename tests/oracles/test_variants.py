@@ -53,6 +53,7 @@ def kimi_k3_block(t, x):
     return t["routed_expert_up_proj.weight"] @ routed + shared
 
 
+@pytest.mark.exhaustive
 def test_kimi_k3(tmp_path):
     tensors, prefix = kimi_k3_tensors(), "language_model.model.layers.1.block_sparse_moe."
     text = COMMON | WITHOUT_MODEL["kimi_k3"] | {"model_type": "kimi_linear"}
