@@ -47,7 +47,8 @@ def run(gemm: Gemm, operands: Operands[Array], target: Target) -> list[Result]:
         inputs = inputs._replace(terms=[as_e2m1(term) for term in inputs.terms])
 
     def make_program(ring: Ring, refs: PyTree, outputs: PyTree, staging: PyTree) -> _Program:
-        return _Program(config, ring, *refs, Epilogue(config, refs[0], outputs, staging))
+        inputs, pairs = refs
+        return _Program(config, ring, inputs, pairs, Epilogue(config, inputs, outputs, staging))
 
     results = run_pipeline(
         config.name(target),
@@ -96,7 +97,7 @@ class _Program:
     def num_tiles(self) -> tuple[Array | int, int]:
         config = self.config
         if self.pairs is not None:
-            return self.pairs.count[0], config.n_tiles
+            return self.pairs.num_pairs[0], config.n_tiles
         if config.sums_tiles:
             return config.num_splits, config.n_tiles
         return schedule.num_occupied(self.inputs.schedule.first_tiles), config.n_tiles

@@ -17,12 +17,12 @@ class Pairs(NamedTuple, Generic[Leaf]):
     """The assignment of row tiles to pairs.
 
     Attributes:
-      first_tiles: int32, the first row tile of each pair. Entries past `count` are not read.
-      count: int32 `[1]`, the number of pairs.
+      first_tiles: int32, the first row tile of each pair. Those of no pair are not read.
+      num_pairs: int32 `[1]`, the number of pairs.
     """
 
     first_tiles: Leaf
-    count: Leaf
+    num_pairs: Leaf
 
 
 def pairs_of(schedule: TileSchedule[Array]) -> Pairs[Array]:

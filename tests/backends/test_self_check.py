@@ -238,6 +238,7 @@ def test_a_gpus_trial_runs_the_layers_own_kernels(backend, kind, num_tokens, rec
             spec = dataclasses.replace(errors.args[1], trainable=float_fields(arguments[2]))
             jax.eval_shape(functools.partial(self_check._step, errors.args[0], spec), *arguments)
 
+    jax.clear_caches()  # The patched device is in no key of `jit`.
     monkeypatch.setattr(pipeline, "launch", spy)
     monkeypatch.setattr(self_check, "_run_trial", trace_trial)
     monkeypatch.setattr(meshes, "target_device", lambda _: AbstractDevice(kind, 132, "gpu"))
