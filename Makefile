@@ -81,7 +81,8 @@ test-combinations: .venv/ready $(LIBRARY)
 		--combinations $(COMBINATIONS) --first-seed $(FIRST_SEED)
 
 test-families: .venv/ready $(LIBRARY)
-	.venv/bin/python $(PYTEST) --exhaustive -rP tests/oracles/test_families.py
+	.venv/bin/python $(PYTEST) --exhaustive -rP tests/oracles/test_families.py \
+		tests/oracles/test_variants.py
 
 test-exhaustive: environments
 	XLA_FLAGS= .venv/bin/python $(PYTEST) --exhaustive --dma eager

@@ -181,6 +181,7 @@ def test_a_norm_on_each_expert_keeps_no_row_for_the_backward_pass():
 def test_a_capacity_for_each_sequence(capacity):
     rng = np.random.default_rng(capacity)
     ids, segments = rng.integers(-1, 3, (3, 12, 2)), rng.integers(0, 2, (3, 12))
+    ids[0] = segments[0] = 0  # One sequence that sends everything to one expert.
     expected, seen = [], []
     for row, position, choice in np.ndindex(ids.shape):
         key = row, segments[row, position], ids[row, position, choice]
