@@ -1,4 +1,4 @@
-"""The layer on Hopper GPUs.
+"""The layer on NVIDIA GPUs.
 
 Two scripts read the compiler's output, and need no GPU:
 

@@ -1,4 +1,4 @@
-"""Checks, times and tunes jmoe on a Hopper GPU, and keeps every result in one JSON record.
+"""Checks, times and tunes jmoe on an NVIDIA GPU, and keeps every result in one JSON record.
 
 Run it in a clone. It needs no installation and no network. It stops in time, and the same command
 then resumes from the record. It exits with 1 if a check or a time of jmoe's own has failed.

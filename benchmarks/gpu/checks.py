@@ -12,10 +12,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jmoe
-from benchmarks.gpu import inputs, steps
+from benchmarks.gpu import inputs, machine, steps
 from benchmarks.gpu.case import Case
 from benchmarks.gpu.jobs import Job, Runner
-from benchmarks.gpu.machine import ROOT
 from benchmarks.gpu.programs import Workload, on_backend
 from benchmarks.gpu.results import Result, outcome
 from jmoe import cli, reference
@@ -23,23 +22,35 @@ from jmoe.reference.tolerances import tolerance
 
 
 def run(runner: Runner, cases: Sequence[Case], dry_run: bool) -> None:
-    runner.run_untimed(_jobs(cases, dry_run))
+    backend = runner.record.machine["backend"]
+    runner.run_untimed(_jobs(cases, backend, dry_run))
+    if backend == "hopper":
+        runner.run_untimed(_ampere_jobs(cases, dry_run))
 
 
-def _jobs(cases: Sequence[Case], dry_run: bool) -> Iterator[Job]:
+def _jobs(cases: Sequence[Case], backend: str, dry_run: bool) -> Iterator[Job]:
     """Yields the jobs, the slowest first."""
-    yield Job("check/backend suite", functools.partial(backend_suite, dry_run))
+    yield Job("check/backend suite", functools.partial(backend_suite, backend, dry_run))
     if not dry_run:  # It interprets no kernel, and takes as long as the rest of a dry run.
         yield Job("check/doctor", doctor)
     for case in sorted(cases, key=lambda case: -case.flops):
         small = _with_few_experts(case)
-        compare = functools.partial(against_reference, dry_run=dry_run)
+        compare = functools.partial(against_reference, backend=backend, dry_run=dry_run)
         yield Job(f"check/{case}/reference", functools.partial(compare, small, inputs.LOADS))
         yield Job(f"check/{case}/self-check", functools.partial(self_check, case, dry_run))
         if case.num_tokens > 1 and case.phase != "forward":  # Training has that pass too.
             yield Job(
                 f"check/{case}/ragged", functools.partial(compare, _ragged(small), ["skewed"])
             )
+
+
+def _ampere_jobs(cases: Sequence[Case], dry_run: bool) -> Iterator[Job]:
+    """Yields the checks of `ampere` on a Hopper GPU, which runs it with an A100's instructions."""
+    yield Job("check/backend suite of ampere", functools.partial(backend_suite, "ampere", dry_run))
+    loads = inputs.LOADS[:1] if dry_run else inputs.LOADS
+    for case in cases:
+        arguments = _with_few_experts(case), loads, "ampere", dry_run
+        yield Job(f"check/{case}/ampere", functools.partial(against_reference, *arguments))
 
 
 def _with_few_experts(case: Case) -> Case:
@@ -62,11 +73,11 @@ def _ragged(case: Case) -> Case:
     return dataclasses.replace(case, num_tokens=max(case.num_tokens - 1, 1), resized=resized)
 
 
-def against_reference(case: Case, loads: Sequence[str], dry_run: bool) -> Result:
+def against_reference(case: Case, loads: Sequence[str], backend: str, dry_run: bool) -> Result:
     """Compares one layer's output, and its gradients if it trains, with `jmoe.reference`."""
     phase = "train" if case.is_training else "forward"  # Decoding would run eight layers.
     workload = Workload(dataclasses.replace(case, phase=phase), dry_run)
-    program = workload.lower(on_backend("hopper")).compile()
+    program = workload.lower(on_backend(backend)).compile()
     # Under `jit` the reference would not know the routing, and would give each expert every row.
     oracle = functools.partial(workload.step, _reference)
     return workload.check(program, oracle, loads, tolerance(jnp.bfloat16, case.recipe))
@@ -78,12 +89,13 @@ def _reference(layer: jmoe.MoE, x: jax.Array) -> jax.Array:
 
 
 def self_check(case: Case, dry_run: bool) -> Result:
-    """Requires that `backend="auto"` takes `hopper`, which it does after its self-check passes."""
+    """Requires that `backend="auto"` takes the device's backend, after its self-check."""
+    backend = machine.backend()
     text = nnx.eval_shape(lambda: steps.make_layer(case)).explain(case.num_tokens)
     (chosen,) = re.findall(rf"^{'training' if case.is_training else 'backend'} +(\w+)$", text, re.M)
-    if chosen == "hopper" or dry_run:  # "auto" never takes an interpreter.
+    if chosen == backend or dry_run:  # "auto" never takes an interpreter.
         return outcome(None, output=text)
-    reasons = "; ".join(re.findall(r"^not hopper +(.*)", text, re.M))
+    reasons = "; ".join(re.findall(rf"^not {backend} +(.*)", text, re.M))
     return outcome(f"backend='auto' takes {chosen}: {reasons}", output=text)
 
 
@@ -96,14 +108,15 @@ def doctor() -> Result:
     return outcome((failures or f"it exits with {status}") if status else None, output=text)
 
 
-def backend_suite(dry_run: bool) -> Result:
-    """Runs the tests of the `hopper` backend on the device. A dry run only collects them."""
+def backend_suite(backend: str, dry_run: bool) -> Result:
+    """Runs all the tests of a backend on the device. A dry run only collects them."""
     import pytest
 
     # Only a thread can end a test whose kernel hangs, and the report then names the test.
-    on_device = ["--on-device", "-n", "6", "--timeout=120", "--timeout-method=thread"]
+    limits = "--timeout=120", "--timeout-method=thread"
+    on_device = ["--on-device", "--exhaustive", "-n", "6", *limits]
     options = ["--collect-only"] if dry_run else on_device
-    arguments = [str(ROOT / "tests/backends"), "-q", "--tb=short", "-k", "hopper", *options]
+    arguments = [str(machine.ROOT / "tests/backends"), "-q", "--tb=short", "-k", backend, *options]
     with contextlib.redirect_stdout(io.StringIO()) as output:
         status = pytest.main(arguments)
     text = output.getvalue().strip()

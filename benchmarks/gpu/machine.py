@@ -12,6 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.sharding import AbstractDevice
+
+from jmoe.backends import registry
 
 ROOT = Path(__file__).parents[2]
 _WHEELS = ROOT / "build/wheels"  # Where `make benchmark-wheels` puts them.
@@ -53,9 +56,22 @@ def describe(dry_run: bool) -> dict[str, Any]:
         "commit": _output_of("git", "describe", "--always", "--dirty"),
         "source": source_digest(),
         "device": device.device_kind,
+        "backend": backend(),
         "driver": _output_of("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"),
         "versions": {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES},
     }
+
+
+def backend() -> str:
+    """Returns the backend that is made for the device. A dry run on a CPU takes `hopper`."""
+    device = jax.devices()[0]
+    if device.platform == "cpu":
+        return "hopper"
+    described = AbstractDevice(device.device_kind, None, device.platform)
+    name = registry.made_for(registry.create_candidates("auto", described), device.device_kind)
+    if name is None:
+        raise RuntimeError(f"jmoe has no kernels for the {device.device_kind}")
+    return name
 
 
 def source_digest() -> str:

@@ -18,7 +18,7 @@ from flax import nnx
 from jax.stages import Lowered
 
 import jmoe
-from benchmarks.gpu import inputs, steps
+from benchmarks.gpu import inputs, machine, steps
 from benchmarks.gpu.case import Case
 from benchmarks.gpu.jobs import Ready
 from benchmarks.gpu.kernel_times import gemms_of, kernel_times
@@ -143,13 +143,13 @@ def on_backend(backend: str) -> Call:
 
 
 def time_jmoe(case: Case, dry_run: bool, tuning: Tuning | None = None) -> Ready:
-    """Compiles the `hopper` backend, to be checked against `xla` on every load and then timed.
+    """Compiles the device's backend, to be checked against `xla` on every load and then timed.
 
     `tuning` stands in for the table of tuned choices.
     """
     workload = Workload(case, dry_run)
     with contextlib.nullcontext() if tuning is None else registry.tuning(tuning):
-        lowered = workload.lower(on_backend("hopper"))
+        lowered = workload.lower(on_backend(machine.backend()))
     in_force = tuned(jax.devices()[0].device_kind) if tuning is None else tuning
     names = gemms_of(lowered)
     choices = {name: dataclasses.asdict(choices_for(name, in_force)) for name in names}

@@ -10,6 +10,7 @@ from benchmarks.gpu.record import Record
 from benchmarks.gpu.results import Result
 
 Row = dict[str, object]
+_CHECKS = {"reference": "its own", "ragged": "ragged", "ampere": "its own, on `ampere`"}
 
 
 def print_tables(record: Record) -> None:
@@ -54,7 +55,7 @@ def _error_rows(record: Record) -> list[Row]:
     return [
         {"Case": case, "Sizes": sizes, "Output": largest(r, "output")}
         | {"Gradients": largest(r, "gradient"), "Status": r["status"]}
-        for last, sizes in (("reference", "its own"), ("ragged", "ragged"))
+        for last, sizes in _CHECKS.items()
         for case, r in _by_case(record, "check", last).items()
     ]
 

@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import time
+import types
 import zipfile
 
 import jax
@@ -21,7 +22,7 @@ from benchmarks.gpu import checks, inputs, machine
 from benchmarks.gpu.case import Case
 from benchmarks.gpu.jobs import Job, Ready, Runner
 from benchmarks.gpu.kernel_times import times_in
-from benchmarks.gpu.programs import Workload, on_backend
+from benchmarks.gpu.programs import Workload
 from benchmarks.gpu.record import Record
 from benchmarks.gpu.results import outcome
 from jmoe.testing import Tolerance
@@ -49,7 +50,7 @@ def test_dry_run_of_the_hopper_benchmark(tmp_path):
     assert results[name] == timed  # It resumed, and did not time this again.
     assert 0 < sum(timed["kernels"].values()) < math.inf
     assert f"| {case} | {1e3 * timed['seconds']:.3f} " in second.stdout
-    for job in ("reference", "ragged"):
+    for job in ("reference", "ragged", "ampere"):
         assert all(0 < e < 1e-2 for e in results[f"check/{case}/{job}"]["errors"].values())
     assert len(results[f"check/{case}/reference"]["errors"]) == len(inputs.LOADS)
     assert "test_backends.py::" in results["check/backend suite"]["output"]
@@ -75,16 +76,24 @@ def test_the_backend_suite_can_be_collected_for_one_device():
     assert "two_devices" not in result.stdout
 
 
-def test_every_gradient_is_checked(monkeypatch):
+def test_every_gradient_is_checked():
     """Interpreting a training step would double the dry run's time, so this takes `xla`."""
-    monkeypatch.setattr(checks, "on_backend", lambda _: on_backend("xla"))
-    result = checks.against_reference(Case.parse("tiny-train-16-bf16"), ["NaN tokens"], True)
+    result = checks.against_reference(Case.parse("tiny-train-16-bf16"), ["NaN tokens"], "xla", True)
     assert result["status"] == "ok", result
     gradients = "x", "router.weight", "experts.gate", "experts.up", "experts.down"
     names = {"output", *(f"gradient of {name}" for name in gradients)}
     assert {name for name, error in result["errors"].items() if error > 0} == {
         f"NaN tokens, {name}" for name in names
     }
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend"), [("H100 PCIe", "hopper"), ("B200", "blackwell"), ("L4", "ampere")]
+)
+def test_the_command_takes_the_backend_of_the_device(kind, backend, monkeypatch):
+    device = types.SimpleNamespace(platform="gpu", device_kind=f"NVIDIA {kind}")
+    monkeypatch.setattr(jax, "devices", lambda: [device])
+    assert machine.backend() == backend
 
 
 def test_a_hang_or_a_crash_stops_only_its_case():
