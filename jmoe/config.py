@@ -12,12 +12,13 @@ from jmoe.routing.top_k import TopK
 from jmoe.utils.checks import check_choice, check_count, check_flags, check_positive
 from jmoe.utils.display import brief_repr
 
-_OPTIONAL_SIZES: tuple[str, ...] = (
+_OPTIONAL_SIZES = (
     "shared_intermediate_size",
     "num_zero_experts",
     "num_shared_logits",
+    "latent_size",
+    "router_mlp_size",
 )
-_OPTIONAL_SIZES += ("latent_size", "router_mlp_size")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -60,8 +60,8 @@ class MoE(nnx.Module):
         is called. `None` quantizes nothing.
       shared_recipe: The shared expert's recipe, if that is not `recipe`. `jmoe.quant.Recipe()`
         leaves the shared expert unquantized.
-      backend: The kernels that run the experts: `"hopper"`, `"tpu"`, `"cpu"` or `"xla"`. `"auto"`
-        takes the first of these that supports the call.
+      backend: The kernels that run the experts: `"hopper"`, `"ampere"`, `"blackwell"`, `"tpu"`,
+        `"cpu"` or `"xla"`. `"auto"` takes the first of these that supports the call.
       parallel: How to spread the layer over a mesh. The parameters are created already sharded.
       dtype: The dtype of the experts' computation and of the output. `None` promotes the dtypes of
         the input and the parameters. Routing is always computed in float32.
