@@ -149,9 +149,12 @@ def sglangs_architectures():
 
 
 # The families that an engine has and yet is not offered, since no export is known to load in it.
-_NOT_SEEN_TO_LOAD = """aria deepseek_v4 dots3_note flint inkling2 inkling2_loop kimi_linear
-    minimax_m3_vl param2moe"""
-NOT_OFFERED = {"vllm": _NOT_SEEN_TO_LOAD, "sglang": f"{_NOT_SEEN_TO_LOAD} dbrx qwen3_omni_moe"}
+_NOT_SEEN_TO_LOAD = """aria deepseek_v4 dots3_note ergo ernie4_5_vl_moe flint hy_v4 hy_v4_vl inkling
+    inkling2 inkling2_loop kimi_linear minimax_m3_vl muse_spark param2moe step3p7 zaya"""
+NOT_OFFERED = {
+    "vllm": _NOT_SEEN_TO_LOAD,
+    "sglang": f"{_NOT_SEEN_TO_LOAD} dbrx diffusion_gemma qwen3_omni_moe",
+}
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])

@@ -13,9 +13,10 @@ QUESTION = "What is the capital of France? Answer in one word."
 
 
 @pytest.mark.parametrize(
-    ("format", "target"), [("fp8_block", "transformers"), ("w4a16", "compressed-tensors")]
+    ("format", "target", "dtype"),
+    [("fp8_block", "transformers", "float32"), ("w4a16", "compressed-tensors", "auto")],
 )
-def test_an_export_answers_a_question(format, target, tmp_path):
+def test_an_export_answers_a_question(format, target, dtype, tmp_path):
     jmoe.interop.quantize_checkpoint(GRANITE, tmp_path, format=format, target=target)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     original = transformers.AutoTokenizer.from_pretrained(GRANITE)
@@ -25,7 +26,7 @@ def test_an_export_answers_a_question(format, target, tmp_path):
         for each in (tokenizer, original)
     )
     assert torch.equal(prompt["input_ids"], expected["input_ids"])
-    tokens = reload(tmp_path).generate(**prompt, max_new_tokens=4, do_sample=False)
+    tokens = reload(tmp_path, dtype).generate(**prompt, max_new_tokens=4, do_sample=False)
     answer = tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
     print(f"{format}: {answer!r}")
     assert answer.startswith("Paris")

@@ -35,10 +35,8 @@ class FloatModules:
         self._family, self._roles = FAMILIES[model_type], RoleMatcher(model_type)
         self._num_layers = len(self._family.sparse_layers(hf_config))
         # A head that is tied to the embedding has no tensor.
-        self._kept, self._quantized = (
-            self._all_names(kept) | {"lm_head"},
-            self._all_names(quantized),
-        )
+        self._kept = self._all_names(kept) | {"lm_head"}
+        self._quantized = self._all_names(quantized)
 
     def names(self, target: str) -> list[str]:
         """Returns the list for a loader that compares whole names."""
@@ -50,7 +48,7 @@ class FloatModules:
 
         transformers matches it against the names in memory, and renames modules in ways that a
         family does not describe. So one pattern covers all that is not named as a quantized layer
-        is, and the float layers that are so named get a pattern for any root.
+        is, and each float layer that is so named gets a pattern for any root.
         """
         tails = {tuple(name.split(".")[-2:]) for name in self._quantized}
         parents = {parent for parent, last in tails if not parent.isdigit() and last != "experts"}

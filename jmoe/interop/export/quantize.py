@@ -137,11 +137,10 @@ def quantize_checkpoint(
     converter = Caster(*options) if is_cast else Converter(format, *options, floats)
 
     names: list[str] = []
+    total = floats.size
     with (
         write_atomically(checkpoint, destination, overwrite, QUANTIZER_FILES) as writer,
-        tqdm(
-            desc=format, total=floats.size, unit="B", unit_scale=True, disable=not progress
-        ) as bar,
+        tqdm(desc=format, total=total, unit="B", unit_scale=True, disable=not progress) as bar,
     ):
         for file in checkpoint.shards():
             tensors: dict[str, AnyArray] = {}

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmoe.interop.family import Naming, block_prefix
+from jmoe.interop.family import Naming, block_prefix, layer_place
 from jmoe.interop.files.checkpoint import Checkpoint
 from jmoe.interop.files.locations import MODELOPT_CONFIG
 from jmoe.interop.files.side_files import ASCEND_CONFIG
@@ -120,23 +120,25 @@ class FloatSource:
     def _add_layer(self, stored: StoredLayer) -> set[str]:
         """Notes how to read the quantized matrices of a layer. Returns all its tensors' names."""
         stored.check_scales()
+        layer_prefix = stored.prefix.removesuffix(block_prefix(stored.naming))
+        self.namings[layer_prefix] = stored.naming
+        # The decoder of an encoder-decoder model has namings of its own.
+        namings = layer_place(self._checkpoint.hf_config, stored.index)[1]
+        naming = self._naming if self._naming in namings else namings[0]
+        prefix = layer_prefix + block_prefix(naming)
+
         floats = {path for path, array in stored.arrays.items() if _codes_of(array) is None}
-        is_stacked = "{expert}" not in self._naming.tensors["experts.up"]
+        is_stacked = "{expert}" not in naming.tensors["experts.up"]
         if is_stacked and stored.slices["experts.up"].is_per_expert:
             floats -= {f"experts.{matrix}" for matrix in MATRICES}  # They are joined like the rest.
         kept = {name for path in floats for name in stored.slices[path].names}
         kept.add(stored.prefix + stored.naming.tensors.get("router.table", ""))
         self._reads |= {name: [] for name in stored.names - kept}
-        layer_prefix = stored.prefix.removesuffix(block_prefix(stored.naming))
-        self.namings[layer_prefix], prefix = (
-            stored.naming,
-            layer_prefix + block_prefix(self._naming),
-        )
         joined: dict[str, dict[str, Matrix]] = {}
         for path, matrix in stored.arrays.items():
             if path in floats:
                 continue
-            where = make_slice(self._naming, path, matrix.shape, prefix)
+            where = make_slice(naming, path, matrix.shape, prefix)
             if where.half is None and not where.transposed and len(where.names) == matrix.shape[0]:
                 for expert, name in enumerate(where.names):
                     self._add_matrix(name, matrix, expert)
@@ -144,7 +146,9 @@ class FloatSource:
                 joined.setdefault(where.name, {})[path] = matrix
         for matrices in joined.values():
             first = _first_tensor(next(iter(matrices.values())), 0)
-            self._reads[first].append(functools.partial(self._read_joined, matrices, prefix))
+            self._reads[first].append(
+                functools.partial(self._read_joined, matrices, naming, prefix)
+            )
         return stored.names
 
     def _add_other_matrices(self, names: set[str]) -> set[str]:
@@ -166,14 +170,14 @@ class FloatSource:
         self._reads[_first_tensor(matrix, expert)].append(read)
 
     def _read_joined(
-        self, matrices: dict[str, Matrix], prefix: str
+        self, matrices: dict[str, Matrix], naming: Naming, prefix: str
     ) -> Iterator[tuple[str, np.ndarray]]:
         """Yields the tensor that holds all experts of `matrices`, in the model's dtype."""
         arrays = {path: np.empty(matrix.shape, self._dtype) for path, matrix in matrices.items()}
         for path, array in arrays.items():
             for expert in range(len(array)):
                 array[expert] = read_floats(matrices[path], expert)
-        yield from published_tensors(arrays, self._naming, prefix)
+        yield from published_tensors(arrays, naming, prefix)
 
     def _check_no_codes_left(self, names: set[str]) -> None:
         """Refuses codes or scales that were not decoded, which a copy would pass off as floats."""

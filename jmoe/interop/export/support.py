@@ -15,18 +15,19 @@ from jmoe.utils.checks import check_choice
 # transformers with that library. A built-in family that is not listed has no quantized export.
 _TABLE = {
     "transformers compressed-tensors vllm sglang": """
-        afmoe beam deepseek_v2 deepseek_v3 deepseek_v32 ernie4_5_moe exaone_moe glm4_moe
-        glm4_moe_lite glm4v_moe glm5_next glm_moe_dsa granitemoe hunyuan_v1_moe hy_v3 laguna
-        lfm2_moe longcat_flash mellum mimo_v2_flash minimax_m2 mixtral nemotron_h olmoe phimoe
-        qwen2_moe qwen3_5_moe qwen3_moe qwen3_next qwen4_exp sarvam_mla sarvam_moe""",
-    "transformers compressed-tensors vllm": "flex_olmo kolibri1 minicpm5_moe",
+        afmoe beam cohere2_moe deepseek_v2 deepseek_v3 deepseek_v32 ernie4_5_moe exaone_moe
+        glm4_moe glm4_moe_lite glm4v_moe glm5_next glm_moe_dsa granitemoe hunyuan_v1_moe hy_v3
+        laguna lfm2_moe longcat_flash mellum mimo_v2_flash minimax_m2 mixtral nemotron_h olmoe
+        phimoe qwen2_moe qwen3_5_moe qwen3_moe qwen3_next qwen4_exp sarvam_mla sarvam_moe""",
+    "transformers compressed-tensors vllm": "axk1 flex_olmo kolibri1 minicpm5_moe",
     "transformers compressed-tensors": """
-        axk2 deepseek_ocr2 dots1 dots3_note flint jamba kimi_linear minimax minimax_m3_vl
-        param2moe qwen3_omni_moe qwen4_moe solar_open""",
+        axk2 bailing_hybrid deepseek_ocr2 dots1 dots3_note flint jamba kimi_linear kolibri1_1
+        minimax minimax_m3_vl mistral_large4 param2moe qwen3_omni_moe qwen4_moe solar_open""",
     "transformers vllm sglang": "gpt_oss",
-    "transformers": "deepseek_v4 kolibri1_1 mistral_large4",
+    "transformers": "deepseek_v4",
     "compressed-tensors vllm sglang": "llama4",
-    "vllm sglang": "granitemoe_swa granitemoehybrid granitemoeshared qwen3_vl_moe",
+    "vllm sglang": "gemma4 granitemoe_swa granitemoehybrid granitemoeshared qwen3_vl_moe",
+    "vllm": "diffusion_gemma",
 }
 LOADED_BY = {name: row.split() for row, names in _TABLE.items() for name in names.split()}
 
