@@ -18,8 +18,11 @@ _FOLDERS = tempfile.TemporaryDirectory()
 # From a `model_type` to its key in `SETTINGS`.
 TINY = {name.removesuffix("_text"): name for name in SETTINGS}
 _WIDTHS = re.compile(r".*(intermediate_size|ffn_hidden_size|expert_hidden_size|latent_size).*")
-# With the default heads of these, a whole model does not run.
-_HEADS = {"longcat_flash": {"head_dim": 8}, "mimo_v2_flash": {"num_attention_heads": 4}}
+# The tiny model's heads do not suit the larger hidden size of these.
+_HEADS = {
+    "glm4v_moe": {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [8, 12, 12]}},
+    "mimo_v2_flash": {"num_attention_heads": 4, "num_key_value_heads": 2},
+}
 
 
 def large_enough(family, **settings):
@@ -45,6 +48,9 @@ def export_and_twin(source, folder, format, target, **keywords):
         source, export, format=format, target=target, progress=False, **keywords
     )
     checkpoint = Checkpoint(export)
+    if checkpoint.hf_config.get("dtype") == "bfloat16":
+        interop.quantize_checkpoint(export, twin, format="bfloat16", progress=False)
+        return export, twin
     floats = FloatSource(checkpoint, family_of(checkpoint.hf_config).namings[0])
     pairs = [pair for file in checkpoint.shards() for pair in floats.read_shard(file, int)]
     tensors = {name: as_floats(tensor) for name, tensor in pairs}
