@@ -218,7 +218,7 @@ class WgradOperands:
 
     Attributes:
       schedule: The row tiles, whose `tile_m` must be a multiple of 128, or on a GPU of 64 for
-        floats.
+        floats. `ampere` takes multiples of 32.
       lhs: The gradient of the GEMM's output, `[M, N]`.
       rhs: The GEMM's input, `[M, K]`.
       tokens: For `lhs` and for `rhs`, the indices that gather its rows, as in `Operands`. Only

@@ -66,7 +66,7 @@ class Product:
         multiply = self._multiply_widened if config.widens else self._multiply
         if not config.scales_steps:
             return multiply(lhs, rhs, totals, scales), upcoming
-        fresh = [zeros(x.shape, config.warps.accumulator) for x in totals]
+        fresh = [zeros((config.block_m, config.tile_n), config.warps.accumulator)] * len(totals)
         partials = multiply(lhs, rhs, fresh, scales)
         each = zip(totals, partials, scales.columns, strict=True)
         return [total + self._scaled(x, scales.rows, own) for total, x, own in each], upcoming

@@ -28,7 +28,9 @@ from jmoe.pallas_kernels import interpret
 from jmoe.pallas_kernels.ampere import instructions
 from jmoe.pallas_kernels.gpu.tiles import PIECE_BYTES
 
+# Both are private, and differ in the oldest jax, which the types are checked against.
 _host: Any = gpu_callbacks
+_primitives: Any = primitives
 
 
 class _Copy(NamedTuple):
@@ -127,7 +129,7 @@ def _install() -> None:
         return plain_get(token, location, thread, *arguments, **keywords)
 
     interpreter._interpret_inline_mgpu_p, _host._get = inline, get
-    mlir.register_lowering(primitives.mma_p, mlir.lower_fun(_mma, multiple_results=False), "cpu")
+    mlir.register_lowering(_primitives.mma_p, mlir.lower_fun(_mma, multiple_results=False), "cpu")
 
 
 def _mma(total: Array, lhs: Array, rhs: Array) -> Array:
@@ -177,13 +179,10 @@ def _trace_copy(interpreter: Any, equation: Any, token: Array, inputs: list[Any]
     return _on_host(_copy, token, token, who, (source, of_source), (slab, of_slab), origins, places)
 
 
-def _copy(token: Array, who: Any, source: Any, slab: Any, origins: Array, places: Array) -> None:
+def _copy(token: Array, who: Any, source: Any, slab: Any, *indices: Array) -> None:
     """PTX ISA, "cp.async": 16 bytes for each piece, which are zeros if its source size is 0."""
-    origins, places, matrix = (
-        np.asarray(origins),
-        np.asarray(places),
-        _host._get(token, *who, *source)[1],
-    )
+    origins, places = map(np.asarray, indices)
+    _, matrix = _host._get(token, *who, *source)
     pieces = np.ascontiguousarray(matrix).view(np.uint8).reshape(-1, PIECE_BYTES)
     memory = np.full((places.size, PIECE_BYTES), 0xFF, np.uint8)
     memory[places.ravel()] = np.where(origins.reshape(-1, 1) >= 0, pieces[origins.ravel()], 0)

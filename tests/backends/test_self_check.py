@@ -220,7 +220,8 @@ def test_a_routing_kernel_that_breaks_ties_otherwise_is_not_used(is_sound, recwa
 
 @PALLAS_BACKENDS[1].marks[0]
 @pytest.mark.parametrize(
-    ("backend", "kind"), [("hopper", "NVIDIA H100"), rare("blackwell", "NVIDIA B200")]
+    ("backend", "kind"),
+    [("hopper", "NVIDIA H100"), rare("blackwell", "NVIDIA B200"), rare("ampere", "NVIDIA A100")],
 )
 @pytest.mark.parametrize(("num_tokens", "recipe"), [(1, None), (8192, "fp8_block")])
 def test_a_gpus_trial_runs_the_layers_own_kernels(backend, kind, num_tokens, recipe, monkeypatch):
@@ -247,8 +248,11 @@ def test_a_gpus_trial_runs_the_layers_own_kernels(backend, kind, num_tokens, rec
         abstract_qwen3("auto", recipe),
     )
     jax.eval_shape(lambda *a: jax.vjp(lambda layer, x: layer(x)[0], *a)[1](a[1]), layer, x)
-    own, tried = ({(name, ring) for name, ring, n in launches if n == grid} for grid in (132, 2))
-    assert len(own) == (7 if recipe else 8)  # With many tokens, serving has the same down.
+    own, tried = (
+        {(name, ring) for name, ring, n in launches if n in grids} for grids in ((132, 264), (2,))
+    )
+    # With many tokens, serving has the same down, unless its tiles are lower.
+    assert len(own) == (7 if recipe and backend != "ampere" else 8)
     assert tried == own
 
 
