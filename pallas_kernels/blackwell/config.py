@@ -185,7 +185,8 @@ def _prepare(gemm: Gemm, operands: Operands[Array]) -> KernelConfig:
     def pad_scales(w: Matrix[Array]) -> Matrix[Array]:
         if w.scales is None or w.block[gemm.transposed] != 1:
             return w
-        multiples = (LANES if mode == "scaled" else GRANULE), 1
+        is_short = mode == "scaled" and gemm.n < LANES
+        multiples = (LANES if is_short else GRANULE), 1
         scales = pad(w.scales, *(multiples[::-1] if gemm.transposed else multiples))
         return dataclasses.replace(w, scales=scales)
 

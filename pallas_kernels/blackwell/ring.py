@@ -48,7 +48,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jmoe.pallas_kernels.base import Arrays, Ref
+from jmoe.pallas_kernels.base import Ref
 from jmoe.pallas_kernels.blackwell import scale_tiles
 from jmoe.pallas_kernels.blackwell.ring_type import RingType
 from jmoe.pallas_kernels.blackwell.scales import loop_with_prefetch
@@ -72,7 +72,7 @@ class Fetched(NamedTuple):
     """
 
     tokens: PyTree = None
-    scales: Sequence[list[Arrays]] = ()
+    scales: Sequence[list[scale_tiles.Lines]] = ()
 
 
 class Widening(NamedTuple):
@@ -158,8 +158,8 @@ class Ring:
                 k, fetched.tokens, Stage(lhs, rhs, self.full.at[stage], self.type.in_pairs)
             )
             for buffer, tiles in zip(self.staged_scales, fetched.scales, strict=True):
-                for i, pieces in enumerate(tiles):
-                    scale_tiles.store(pieces, buffer.at[stage, i], self.is_interpreted)
+                for i, lines in enumerate(tiles):
+                    scale_tiles.store(lines, buffer.at[stage, i], self.is_interpreted)
             if self.scales_full is not None:
                 # The tensor cores read the scales through the async proxy. The fence also waits for
                 # all four warps, of which only the first arrives on a pair's barrier.

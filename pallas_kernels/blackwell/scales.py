@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas_kernels.base import BLOCK, Arrays, Block, Ref
 from jmoe.pallas_kernels.blackwell.ring_type import LANES
-from jmoe.pallas_kernels.blackwell.scale_tiles import layout_of
+from jmoe.pallas_kernels.blackwell.scale_tiles import Lines, layout_of
 
 Loaded = TypeVar("Loaded")
 Carry = TypeVar("Carry")
@@ -29,7 +29,7 @@ class Scales:
 
     Attributes:
       ref: The scales. If each line of the kept axis has its own, they are padded along that axis to
-        a multiple of the most that is loaded at once.
+        a multiple of 64, and for `of_step` to at least 128.
       block: The extent of a block along the last two axes of `ref`.
       depth_first: Whether the depth is the first of those two axes.
       expert: The index along any axis before them.
@@ -50,11 +50,21 @@ class Scales:
         vector = self.ref.at[*self.expert, *self._ordered(self._lines(start, size), depth)]
         return plgpu.load(vector, layout=layout, optimized=False)
 
-    def of_step(self, start: Array, k: Array, per_step: int) -> Arrays:
-        """Loads the scales of 128 lines at step `k`, as the pieces that `scale_tiles.store` takes.
+    def of_step(self, start: Array, k: Array, per_step: int) -> Lines:
+        """Loads the scales of 128 lines at step `k`, for `scale_tiles.store`.
 
         A line has `per_step` scales in a step, unless its blocks are as deep as the step.
         """
+        pieces, num_lines = self._pieces(start, k, per_step), self._num_lines
+        if self._ordered(*self.block)[0] != 1 or num_lines % LANES == 0:
+            return Lines(pieces)
+        return Lines(pieces, jnp.maximum(start - (num_lines - LANES), 0))
+
+    @property
+    def _num_lines(self) -> int:
+        return self._ordered(*self.ref.shape[-2:])[0]
+
+    def _pieces(self, start: Array, k: Array, per_step: int) -> Arrays:
         if self._ordered(*self.block)[1] in (BLOCK, None):
             loaded = self.load(start, LANES, k, layout_of(1))
             return [plgpu.layout_cast(jnp.broadcast_to(loaded, LANES), layout_of(1))]
@@ -76,8 +86,8 @@ class Scales:
         return (second, first) if self.depth_first else (first, second)
 
     def _lines(self, start: Array, size: int) -> object:
-        num_lines = self._ordered(*self.ref.shape[-2:])[0]
-        return pl.ds(pl.multiple_of(jnp.minimum(start, num_lines - size), size), size)
+        first = jnp.minimum(start, self._num_lines - size)
+        return pl.ds(pl.multiple_of(first, math.gcd(size, self._num_lines)), size)
 
 
 def loop_with_prefetch(

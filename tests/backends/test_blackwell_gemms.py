@@ -108,6 +108,15 @@ def test_a_product_in_pairs(recipe, rings):
     assert [ring.in_pairs for ring in rings.values()] == [True]
 
 
+@pytest.mark.parametrize("recipe", ["nvfp4", rare("mxfp8")])
+def test_block_scales_that_end_within_a_tile(recipe):
+    """As in gpt-oss, the last 128 lines of scales are half there, and must not be padded."""
+    x, w, sizes = normal(9, 256, dtype=BF16), normal(2, 192, 256, dtype=BF16), np.array([0, 9])
+    w *= (2.0 ** (np.arange(192)[:, None] // 16 % 5)).astype(BF16)
+    actual = jmoe.grouped_matmul(x, w, sizes, recipe=recipe, backend="blackwell")
+    assert_close(actual, reference.grouped_matmul(x, w, sizes, recipe=recipe), 4e-3)
+
+
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.lists(st.integers(0, 5), min_size=6, max_size=6))
 def test_pairs_cover_each_experts_tiles(counts):
