@@ -45,7 +45,7 @@ def doctor() -> int:
     for backend in registry.BACKENDS:
         for recipe in _RECIPES:
             is_sound, finding = _examine(backend, recipe, arguments, expected)
-            print(f"{backend:<9} {recipe or 'bfloat16':<10} {finding}", flush=True)
+            print(f"{backend:<7} {recipe or 'bfloat16':<10} {finding}", flush=True)
             status |= not is_sound
     return status
 
