@@ -7,7 +7,7 @@ from helpers import ROOT, assert_close, median_token_error
 
 import jmoe
 
-pytestmark = pytest.mark.model
+pytestmark = [pytest.mark.model, pytest.mark.timeout(1500)]  # A case interprets for minutes.
 
 
 @pytest.mark.parametrize("backend", ["hopper", "tpu", "xla"])
