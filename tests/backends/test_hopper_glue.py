@@ -61,7 +61,7 @@ def test_top_k_chooses_the_experts_that_xla_does(kernels, method, shape, has_bia
 def test_a_layer_routes_and_learns_as_on_xla(method, monkeypatch):
     """The experts are left out, since they would hide a small error in the router's gradient."""
     monkeypatch.setattr(
-        "jmoe.ops.moe.apply_experts", lambda _, x, routing, *__: routing.weights[:, :1] * x
+        "jmoe.ops.block.apply_experts", lambda _, x, routing, *__: routing.weights[:, :1] * x
     )
     x, mask = normal(7, 48), np.arange(7) != 2
     x[2], x[4, 1], x[5] = np.nan, np.inf, 0
