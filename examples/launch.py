@@ -25,6 +25,7 @@ def add_host_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--coordinator", required=True, help="ADDRESS:PORT of process 0")
     parser.add_argument("--processes", type=int, required=True)
     parser.add_argument("--process-id", type=int, required=True)
+    parser.add_argument("--address", help="this host's, if its name points elsewhere")
 
 
 def join(options: argparse.Namespace, **keywords: Any) -> None:
@@ -35,11 +36,11 @@ def join(options: argparse.Namespace, **keywords: Any) -> None:
     import jax  # Imported here, since the launcher itself does not need JAX.
     from jaxlib import _jax
 
-    if options.coordinator.startswith(f"{LOOPBACK}:"):
+    if address := options.address or (options.coordinator.startswith(f"{LOOPBACK}:") and LOOPBACK):
         # Gloo, which joins CPU devices, listens wherever the host's name points, and JAX has no
-        # option for that. Real hosts need none of this.
+        # option for that.
         _jax.make_gloo_tcp_collectives = functools.partial(
-            _jax.make_gloo_tcp_collectives, hostname=LOOPBACK
+            _jax.make_gloo_tcp_collectives, hostname=address
         )
     jax.distributed.initialize(
         options.coordinator,
