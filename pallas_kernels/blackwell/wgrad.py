@@ -42,28 +42,12 @@ from jmoe.pallas_kernels.tuning import Choices, choices_for
 
 
 @dataclasses.dataclass(frozen=True)
-class _Config:
-    """The sizes of the kernel.
-
-    Attributes:
-      operands: The operands, of which only the shapes and dtypes are read.
-      gradient: The type of the output.
-      choices: The choices that fit this kernel.
-      tile_columns: The extent of a tile along K.
-    """
-
-    operands: WgradOperands
-    gradient: ShapeDtypeStruct
-    choices: Choices
-    tile_columns: int
+class _Config(gradients.WgradConfig):
+    """The sizes of the kernel, and its buffers."""
 
     @property
     def matrices(self) -> tuple[Matrix[Array], Matrix[Array]]:
         return self.operands.lhs, self.operands.rhs
-
-    @property
-    def is_fp8(self) -> bool:
-        return self.operands.lhs.scales is not None
 
     @property
     def is_scaled(self) -> bool:
@@ -77,18 +61,9 @@ class _Config:
         return self.is_fp8 and not self.is_scaled and varies
 
     @property
-    def step(self) -> int:
-        """The extent of a step along M."""
-        return BLOCK if self.is_fp8 else GRANULE
-
-    @property
     def tile_rows(self) -> int:
-        """The extent of a tile along N. A pair's tile has 128 rows for each block."""
+        """A pair's tile has 128 rows for each block."""
         return LANES * (2 if self.choices.multicast else 1)
-
-    @property
-    def tiles_per_expert(self) -> int:
-        return math.ceil(self.gradient.shape[1] / self.tile_rows)
 
     def staging(self) -> dict[str, Buffer]:
         return staging_buffers([self.gradient], 1, CHUNK_N, LANES)
@@ -190,8 +165,7 @@ class _Program:
     staging: dict[str, Shared]
 
     def num_tiles(self) -> tuple[int, int]:
-        num_experts, _, k = self.gradient.shape
-        return num_experts * self.config.tiles_per_expert, math.ceil(k / self.config.tile_columns)
+        return self.config.num_tiles()
 
     def load(self, m_index: Array, n_index: Array, step: Array) -> Array:
         config, place = self.config, self._locate(m_index)
@@ -248,9 +222,7 @@ class _Program:
         return index + 1
 
     def _locate(self, m_index: Array) -> Place:
-        config = self.config
-        sizes = config.tiles_per_expert, config.tile_rows, config.operands.tile_m // config.step
-        return gradients.locate(self.inputs.first_tiles, m_index, *sizes)
+        return self.config.locate(self.inputs.first_tiles, m_index)
 
     def _own_row(self, place: Place) -> Array:
         return place.first_row + rank(self.ring.type) * LANES

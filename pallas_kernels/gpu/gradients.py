@@ -4,12 +4,16 @@ The output is `[E, N, K]`, and the sum runs along M. So a tile's rows lie along 
 K, and a step covers some of an expert's rows. The row tiles count through N, expert by expert.
 """
 
+import abc
+import dataclasses
+import math
 from typing import Generic, NamedTuple
 
 from jax import Array, ShapeDtypeStruct, lax
 
 from jmoe.pallas_kernels.base import BLOCK, Leaf, Matrix, Ref, Target, WgradOperands, gather_rows
 from jmoe.pallas_kernels.gpu.tiles import GRANULE, pad, pad_for_tma
+from jmoe.pallas_kernels.tuning import Choices
 
 
 class Inputs(NamedTuple, Generic[Leaf]):
@@ -27,6 +31,51 @@ class Place(NamedTuple):
     first_row: Array
     first_step: Array
     num_steps: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class WgradConfig(abc.ABC):
+    """The sizes of a kernel that loads by TMA. An architecture's subclass adds its buffers.
+
+    Attributes:
+      operands: The operands, of which only the shapes and dtypes are read.
+      gradient: The type of the output.
+      choices: The choices that fit this kernel.
+      tile_columns: The extent of a tile along K.
+    """
+
+    operands: WgradOperands
+    gradient: ShapeDtypeStruct
+    choices: Choices
+    tile_columns: int
+
+    @property
+    @abc.abstractmethod
+    def tile_rows(self) -> int:
+        """The extent of a tile along N."""
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.operands.lhs.scales is not None
+
+    @property
+    def step(self) -> int:
+        """The extent of a step along M."""
+        return BLOCK if self.is_fp8 else GRANULE
+
+    @property
+    def tiles_per_expert(self) -> int:
+        return math.ceil(self.gradient.shape[1] / self.tile_rows)
+
+    def num_tiles(self) -> tuple[int, int]:
+        """Returns the number of row tiles of all the experts, and that of column tiles."""
+        num_experts, _, k = self.gradient.shape
+        return num_experts * self.tiles_per_expert, math.ceil(k / self.tile_columns)
+
+    def locate(self, first_tiles: Ref, m_index: Array) -> Place:
+        """Returns the place of the gradient's `m_index`-th row tile."""
+        steps = self.operands.tile_m // self.step
+        return locate(first_tiles, m_index, self.tiles_per_expert, self.tile_rows, steps)
 
 
 def nominal_experts(operands: WgradOperands, target: Target) -> int:

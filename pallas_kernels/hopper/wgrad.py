@@ -9,20 +9,13 @@ operands come transposed, as `quantize.py` writes them.
 """
 
 import dataclasses
-import math
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 
-from jmoe.pallas_kernels.base import (
-    BLOCK,
-    Arrays,
-    Ref,
-    Target,
-    WgradOperands,
-)
+from jmoe.pallas_kernels.base import BLOCK, Arrays, Ref, Target, WgradOperands
 from jmoe.pallas_kernels.gpu import gradients
 from jmoe.pallas_kernels.gpu.fragments import load_vector
 from jmoe.pallas_kernels.gpu.gradients import Inputs, Place
@@ -43,35 +36,14 @@ from jmoe.pallas_kernels.hopper import gather, mainloops
 from jmoe.pallas_kernels.hopper.mainloops import Scales, Steps
 from jmoe.pallas_kernels.hopper.pipeline import run_pipeline
 from jmoe.pallas_kernels.hopper.ring import SHARED_MEMORY, Copy, Loads, Ring, RingType
-from jmoe.pallas_kernels.tuning import Choices, choices_for
+from jmoe.pallas_kernels.tuning import choices_for
 
 _CONSUMERS = 2
 
 
 @dataclasses.dataclass(frozen=True)
-class _Config:
-    """The sizes of the kernel.
-
-    Attributes:
-      operands: The operands, of which only the shapes and dtypes are read.
-      gradient: The type of the output.
-      choices: The choices that fit this kernel.
-      tile_columns: The extent of a tile along K.
-    """
-
-    operands: WgradOperands
-    gradient: ShapeDtypeStruct
-    choices: Choices
-    tile_columns: int
-
-    @property
-    def is_fp8(self) -> bool:
-        return self.operands.lhs.scales is not None
-
-    @property
-    def step(self) -> int:
-        """The extent of a step along M."""
-        return BLOCK if self.is_fp8 else GRANULE
+class _Config(gradients.WgradConfig):
+    """The sizes of the kernel, and its buffers."""
 
     @property
     def num_bands(self) -> int:
@@ -79,8 +51,8 @@ class _Config:
         return 1 if self.choices.ping_pong else _CONSUMERS
 
     @property
-    def tiles_per_expert(self) -> int:
-        return math.ceil(self.gradient.shape[1] / (self.num_bands * WGMMA_M))
+    def tile_rows(self) -> int:
+        return self.num_bands * WGMMA_M
 
     def staging(self) -> dict[str, Buffer]:
         return staging_buffers([self.gradient], _CONSUMERS, GRANULE)
@@ -156,8 +128,7 @@ class _Program:
     staging: dict[str, Shared]
 
     def num_tiles(self) -> tuple[int, int]:
-        num_experts, _, k = self.gradient.shape
-        return num_experts * self.config.tiles_per_expert, math.ceil(k / self.config.tile_columns)
+        return self.config.num_tiles()
 
     def num_steps(self, m_index: Array) -> Array:
         return self._locate(m_index).num_steps
@@ -184,11 +155,7 @@ class _Program:
         )
 
     def _locate(self, m_index: Array) -> Place:
-        config = self.config
-        rows, steps = config.num_bands * WGMMA_M, config.operands.tile_m // config.step
-        return gradients.locate(
-            self.inputs.first_tiles, m_index, config.tiles_per_expert, rows, steps
-        )
+        return self.config.locate(self.inputs.first_tiles, m_index)
 
     def _loads(self, side: int, along_m: object, parts: list[tuple[Array, Shared]]) -> Loads:
         """Returns the loads of the lhs (side 0) or the rhs, into buffers from a first column on."""
