@@ -14,9 +14,10 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
-def compiler(request, tmp_path, monkeypatch):
+def compiler(request, capfd, monkeypatch):
     """A `gpu_checks.Compiler` for the model that `--gpu` names."""
-    from gpu_checks import Compiler
+    from gpu_checks import PRINTING, Compiler
 
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-    return Compiler(request.config.getoption("gpu"), tmp_path)
+    for name in PRINTING:
+        monkeypatch.setenv(name, "1")
+    return Compiler(request.config.getoption("gpu"), capfd)

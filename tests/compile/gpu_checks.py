@@ -4,11 +4,12 @@ Mosaic GPU assembles every kernel for the first GPU that it saw. So a run of pyt
 one model that `--gpu` names, and keeps only the tests that are marked `gpu_compiler` with it.
 """
 
+import collections
 import contextlib
 import dataclasses
 import itertools
+import os
 import re
-from pathlib import Path
 from unittest import mock
 
 import jax
@@ -24,6 +25,9 @@ from jmoe.backends.gpu import hopper
 from jmoe.pallas_kernels.gpu.chips import chip_of
 
 REAL_CASES = list(itertools.product(["qwen3", "deepseek", "mixtral", "gpt_oss"], [1, 128, 8192]))
+# These make Mosaic GPU print the assembler's report and the SASS. `MOSAIC_GPU_DUMP_TO` would also
+# write out the kernel after each of its passes, which takes as long as the passes do.
+PRINTING = "MOSAIC_GPU_DUMP_PTXAS", "MOSAIC_GPU_DUMP_SASS"
 
 
 def on_gpu(model, *values, usual=False, **keywords):
@@ -34,10 +38,16 @@ def on_gpu(model, *values, usual=False, **keywords):
 
 @dataclasses.dataclass
 class Compiler:
-    """Compiles for one model of GPU, and reads the dumps of every kernel that it has compiled."""
+    """Compiles for one model of GPU, and reads what is printed about every kernel meanwhile."""
 
     model: str
-    dumps: Path
+    capfd: pytest.CaptureFixture
+    _printed: str = ""
+
+    @property
+    def printed(self):
+        self._printed += self.capfd.readouterr().out
+        return self._printed
 
     def layer(self, config, num_tokens, *, num_gpus=1, **keywords):
         """Compiles a layer with `backend="auto"`, and checks its kernels."""
@@ -53,20 +63,28 @@ class Compiler:
             r'custom_call_target="mosaic_gpu.*?op_name="([^"]*)"', compiled.as_text()
         )
         assert sum(bool(hlo.EXPERT_GEMM.search(name)) for name in calls) == num_gemms
-        reports = [path.read_text() for path in self.dumps.glob("*.ptxas")]
-        assert len(reports) >= 2
-        for report in reports:
-            assert f"sm_{chip_of(MODELS[self.model][0]).capability}" in report
-            assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
-            assert not re.search("warning|Performance Loss", report), report
-
-    def listings(self):
-        """Returns each kernel's SASS, by the name that its other dumps have."""
-        return {path.name.split(".")[0]: path.read_text() for path in self.dumps.glob("*.sass*")}
+        reports = self._by_kernel(r"Compiling entry function '(\w+)_mosaic_gpu_kernel'")
+        listings = self._by_kernel(r"\n\.text\.(\w+)_mosaic_gpu_kernel:")
+        assert {re.findall(r"jmoe_\w+", name)[-1] for name in calls} <= set(reports) & set(listings)
+        for name, report in reports.items():
+            assert f"for 'sm_{chip_of(MODELS[self.model][0]).capability}" in report
+            assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, name
+            # With fewer registers to hand on, the consumers would hang.
+            if "USETMAXREG" in listings[name]:
+                assert set(re.findall(r"Used (\d+) registers", report)) == {"168"}, name
+        assert not re.findall("(?m)^.*(?:warning|Performance Loss).*", self.printed)
 
     def instructions(self, pattern):
         """Returns the set of what `pattern` matches at the start of a word, in all the SASS."""
-        return set(re.findall(rf"\b(?:{pattern})", "".join(self.listings().values())))
+        return set(re.findall(rf"\b(?:{pattern})", self.printed))
+
+    def _by_kernel(self, heading):
+        """Returns the text after each `heading`, joined by the kernel that its group names."""
+        _, *parts = re.split(heading, self.printed)
+        texts = collections.defaultdict(str)
+        for name, text in zip(parts[::2], parts[1::2], strict=True):
+            texts[name] += text
+        return dict(texts)
 
     def check_launches(self, compiled, config, num_tokens, **keywords):
         """Requires no more launches than the same layer has on `hopper`, plus further gathers.
@@ -103,6 +121,9 @@ def _hopper_without_code():
         mock.patch.object(plgpu, "kernel", empty),
         mock.patch.object(hopper.HopperGemm, "unsupported_hardware", return_value=None),
         mock.patch.dict(registry.BACKENDS, {"hopper": create}, clear=True),
+        mock.patch.dict(os.environ),
     ):
+        for name in PRINTING:
+            del os.environ[name]
         yield
     jax.clear_caches()

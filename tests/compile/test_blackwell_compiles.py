@@ -36,10 +36,6 @@ TRAINED = None, "fp8_block", "fp8_channel", "fp8_tensor", "fp8_block_ue8m0", "mx
 def compile_and_check(compiler, config, num_tokens, expected, **keywords):
     compiled = compiler.layer(config, num_tokens, **keywords)
     assert compiler.instructions(rf"UTC\wMMA(?:\.4X|\.2CTA)*|UTCCP|{GATHER}") == expected
-    for name, listing in compiler.listings().items():
-        # With fewer registers to hand on, the consumer would hang.
-        if "USETMAXREG" in listing:
-            assert "Used 168 registers" in (compiler.dumps / f"{name}.ptxas").read_text()
     return compiled
 
 

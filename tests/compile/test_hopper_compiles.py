@@ -32,10 +32,6 @@ pytestmark = pytest.mark.gpu_compiler("h100")
 
 def check_instructions(compiler, *instructions):
     assert compiler.instructions("[HQ]GMMA|LDGSTS|MULTICAST") == set(instructions)
-    for name, listing in compiler.listings().items():
-        # With fewer registers to hand on, the consumers would hang.
-        if "USETMAXREG" in listing:
-            assert "Used 168 registers" in (compiler.dumps / f"{name}.ptxas").read_text()
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from gpu_checks import on_gpu
 from jax.sharding import Mesh
 
 import jmoe
@@ -37,13 +38,13 @@ def on_one(devices):
     return Mesh(np.array(devices[:1]), ("expert",))
 
 
-@pytest.mark.gpu_compiler("h100")
-def test_hopper_runs_the_adapter_in_its_kernels_without_spills(tmp_path, monkeypatch):
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-    text = lowered_step(on_one(gpus())).compile().as_text()
-    assert text.count('custom_call_target="mosaic_gpu') == NUM_KERNELS + 1  # One routes.
-    reports = "".join(path.read_text() for path in tmp_path.glob("*.ptxas"))
-    assert set(re.findall(r"(\d+) bytes spill", reports)) == {"0"}
+@pytest.mark.parametrize(
+    "model", [on_gpu("h100", usual=True), *map(on_gpu, ["b200", "a100", "rtx5090"])]
+)
+def test_a_gpu_runs_the_adapter_in_its_kernels_without_spills(compiler, model):
+    compiled = lowered_step(on_one(gpus(model))).compile()
+    assert compiled.as_text().count('custom_call_target="mosaic_gpu') == NUM_KERNELS + 1  # Routing.
+    compiler.check_kernels(compiled, NUM_KERNELS)
 
 
 @pytest.mark.parametrize(
