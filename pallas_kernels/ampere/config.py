@@ -1,16 +1,19 @@
 """The tile sizes and the shared memory of the GEMM kernel.
 
 A thread block computes `[block_m, tile_n]` of each accumulator. That is a whole row tile, or half
-of one where the registers also hold codes or scales.
+of one where the registers also hold codes or scales. To quantize its result, it takes as many
+neighbouring tiles as make 128 columns.
 """
 
 import dataclasses
 import math
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jmoe.pallas_kernels.ampere import pipeline, stores
+from jmoe.pallas_kernels.ampere import pipeline, requantize, stores
 from jmoe.pallas_kernels.ampere.layouts import MMA_M, Warps
 from jmoe.pallas_kernels.base import (
     BLOCK,
@@ -26,6 +29,7 @@ from jmoe.pallas_kernels.gpu.operands import Mode
 from jmoe.pallas_kernels.gpu.tiles import GRANULE, SLAB_BYTES, Buffer, choose_tile_n
 from jmoe.pallas_kernels.tuning import Choices, choices_for
 
+HELD = "held"  # Among the staging buffers, the name of `requantize.buffer`.
 _NARROWEST = 32  # The columns of which each of four warps has one instruction's.
 _MOST_COLUMNS = 128  # Of all accumulators. With 128 rows, they take 128 registers in each thread.
 
@@ -106,15 +110,22 @@ class KernelConfig(GemmConfig):
         stage = [Buffer((self.tile_k // width, self.block_m, width), lhs), Buffer(slabs, rhs)]
         types = [self.output_types(output) for output in self.gemm.outputs]
         dtypes = [arrays["matrix"].dtype for arrays in types if "matrix" in arrays]
-        staging = stores.staging_buffers(dtypes, self.chunk)
+        staging = stores.staging_buffers(dtypes[self.requantizes :], self.chunk)
+        if self.requantizes:
+            staging[HELD] = requantize.buffer(self.block_m, self._first_result_dtype())
         return pipeline.plan(stage, staging, self.choices, target)
 
     def fits(self) -> bool:
         """Returns whether the tile suits the slabs and the registers."""
         is_crowded = self.sums_tiles and self.block_m > stores.CHUNK_M
-        return self.num_accumulators * self.tile_n <= _MOST_COLUMNS // (
-            1 + is_crowded
-        ) and self.tile_n >= (GRANULE if self.gemm.transposed else _NARROWEST)
+        widest = _MOST_COLUMNS // (1 + is_crowded) // self.num_accumulators
+        narrowest = GRANULE if self.gemm.transposed or self.requantizes else _NARROWEST
+        return narrowest <= self.tile_n <= widest
+
+    def _first_result_dtype(self) -> np.dtype:
+        counts = self.num_accumulators, len(self.inputs.per_row), len(self.inputs.per_expert)
+        tile = ShapeDtypeStruct(self.chunk, jnp.float32)
+        return jax.eval_shape(self.gemm.epilogue, *([tile] * count for count in counts))[0].dtype
 
 
 def configure(

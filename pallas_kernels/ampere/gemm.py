@@ -2,11 +2,12 @@
 
 When decoding, a tile is dense: its row t is token t, and only 16, 32 or 64 rows are multiplied. The
 down GEMM of dense tiles also sums over the experts. The only synchronisation is that of
-`pipeline.py` and `stores.py`.
+`pipeline.py`, `stores.py` and `requantize.py`.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Iterator
 
 import jax.numpy as jnp
@@ -16,16 +17,19 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas_kernels.ampere import layouts, pipeline, stores, widen
 from jmoe.pallas_kernels.ampere.chips import chip_for, multiplies_fp8
-from jmoe.pallas_kernels.ampere.config import KernelConfig, configure
+from jmoe.pallas_kernels.ampere.config import HELD, KernelConfig, configure
 from jmoe.pallas_kernels.ampere.pipeline import Stages, Window
 from jmoe.pallas_kernels.ampere.products import Product
+from jmoe.pallas_kernels.ampere.requantize import Requantizer
 from jmoe.pallas_kernels.base import (
+    BLOCK,
     Arrays,
     Gemm,
     Matrix,
     Operands,
     OutputArrays,
     Ref,
+    Requantize,
     Result,
     Target,
     Term,
@@ -40,7 +44,7 @@ from jmoe.pallas_kernels.gpu.tiles import pad_for_tma
 
 
 def run(gemm: Gemm, operands: Operands[Array], target: Target) -> list[Result]:
-    """Runs a GEMM, and returns one result for each of `gemm.outputs`, none of them `Requantize`."""
+    """Runs a GEMM, and returns one result for each of `gemm.outputs`."""
     mode, chip = mode_of(operands), chip_for(target)
     gemm, inputs = prepare(gemm, operands, functools.partial(_lhs, chip))
     name, config = configure(gemm, inputs, mode, target)
@@ -53,8 +57,12 @@ def run(gemm: Gemm, operands: Operands[Array], target: Target) -> list[Result]:
         grid_size: int,
     ) -> None:
         chunking = Chunking((config.block_m, config.tile_n), config.chunk, config.warps.accumulator)
-        epilogue = _Epilogue(gemm, chunking, inputs, outputs)
-        _Program(config, inputs, stages, epilogue, staging).run(grid_size)
+        (first, *others), requantizer, stored = gemm.outputs, None, gemm
+        if isinstance(first, Requantize):
+            requantizer = Requantizer(first, staging[HELD].ref, outputs[0], multiplies_fp8(chip))
+            stored, outputs = dataclasses.replace(gemm, outputs=tuple(others)), outputs[1:]
+        epilogue = _Epilogue(stored, chunking, inputs, outputs)
+        _Program(config, inputs, stages, epilogue, staging, requantizer).run(grid_size)
 
     if gemm.dense_tokens is not None:
         inputs = gathered(gemm, inputs)
@@ -88,6 +96,7 @@ class _Program:
       stages: The ring.
       epilogue: What follows the loop along K.
       staging: The buffers that the outputs are stored through.
+      requantizer: If the first output is quantized, what stores it in place of `epilogue`.
     """
 
     config: KernelConfig
@@ -95,26 +104,52 @@ class _Program:
     stages: Stages
     epilogue: Epilogue
     staging: dict[str, Shared]
+    requantizer: Requantizer | None
 
     def run(self, grid_size: int) -> None:
         config = self.config
         occupied = schedule.num_occupied(self.inputs.schedule.first_tiles)
         m_tiles = config.num_splits if config.sums_tiles else occupied * config.blocks_per_tile
-        chunks = self._summed_chunks if config.sums_tiles else self._chunks
+        n_tiles = math.ceil(config.gemm.n / BLOCK) if self.requantizer else config.n_tiles
+
+        def visit(_: Array, m_index: Array, n_index: Array, __: None) -> None:
+            if self.requantizer:
+                self._requantize(self.requantizer, m_index, n_index)
+            elif config.sums_tiles:
+                self._store(self._summed_chunks(m_index, n_index))
+            else:
+                self._store(self._chunks(m_index, n_index))
+
+        raster_m = config.choices.raster_m
         schedule.for_each_tile(
-            lambda _, m_index, n_index, __: self._store(chunks(m_index, n_index)),
-            None,
-            (m_tiles, config.n_tiles),
-            grid_size=grid_size,
-            raster_m=config.choices.raster_m,
+            visit, None, (m_tiles, n_tiles), grid_size=grid_size, raster_m=raster_m
         )
 
-    def _chunks(self, m_index: Array, n_index: Array) -> Iterator[Chunk]:
-        """Multiplies one share of a tile, and returns the chunks of its epilogue."""
+    def _locate(self, m_index: Array, n_index: Array) -> Place:
         config = self.config
         tile, part = (f(m_index, config.blocks_per_tile) for f in (lax.div, lax.rem))
         row = tile * config.gemm.tile_m + part * config.block_m
-        place = Place(self.inputs.schedule.tile_experts[tile, 0], row, n_index * config.tile_n)
+        return Place(self.inputs.schedule.tile_experts[tile, 0], row, n_index * config.tile_n)
+
+    def _requantize(self, requantizer: Requantizer, m_index: Array, block: Array) -> None:
+        """Computes and stores the tiles of one block of 128 columns."""
+        count, n_tiles = BLOCK // self.config.tile_n, self.config.n_tiles
+        first = block * count
+
+        def compute(n_index: Array) -> None:
+            for place, (hidden, *others) in self._chunks(m_index, n_index):
+                requantizer.hold(hidden, place)
+                self._store([(place, others)])
+
+        @pl.loop(0, count)  # A bound that is not a constant takes registers, and sm_89 spills.
+        def _(i: Array) -> None:
+            pl.when(n_tiles % count == 0 or first + i < n_tiles)(lambda: compute(first + i))
+
+        requantizer.store(self._locate(m_index, first))
+
+    def _chunks(self, m_index: Array, n_index: Array) -> Iterator[Chunk]:
+        """Multiplies one share of a tile, and returns the chunks of its epilogue."""
+        config, place = self.config, self._locate(m_index, n_index)
         totals = self._multiply(place)
         matrices = [x for x in self.inputs.per_row if x.ndim == 2]
 

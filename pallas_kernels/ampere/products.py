@@ -6,6 +6,7 @@ same numbers as one that multiplies them.
 """
 
 import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -62,14 +63,15 @@ class Product:
     ) -> tuple[Arrays, Scales]:
         """Adds the product of a stage to the accumulators. Also returns the next scales."""
         config = self.config
-        upcoming = self.load_scales(k + 1)  # They arrive while this step multiplies.
         multiply = self._multiply_widened if config.widens else self._multiply
         if not config.scales_steps:
-            return multiply(lhs, rhs, totals, scales), upcoming
+            upcoming = self.load_scales(k + 1)  # They arrive while this step multiplies.
+            return [*multiply(lhs, rhs, totals, scales)], upcoming
         fresh = [zeros((config.block_m, config.tile_n), config.warps.accumulator)] * len(totals)
         partials = multiply(lhs, rhs, fresh, scales)
         each = zip(totals, partials, scales.columns, strict=True)
-        return [total + self._scaled(x, scales.rows, own) for total, x, own in each], upcoming
+        totals = [total + self._scaled(x, scales.rows, own) for total, x, own in each]
+        return totals, self.load_scales(k + 1)  # They arrive while the next step multiplies.
 
     @property
     def _widener(self) -> Widener:
@@ -84,14 +86,16 @@ class Product:
         parts = [of_columns(weight, self.place, i, block, layout, size) for i in offsets]
         return parts[0] if len(parts) == 1 else jnp.concatenate(parts)
 
-    def _multiply(self, lhs: Ref, rhs: Ref, totals: Arrays, _: Scales) -> Arrays:
+    def _multiply(self, lhs: Ref, rhs: Ref, totals: Arrays, _: Scales) -> Iterator[Array]:
+        """Yields each product before it loads the next weight, so that fewer registers are live."""
         warps, slabs = self.config.warps, [rhs.at[i] for i in range(rhs.shape[0])]
         rows, layout = plgpu.load(lhs.at[0], layout=warps.lhs(lhs.dtype)), warps.rhs(rhs.dtype)
         if self.config.gemm.transposed:
-            weights = [jnp.concatenate([plgpu.load(x, layout=layout) for x in slabs], axis=1)]
+            weight = jnp.concatenate([plgpu.load(x, layout=layout) for x in slabs], axis=1)
+            yield plgpu.mma(totals[0], rows, weight)
         else:
-            weights = [plgpu.load(x.transpose((1, 0)), layout=layout) for x in slabs]
-        return [plgpu.mma(total, rows, w) for total, w in zip(totals, weights, strict=True)]
+            for total, slab in zip(totals, slabs, strict=True):
+                yield plgpu.mma(total, rows, plgpu.load(slab.transpose((1, 0)), layout=layout))
 
     def _multiply_widened(self, lhs: Ref, rhs: Ref, totals: Arrays, scales: Scales) -> Arrays:
         config, (num_slabs, _, width) = self.config, lhs.shape

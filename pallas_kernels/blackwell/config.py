@@ -11,7 +11,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
-from jmoe.pallas_kernels.base import BLOCK, Gemm, Matrix, Operands, Requantize, Target, Term
+from jmoe.pallas_kernels.base import BLOCK, Gemm, Matrix, Operands, Target, Term
 from jmoe.pallas_kernels.blackwell.ring_type import LANES, MX_SCALES, NVFP4_SCALES, RingType
 from jmoe.pallas_kernels.blackwell.sums import CHUNK_N
 from jmoe.pallas_kernels.gpu import operands as shared
@@ -57,10 +57,6 @@ class KernelConfig(GemmConfig):
     def promotes(self) -> bool:
         """Whether the consumer applies scales to several sums of a tile."""
         return self.mode == "fp8" and self.weight.scales is not None
-
-    @property
-    def requantizes(self) -> bool:
-        return isinstance(self.gemm.outputs[0], Requantize)
 
     @property
     def gathers(self) -> bool:

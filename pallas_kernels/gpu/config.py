@@ -18,6 +18,7 @@ from jmoe.pallas_kernels.base import (
     Operands,
     Output,
     OutputArrays,
+    Requantize,
     Result,
     Store,
     SumRows,
@@ -74,6 +75,10 @@ class GemmConfig(abc.ABC):
     @property
     def sums_tiles(self) -> bool:
         return isinstance(self.gemm.outputs[0], SumTiles)
+
+    @property
+    def requantizes(self) -> bool:
+        return isinstance(self.gemm.outputs[0], Requantize)
 
     @property
     def has_epilogue_tiles(self) -> bool:

@@ -68,6 +68,7 @@ def test_training(kind, recipe):
     [
         (ADA, "fp8_block"),
         (A100, "w4a8"),
+        rare(A100, "fp8_block"),
         *(rare(A100, recipe) for recipe in ("mxfp4", "nvfp4", "mxfp8", "w4a16", "fp8_tensor")),
         rare(A100, Recipe(Format("int4", (1, None)))),
         rare(A100, Recipe(INT4, FP8_TILE)),
@@ -160,6 +161,17 @@ def test_every_code_is_widened_exactly(format, dtype):
     run = jax.jit(functools.partial(jmoe.grouped_matmul, backend=A100))
     actual = np.asarray(run(np.eye(128, dtype=jnp.dtype(dtype)), weights, np.array([128])))
     np.testing.assert_array_equal(actual.astype("f"), exact[0].T.astype(actual.dtype).astype("f"))
+
+
+def test_a_chip_without_fp8_rounds_to_e4m3_as_ml_dtypes_does():
+    """Every bfloat16 value and its neighbours in float32, so every tie and both sides of it."""
+    from jmoe.pallas_kernels.ampere.requantize import round_by_bits
+
+    bits = np.add.outer(np.arange(2**16) << 16, [-1, 0, 1]).astype(np.uint32)
+    values = bits.view(np.float32)[np.isfinite(bits.view(np.float32))]
+    expected = np.clip(values, -448, 448).astype(ml_dtypes.float8_e4m3fn)
+    actual = np.asarray(jax.jit(round_by_bits)(values))
+    np.testing.assert_array_equal(actual.view(np.uint8), expected.view(np.uint8))
 
 
 def held_by_each_thread(layout, shape):

@@ -28,6 +28,7 @@ REAL_CASES = list(itertools.product(["qwen3", "deepseek", "mixtral", "gpt_oss"],
 # These make Mosaic GPU print the assembler's report and the SASS. `MOSAIC_GPU_DUMP_TO` would also
 # write out the kernel after each of its passes, which takes as long as the passes do.
 PRINTING = "MOSAIC_GPU_DUMP_PTXAS", "MOSAIC_GPU_DUMP_SASS"
+_WARNING = re.compile("warning|Performance Loss")
 
 
 def on_gpu(model, *values, usual=False, **keywords):
@@ -72,7 +73,8 @@ class Compiler:
             # With fewer registers to hand on, the consumers would hang.
             if "USETMAXREG" in listings[name]:
                 assert set(re.findall(r"Used (\d+) registers", report)) == {"168"}, name
-        assert not re.findall("(?m)^.*(?:warning|Performance Loss).*", self.printed)
+        warnings = [x for x in self.printed.splitlines() if _WARNING.search(x)]
+        assert not warnings, warnings
 
     def instructions(self, pattern):
         """Returns the set of what `pattern` matches at the start of a word, in all the SASS."""

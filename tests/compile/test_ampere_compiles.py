@@ -73,8 +73,19 @@ def test_serving_quantized_weights(compiler, model, recipe, num_tokens):
     if num_tokens == 1:
         by_xla = [x for x in traffic.launches_of(compiled) if not x.name.startswith("mpmd_map")]
         assert max(launch.written for launch in by_xla) < 4 * 2**20  # The scales are larger.
-    if recipe in ("mxfp4", "w4a16"):
+    if recipe in ("fp8_block", "mxfp4", "w4a16"):
         compiler.check_launches(compiled, config, num_tokens, train=False, recipe=recipe)
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [on_gpu(model, shape) for model in MODELS for shape in ("deepseek", "mixtral", "gpt_oss")],
+)
+def test_block_fp8_at_the_other_shapes(compiler, model, shape):
+    """The kernel that quantizes the hidden activation has the fewest registers to spare."""
+    keywords = {"train": False, "recipe": "fp8_block"}
+    compiled = compiler.layer(SHAPES[shape], 8192, **keywords)
+    compiler.check_launches(compiled, SHAPES[shape], 8192, **keywords)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from jmoe.backends.pallas.operands import (
     quantize_along_m,
     wgrad_rows,
 )
+from jmoe.pallas_kernels.api import PyTree
 from jmoe.pallas_kernels.base import BLOCK, Matrix, Term, WgradOperands
 from jmoe.pallas_kernels.gpu.chips import CHIPS, chip_of
 from jmoe.quant.elements import ELEMENTS
@@ -68,9 +69,6 @@ class AmpereGemm(GpuGemm):
         heights = (m for m in (16, 32, 64) if m >= lowest and 4 * spec.rows_per_expert <= 3 * m)
         return next(heights, tallest)
 
-    def has_narrow_tiles(self, term: Term[jax.Array]) -> bool:
-        return True
-
     def fallback_reason(self, spec: ExpertsSpec, gemm: BackwardGemm) -> str | None:
         if spec.dtype.name not in self.dtypes:
             return f"its backward pass multiplies {' or '.join(self.dtypes)}, not {spec.dtype.name}"
@@ -85,6 +83,18 @@ class AmpereGemm(GpuGemm):
     ) -> tuple[Term[jax.Array], Epilogue]:
         weights = [materialize_in_bands(w) for w in weights]  # The kernel for that needs TMA.
         return super().forward_term(x, weights, epilogue, tokens)
+
+    def gather_gemm(
+        self,
+        x: MaybeQuantized,
+        weights: Sequence[Operand],
+        perm: Permutation,
+        epilogue: Epilogue,
+        dtype: np.dtype,
+    ) -> PyTree:
+        if dtype.name not in self.dtypes:  # The kernel has no room to hold float32 for quantizing.
+            epilogue = dataclasses.replace(epilogue, format=None)
+        return super().gather_gemm(x, weights, perm, epilogue, dtype)
 
     def dgrad_terms(
         self, rows: Sequence[MaybeQuantized], weights: Sequence[Operand], dtype: np.dtype
