@@ -20,10 +20,14 @@ os.environ["XLA_FLAGS"] = " ".join(
         os.environ.get("XLA_FLAGS", quick),
     ]
 )
+# Idle threads of NumPy and PyTorch spin, which takes a core from the other workers.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 gc.set_threshold(100_000)  # Tracing makes millions of objects, and little garbage.
 
 import jax
 import pytest
+import quick_callbacks
 from hypothesis import HealthCheck, settings
 
 from jmoe.backends.cpu import library
@@ -32,6 +36,7 @@ settings.register_profile(
     "jmoe", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("jmoe")
+quick_callbacks.install()
 
 
 def pytest_addoption(parser):

@@ -244,7 +244,9 @@ def test_auto_takes_it_for_every_gemm_of_every_recipe(kind, monkeypatch):
 @pytest.mark.filterwarnings("ignore:jmoe runs GEMMs")
 def test_it_takes_an_h100_only_when_named(monkeypatch):
     assert "backend     ampere" in explain_on("NVIDIA H100", monkeypatch, backend="ampere")
-    monkeypatch.delitem(registry.BACKENDS, "hopper")
+    # `delitem` would put `hopper` back after `xla`, where `auto` never reaches it.
+    others = {name: create for name, create in registry.BACKENDS.items() if name != "hopper"}
+    monkeypatch.setattr(registry, "BACKENDS", others)
     assert "not ampere  it needs an Ampere" in explain_on("NVIDIA H100", monkeypatch)
     with pytest.raises(ValueError, match="it needs an Ampere"):
         explain_on("NVIDIA B200", monkeypatch, backend="ampere")

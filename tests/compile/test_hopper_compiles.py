@@ -84,6 +84,7 @@ def test_launches_and_traffic(compiler, name, gather):
     assert traffic.megabytes_outside_gemms(launches) <= (
         MB_WITH_GATHER[name] if gather else most_mb
     )
+    assert temporary_mib(compiled) <= 1280
 
 
 def test_empty_kernels_leave_the_launches_as_they_are(compiler):
@@ -150,14 +151,10 @@ def test_ragged_weights_are_not_copied(check, recipe, sizes, train):
     assert max(launch.written for launch in by_xla) < one_matrix * (4 if train else 0.5)
 
 
-# The batch sets `tile_m` to 64 or 128, and each of those is compiled in both precisions. Every
-# case has a kernel whose tiles, stages or epilogue no other has. `--exhaustive` adds the rest.
+# The batch sets `tile_m` to 64 or 128. With Qwen3's steps in `test_launches_and_traffic`, these
+# have each of those in both precisions, and every shape. `--exhaustive` adds the rest.
 COVERING = {
-    ("qwen3", 1, "fp8_block"),
     ("qwen3", 128, None),
-    ("qwen3", 8192, None),
-    ("qwen3", 8192, "fp8_block"),
-    ("deepseek", 1, None),
     ("deepseek", 128, "fp8_block"),
     ("mixtral", 1, "fp8_block"),
     ("gpt_oss", 1, None),
@@ -175,9 +172,7 @@ def training_cases():
 @pytest.mark.parametrize(("shape", "num_tokens", "recipe"), list(training_cases()))
 def test_training_step(check, shape, num_tokens, recipe):
     instructions = "QGMMA" if recipe else "HGMMA"
-    compiled = check(SHAPES[shape], num_tokens, instructions, train=True, recipe=recipe)
-    if (shape, num_tokens) == ("qwen3", 8192):
-        assert temporary_mib(compiled) <= 1280
+    check(SHAPES[shape], num_tokens, instructions, train=True, recipe=recipe)
 
 
 def small(activation):
