@@ -73,7 +73,8 @@ def test_serving_quantized_weights(compiler, model, recipe, num_tokens):
     if num_tokens == 1:
         by_xla = [x for x in traffic.launches_of(compiled) if not x.name.startswith("mpmd_map")]
         assert max(launch.written for launch in by_xla) < 4 * 2**20  # The scales are larger.
-    if recipe in ("fp8_block", "mxfp4", "w4a16"):
+    # A chip that cannot multiply FP8 has XLA widen the rows of each GEMM, in launches of their own.
+    if recipe in ("mxfp4", "w4a16") or (recipe, product_for(model, recipe)) == ("fp8_block", FP8):
         compiler.check_launches(compiled, config, num_tokens, train=False, recipe=recipe)
 
 
