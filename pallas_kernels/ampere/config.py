@@ -117,7 +117,9 @@ class KernelConfig(GemmConfig):
 
     def fits(self) -> bool:
         """Returns whether the tile suits the slabs and the registers."""
-        is_crowded = self.sums_tiles and self.block_m > stores.CHUNK_M
+        # A derivative has no registers left to clamp its loads with, where a tile crosses N.
+        clamps = self.has_epilogue_tiles and self.gemm.n % BLOCK != 0 and self.block_m > GRANULE
+        is_crowded = clamps or (self.sums_tiles and self.block_m > stores.CHUNK_M)
         widest = _MOST_COLUMNS // (1 + is_crowded) // self.num_accumulators
         narrowest = GRANULE if self.gemm.transposed or self.requantizes else _NARROWEST
         return narrowest <= self.tile_n <= widest
