@@ -21,9 +21,10 @@ from jmoe.backends.pallas.operands import (
     wgrad_rows,
 )
 from jmoe.pallas_kernels.api import PyTree
-from jmoe.pallas_kernels.base import BLOCK, Matrix, Term, WgradOperands
+from jmoe.pallas_kernels.base import BLOCK, Matrix, Requantize, Term, WgradOperands
 from jmoe.pallas_kernels.gpu.chips import CHIPS, chip_of
 from jmoe.quant.elements import ELEMENTS
+from jmoe.quant.formats import Format
 from jmoe.quant.operands import MaybeQuantized, Operand, dequantize
 
 
@@ -68,6 +69,10 @@ class AmpereGemm(GpuGemm):
         tallest = BLOCK if spec.training or spec.weight_formats[0] is None else 64
         heights = (m for m in (16, 32, 64) if m >= lowest and 4 * spec.rows_per_expert <= 3 * m)
         return next(heights, tallest)
+
+    def requantize_to(self, format: Format | None) -> Requantize | None:
+        output = super().requantize_to(format)  # With scales that are exponents, sm_89 spills.
+        return None if output is None or output.power_of_two else output
 
     def fallback_reason(self, spec: ExpertsSpec, gemm: BackwardGemm) -> str | None:
         if spec.dtype.name not in self.dtypes:
