@@ -118,13 +118,16 @@ def lower_layer(
             layer.quantize()
         return layer
 
+    def forward(layer: jmoe.MoE, x: jax.Array) -> jax.Array:
+        return layer(x)[0]
+
     def loss(layer: jmoe.MoE, x: jax.Array) -> jax.Array:
-        return jnp.sum(layer(x)[0].astype(jnp.float32) ** 2)
+        return jnp.sum(forward(layer, x).astype(jnp.float32) ** 2)
 
     layer = nnx.eval_shape(make_layer)
     layer.parallel = ExpertParallel(mesh, dispatch=dispatch) if mesh.size > 1 else None
     x = jax.ShapeDtypeStruct((num_tokens, config.hidden_size), dtype)
-    return lower_for(mesh, jax.grad(loss, (0, 1)) if train else loss, layer, x)
+    return lower_for(mesh, jax.grad(loss, (0, 1)) if train else forward, layer, x)
 
 
 def compile_layer(

@@ -30,7 +30,8 @@ class Launch(NamedTuple):
       read, written: Its bytes. For an expert GEMM these are whole arrays, of which it skips the
         unused experts and tiles.
       is_expert_gemm: Whether it is a kernel whose name matches `EXPERT_GEMM`.
-      gathers: Whether it is a fusion with a gather in it.
+      gathers: Whether it is a fusion with a gather in it, or the broadcast that XLA makes of a
+        gather from one row.
     """
 
     name: str
@@ -70,7 +71,9 @@ def launches(hlo: str) -> list[Launch]:
             read, written = _fusion_bytes(body)
         scope = "".join(re.findall(r'op_name="([^"]*)"', attributes))
         is_expert_gemm = opcode == "custom-call" and bool(EXPERT_GEMM.search(scope))
-        gathers = any(each.opcode == "gather" for each in body.values())
+        gathers = scope.endswith("/gather") or any(
+            each.opcode == "gather" for each in body.values()
+        )
         found.append(Launch(name, scope, read, written, is_expert_gemm, gathers))
     return found
 

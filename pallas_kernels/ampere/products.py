@@ -64,14 +64,16 @@ class Product:
         """Adds the product of a stage to the accumulators. Also returns the next scales."""
         config = self.config
         multiply = self._multiply_widened if config.widens else self._multiply
-        if not config.scales_steps:
-            upcoming = self.load_scales(k + 1)  # They arrive while this step multiplies.
-            return [*multiply(lhs, rhs, totals, scales)], upcoming
-        fresh = [zeros((config.block_m, config.tile_n), config.warps.accumulator)] * len(totals)
-        partials = multiply(lhs, rhs, fresh, scales)
-        each = zip(totals, partials, scales.columns, strict=True)
-        totals = [total + self._scaled(x, scales.rows, own) for total, x, own in each]
-        return totals, self.load_scales(k + 1)  # They arrive while the next step multiplies.
+        # The next scales arrive during a product. FP8 has registers for them only after this one.
+        is_late = config.scales_steps and not config.widens
+        upcoming = None if is_late else self.load_scales(k + 1)
+        if config.scales_steps:
+            fresh = [zeros((config.block_m, config.tile_n), config.warps.accumulator)] * len(totals)
+            each = zip(totals, multiply(lhs, rhs, fresh, scales), scales.columns, strict=True)
+            totals = [total + self._scaled(x, scales.rows, own) for total, x, own in each]
+        else:
+            totals = [*multiply(lhs, rhs, totals, scales)]
+        return totals, upcoming or self.load_scales(k + 1)
 
     @property
     def _widener(self) -> Widener:
