@@ -21,5 +21,6 @@ gemm.py          the GEMM, with these parts:
   config.py        its tile sizes and buffers
   products.py      one step's product, with its scales
   widen.py         widening codes in registers, two at a time
+  requantize.py    quantizing the hidden activation
 wgrad.py         the weight gradient
 """

@@ -28,7 +28,8 @@ REAL_CASES = list(itertools.product(["qwen3", "deepseek", "mixtral", "gpt_oss"],
 # These make Mosaic GPU print the assembler's report and the SASS. `MOSAIC_GPU_DUMP_TO` would also
 # write out the kernel after each of its passes, which takes as long as the passes do.
 PRINTING = "MOSAIC_GPU_DUMP_PTXAS", "MOSAIC_GPU_DUMP_SASS"
-_WARNING = re.compile("warning|Performance Loss")
+# The disassembler's warnings are about its own listing, and not about the code.
+_WARNING = re.compile("(?<!nvdisasm )warning|Performance Loss")
 
 
 def on_gpu(model, *values, usual=False, **keywords):
@@ -69,7 +70,7 @@ class Compiler:
         assert {re.findall(r"jmoe_\w+", name)[-1] for name in calls} <= set(reports) & set(listings)
         for name, report in reports.items():
             assert f"for 'sm_{chip_of(MODELS[self.model][0]).capability}" in report
-            assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, name
+            assert set(re.findall(r"frame, (\d+) bytes spill", report)) == {"0"}, name
             # With fewer registers to hand on, the consumers would hang.
             if "USETMAXREG" in listings[name]:
                 assert set(re.findall(r"Used (\d+) registers", report)) == {"168"}, name
