@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import functools
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -105,6 +106,7 @@ def _copy(
         _callbacks.HostAllocationKey.from_array(keys[f"{name}_allocation_key_as_array"])
         for name in ("src", "dst", "barrier")
     )
+    _wait_until_allocated(in_block(barrier, 0))
     (indexer,) = src_transforms
     written = jax.tree.map(int, _callbacks._remove_noop_transforms(dst_transforms))
 
@@ -124,6 +126,17 @@ def _copy(
 
     model(indexer, task_for)
     return token
+
+
+def _wait_until_allocated(key: Any) -> None:
+    """Models the `barrier.cluster` at which a kernel's blocks meet once their barriers are set up.
+
+    Mosaic GPU emits it, but the interpreter lets the second block start before the first.
+    """
+    memory = _callbacks._get_shared_memory()
+    while key not in memory.mem:
+        memory.check_failed()
+        time.sleep(0.001)
 
 
 def _gather(indexer: Any, task_for: Callable[..., Any]) -> None:
